@@ -1,0 +1,6 @@
+"""Compositional zero-shot learning on cached features."""
+
+from pairspace.errors import PairspaceError
+
+__version__ = "0.1.0"
+__all__ = ["PairspaceError"]

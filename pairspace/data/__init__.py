@@ -1,0 +1,7 @@
+"""Vocabularies, labelled images and splits, and where they come from."""
+
+from pairspace.data.dataset import SPLITS, UNKNOWN, Dataset, Vocabulary
+from pairspace.data.download import download
+from pairspace.data.layouts import read_dataset
+
+__all__ = ["SPLITS", "UNKNOWN", "Dataset", "Vocabulary", "download", "read_dataset"]

@@ -1,0 +1,59 @@
+"""Reading the pickles that this field passes around, without letting them run code."""
+
+import pickle
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pairspace.errors import PairspaceError, first_line
+
+_NUMPY_NAMES = {"_reconstruct", "scalar", "ndarray", "dtype"}
+_NUMPY_MODULES = {"numpy", "numpy.core.multiarray", "numpy._core.multiarray"}
+
+
+class _DataUnpickler(pickle.Unpickler):
+    """Builds containers, numbers, text and NumPy arrays, and nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module in _NUMPY_MODULES and name in _NUMPY_NAMES:
+            return super().find_class(module.replace(".core.", "._core."), name)
+        if (module, name) == ("_codecs", "encode"):  # how protocol 2 spells bytes
+            return lambda text, _: text.encode("latin-1")
+        raise pickle.UnpicklingError(f"it would call {module}.{name}, which is refused")
+
+
+def load_pickle(path: Path) -> Any:
+    """The plain data in a pickle or in a `.npy` file, which may itself hold a pickle."""
+    with path.open("rb") as file:
+        try:
+            if file.peek(6).startswith(np.lib.format.MAGIC_PREFIX):
+                old_header = np.lib.format.read_magic(file) == (1, 0)
+                read = np.lib.format.read_array_header_1_0 if old_header else np.lib.format.read_array_header_2_0
+                if not read(file)[2].hasobject:
+                    return np.load(path, allow_pickle=False)
+            data = _DataUnpickler(file).load()
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            raise _unreadable(path, first_line(error)) from error
+    return data.item() if isinstance(data, np.ndarray) and data.shape == () else data
+
+
+def load_torch(path: Path) -> Any:
+    """The tensors and plain data in a torch-saved file."""
+    import torch
+
+    with path.open("rb") as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:  # torch's own message advises loading it unsafely
+            raise _unreadable(path, "it is damaged, or holds code, which is refused") from error
+        except Exception as error:
+            raise _unreadable(path, first_line(error)) from error
+
+
+def _unreadable(path: Path, reason: str) -> PairspaceError:
+    return PairspaceError(
+        f"{path} cannot be read: {reason}. Get the file again, or save it with plain lists, dicts and arrays."
+    )

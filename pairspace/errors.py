@@ -1,0 +1,32 @@
+"""The one exception that stands for a problem the user can mend, and help in wording it."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class PairspaceError(ValueError):
+    """Bad input or a damaged file. The message names the cause and the remedy."""
+
+
+def some(items: Iterable[object], limit: int = 5, separator: str = ", ") -> str:
+    """The first few items, and how many were left out."""
+    names = [str(item) for item in items]
+    rest = [f"and {len(names) - limit:,} more"] if len(names) > limit else []
+    return separator.join(names[:limit] + rest)
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+
+
+def look_up(choices: Mapping[str, T], name: str, what: str) -> T:
+    """`choices[name]`, or an error that lists the choices."""
+    if name in choices:
+        return choices[name]
+    close = difflib.get_close_matches(str(name), choices, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    raise PairspaceError(f"There is no {what} {name!r}.{hint} Choose from: {some(choices, 40)}.")

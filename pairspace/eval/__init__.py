@@ -1,0 +1,6 @@
+"""The seen/unseen protocol, for any model. Needs only NumPy and Numba."""
+
+from pairspace.eval.curves import Curve, Outcomes, Point
+from pairspace.eval.primitives import Result, evaluate, top_pairs
+
+__all__ = ["Curve", "Outcomes", "Point", "Result", "evaluate", "top_pairs"]

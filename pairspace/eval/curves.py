@@ -1,0 +1,128 @@
+"""From each image's threshold of bias to the seen/unseen curves and their figures."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from pairspace.jit import kernel
+
+FIGURES = ("best_seen", "best_unseen", "best_hm", "auc")
+_MARGIN = 1e-4  # the published protocol takes each bias this far under an image's gap
+
+
+class Point(NamedTuple):
+    """Hit rates at one bias, and their harmonic mean."""
+
+    bias: float
+    seen: float
+    unseen: float
+    hm: float
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """Hit rates over seen and over unseen images, at ascending biases."""
+
+    biases: np.ndarray
+    seen: np.ndarray
+    unseen: np.ndarray
+
+    @property
+    def hm(self) -> np.ndarray:
+        total = self.seen + self.unseen
+        return 2 * self.seen * self.unseen / np.where(total > 0, total, 1)
+
+    @property
+    def best_seen(self) -> float:
+        return float(self.seen.max())
+
+    @property
+    def best_unseen(self) -> float:
+        return float(self.unseen.max())
+
+    @property
+    def best_hm(self) -> float:
+        return float(self.hm.max())
+
+    @property
+    def auc(self) -> float:
+        return float(np.trapezoid(self.seen, self.unseen))
+
+    def figures(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in FIGURES}
+
+
+@dataclass(frozen=True, eq=False)
+class Outcomes:
+    """All that the protocol needs to know of each image.
+
+    A seen image is a hit at biases under its threshold, an unseen image at biases over it.
+    """
+
+    is_seen: np.ndarray  # bool
+    thresholds: np.ndarray  # NaN for an image that no bias makes a hit
+    wins_tie: np.ndarray  # bool: whether it is a hit at the threshold itself
+    gaps: np.ndarray  # of an unseen image: the k-th best seen score minus its own
+
+    def take(self, rows: np.ndarray) -> "Outcomes":
+        return Outcomes(self.is_seen[rows], self.thresholds[rows], self.wins_tie[rows], self.gaps[rows])
+
+    def hits(self, bias: float) -> np.ndarray:
+        """[images] bool."""
+        clear = np.where(self.is_seen, bias < self.thresholds, bias > self.thresholds)
+        return clear | (self.wins_tie & (self.thresholds == bias))
+
+    def at(self, bias: float) -> Point:
+        point = self._curve(np.array([bias], np.float64))
+        return Point(bias, float(point.seen[0]), float(point.unseen[0]), float(point.hm[0]))
+
+    def published(self) -> Curve:
+        """The curve at about twenty of the unseen images' gaps and at +∞, as papers sample it."""
+        gaps = np.sort(self.gaps[~self.is_seen & ~np.isnan(self.thresholds)]) - _MARGIN
+        return self._curve(np.append(gaps[:: max(len(gaps) // 20, 1)], np.inf))
+
+    def exact(self) -> Curve:
+        """The curve at every threshold, between every two, and beyond both ends."""
+        steps = np.unique(self.thresholds[np.isfinite(self.thresholds)])
+        biases = np.empty(2 * len(steps) + 1 if len(steps) else 2)
+        biases[1:-1:2], biases[2:-1:2] = steps, (steps[:-1] + steps[1:]) / 2
+        biases[0], biases[-1] = -np.inf, np.inf
+        return self._curve(biases)
+
+    def best_bias(self) -> float:
+        """A finite bias of the best harmonic mean, clear of every threshold so that rounding cannot matter."""
+        steps = np.unique(self.thresholds[np.isfinite(self.thresholds)])
+        if not len(steps):
+            return 0.0
+        between = np.concatenate([[steps[0] - _MARGIN], (steps[:-1] + steps[1:]) / 2, [steps[-1] + _MARGIN]])
+        hm = self._curve(between).hm
+        best = between[hm == hm.max()]
+        return float(best[np.abs(best).argmin()])
+
+    @cached_property
+    def _flips(self) -> tuple[np.ndarray, np.ndarray]:
+        """Sorted, the least bias at which each seen hit is lost, and at which each unseen hit is gained."""
+        rows = np.flatnonzero(~np.isnan(self.thresholds))
+        thresholds, is_seen = self.thresholds[rows], self.is_seen[rows]
+        flips = np.where(self.wins_tie[rows] == is_seen, np.nextafter(thresholds, np.inf), thresholds)
+        flips[is_seen & (thresholds == np.inf)] = np.nan  # never lost; NaN sorts last and is never reached
+        return np.sort(flips[is_seen]), np.sort(flips[~is_seen])
+
+    def _curve(self, biases: np.ndarray) -> Curve:
+        lost, gained = self._flips
+        seen_images = np.count_nonzero(self.is_seen)
+        seen = (len(lost) - _reached(lost, biases)) / seen_images
+        return Curve(biases, seen, _reached(gained, biases) / (len(self.is_seen) - seen_images))
+
+
+@kernel
+def _reached(flips: np.ndarray, biases: np.ndarray) -> np.ndarray:
+    """How many flips are at or under each bias. Both ascend."""
+    counts, count = np.empty(len(biases)), 0
+    for i in range(len(biases)):
+        while count < len(flips) and flips[count] <= biases[i]:
+            count += 1
+        counts[i] = count
+    return counts

@@ -1,0 +1,175 @@
+"""Ranking pairs by p(state) × p(object) without forming an image's table of scores.
+
+A *group* is the seen or the unseen candidates, as sparse rows: the objects that go with state s are
+`objects[starts[s]:starts[s + 1]]`. Scores are float64, in which a product of two float32 is exact.
+Pair a *beats* pair b if it scores more, or scores the same and has the lower index.
+"""
+
+import numpy as np
+
+from pairspace.jit import inlined, kernel
+
+Group = tuple[np.ndarray, np.ndarray]  # starts, objects
+NO_PAIR = np.iinfo(np.int64).max
+
+
+@kernel
+def group_of(members: np.ndarray) -> Group:
+    """[states, objects] bool -> sparse rows."""
+    starts = np.zeros(len(members) + 1, np.uint64)
+    objects = np.empty(members.size + 1, np.uint32)
+    end = np.uint64(0)
+    for state in range(len(members)):
+        row = members[state]
+        for object_ in range(len(row)):
+            objects[end] = object_
+            end += np.uint64(row[object_])
+        starts[state + 1] = end
+    return starts, objects
+
+
+@inlined
+def _beats(score: float, pair: int, other_score: float, other_pair: int) -> bool:
+    return score > other_score or (score == other_score and pair < other_pair)
+
+
+@inlined
+def _largest(probs: np.ndarray, bits: np.ndarray) -> int:
+    """The first index of the largest value, or -1 if any is negative, infinite or NaN.
+
+    `bits` is `probs` viewed as integers, which order non-negative floats alike, and whose minimum and
+    maximum vectorise. So one quick pass both finds the maximum and checks the input.
+    """
+    low = high = bits[0]
+    for i in range(len(bits)):
+        low, high = min(low, bits[i]), max(high, bits[i])
+    if low < 0:  # a sign bit is set, which only -0.0 may do
+        return int(np.argmax(probs)) if np.all((probs >= 0) & (probs < np.inf)) else -1
+    best = 0
+    while bits[best] != high:
+        best += 1
+    return best if probs[best] < np.inf else -1
+
+
+@inlined
+def _in_top(probs: np.ndarray, true: int, best: int, k: int) -> bool:
+    if true == best or k == 1:
+        return true == best
+    ahead, own = 0, probs[true]
+    for i in range(len(probs)):
+        ahead += (probs[i] > own) | ((probs[i] == own) & (i < true))
+    return ahead < k
+
+
+@inlined
+def _search(
+    state_probs: np.ndarray,
+    object_probs: np.ndarray,
+    best_state: int,
+    best_object: int,
+    group: Group,
+    scores: np.ndarray,
+    pairs: np.ndarray,
+    enough: int,
+) -> int:
+    """Merge a group's pairs into the sorted list (scores, pairs), and count those that entered it.
+
+    No pair of state s scores more than p(s) × max p(object), so a state is skipped whole unless that
+    bound beats the end of the list. The likeliest state goes first, to raise the bar early.
+    The search ends once `enough` pairs have entered.
+    """
+    starts, objects = group
+    width, last, entered = len(object_probs), len(scores) - 1, 0
+    ceiling, bar, bar_pair = np.float64(object_probs[best_object]), scores[last], pairs[last]
+    state, following = best_state, 0
+    while state < len(state_probs):
+        probability, first_pair = np.float64(state_probs[state]), state * width
+        if _beats(probability * ceiling, first_pair, bar, bar_pair):
+            for place in range(starts[state], starts[state + 1]):
+                score = probability * object_probs[objects[place]]
+                if score < bar:
+                    continue
+                pair = first_pair + np.int64(objects[place])
+                if _beats(score, pair, bar, bar_pair):
+                    slot = last
+                    while slot > 0 and _beats(score, pair, scores[slot - 1], pairs[slot - 1]):
+                        scores[slot], pairs[slot] = scores[slot - 1], pairs[slot - 1]
+                        slot -= 1
+                    scores[slot], pairs[slot] = score, pair
+                    bar, bar_pair = scores[last], pairs[last]
+                    entered += 1
+                    if entered == enough:
+                        return entered
+        state = following
+        while state < len(state_probs) and (state_probs[np.uint64(state)] * ceiling < bar or state == best_state):
+            state += 1
+        following = state + 1
+    return entered
+
+
+@kernel
+def rank_true_pairs(
+    probs: tuple[np.ndarray, np.ndarray],
+    bits: tuple[np.ndarray, np.ndarray],
+    labels: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray],
+    groups: tuple[Group, Group],
+    k: int,
+    rows: tuple[int, int],
+    out: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray],
+) -> float:
+    """Fill `out` for these rows. Returns their largest probability, or NaN if one is invalid.
+
+    A bias never reorders a group. So if r < k pairs of its own group beat an image's true pair, the
+    image is a hit exactly when the true pair beats the (k − r)-th best pair of the other group, its *rival*.
+    """
+    states, objects, is_seen, is_candidate = labels
+    thresholds, wins_tie, gaps, primitive_hits = out
+    scores, pairs, largest = np.empty(k), np.empty(k, np.int64), 0.0
+    for row in range(rows[0], rows[1]):
+        state_probs, object_probs = probs[0][row], probs[1][row]
+        best_state, best_object = _largest(state_probs, bits[0][row]), _largest(object_probs, bits[1][row])
+        if best_state < 0 or best_object < 0:
+            return np.nan
+        largest = max(largest, state_probs[best_state], object_probs[best_object])
+        primitive_hits[0, row] = _in_top(state_probs, states[row], best_state, k)
+        primitive_hits[1, row] = _in_top(object_probs, objects[row], best_object, k)
+        if not is_candidate[row]:
+            continue
+
+        true_score = np.float64(state_probs[states[row]]) * object_probs[objects[row]]
+        true_pair = states[row] * len(object_probs) + objects[row]
+        own, other = (groups[0], groups[1]) if is_seen[row] else (groups[1], groups[0])
+        scores[:], pairs[:] = true_score, true_pair
+        ahead = _search(state_probs, object_probs, best_state, best_object, own, scores, pairs, k)
+        if ahead == k:
+            continue
+        scores[:], pairs[:] = -np.inf, NO_PAIR
+        _search(state_probs, object_probs, best_state, best_object, other, scores, pairs, -1)
+        rival = k - ahead - 1
+        thresholds[row] = true_score - scores[rival] if is_seen[row] else scores[rival] - true_score
+        wins_tie[row] = true_pair < pairs[rival]
+        gaps[row] = scores[k - 1] - true_score
+    return largest
+
+
+@kernel
+def best_pairs(probs: tuple[np.ndarray, np.ndarray], groups: tuple[Group, Group], bias: float, k: int) -> np.ndarray:
+    """[images, k] pair indices, best first, and −1 where the candidates run out."""
+    best = np.full((len(probs[0]), k), -1)
+    scores, pairs = np.empty((2, k)), np.empty((2, k), np.int64)
+    for row in range(len(best)):
+        state_probs, object_probs = probs[0][row], probs[1][row]
+        best_state, best_object = int(np.argmax(state_probs)), int(np.argmax(object_probs))
+        scores[:], pairs[:] = -np.inf, NO_PAIR
+        for side in range(2):
+            _search(state_probs, object_probs, best_state, best_object, groups[side], scores[side], pairs[side], -1)
+        seen = unseen = 0
+        for place in range(min(k, np.sum(pairs != NO_PAIR))):
+            # The bias is compared with a difference, as thresholds are: adding it would round small scores away.
+            if _beats(bias, pairs[1, unseen], scores[0, seen] - scores[1, unseen], pairs[0, seen]):
+                best[row, place] = pairs[1, unseen]
+                unseen += 1
+            else:
+                best[row, place] = pairs[0, seen]
+                seen += 1
+    return best

@@ -1,0 +1,107 @@
+"""Evaluating a model that scores a pair as p(state) × p(object)."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pairspace.cores import core_count
+from pairspace.errors import PairspaceError
+from pairspace.eval import inputs
+from pairspace.eval.curves import Curve, Outcomes, Point
+from pairspace.eval.kernels import Group, best_pairs, group_of, rank_true_pairs
+
+log = logging.getLogger(__name__)
+
+_VALUES_PER_THREAD = 500_000  # less work than this does not pay for starting a thread
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """The four figures of the published protocol, as fractions, and all that lies behind them."""
+
+    best_seen: float
+    best_unseen: float
+    best_hm: float
+    auc: float
+    published: Curve
+    exact: Curve
+    state_accuracy: float  # of the state classifier alone, at top-k: no bias or mask affects it
+    object_accuracy: float
+    outcomes: Outcomes
+
+    def at(self, bias: float) -> Point:
+        """Seen and unseen accuracy, and their harmonic mean, at one bias."""
+        return self.outcomes.at(bias)
+
+
+def evaluate(
+    state_probs: Any, object_probs: Any, states: Any, objects: Any, seen: Any, candidates: Any = None, topk: int = 1
+) -> Result:
+    """Evaluate predictions by the seen/unseen protocol. Arguments are NumPy arrays or torch tensors.
+
+    state_probs, object_probs: [images, states] and [images, objects] probabilities.
+    states, objects: [images] true indices.
+    seen: [states, objects] bool, the training pairs.
+    candidates: [states, objects] bool, the pairs that may be predicted. None is the open world.
+    """
+    probs = inputs.as_probabilities(state_probs, object_probs)
+    images, shape = len(probs[0]), (probs[0].shape[1], probs[1].shape[1])
+    states = inputs.as_labels(states, "states", images, shape[0])
+    objects = inputs.as_labels(objects, "objects", images, shape[1])
+    seen = inputs.as_pair_matrix(seen, "seen", shape)
+    candidates = None if candidates is None else inputs.as_pair_matrix(candidates, "candidates", shape)
+    k = inputs.as_topk(topk, seen.size)
+    true_pairs = states * shape[1] + objects
+    is_seen = seen.take(true_pairs)
+    inputs.require_both_kinds(is_seen)
+
+    labels = (states, objects, is_seen, np.ones(images, bool) if candidates is None else candidates.take(true_pairs))
+    bits = (probs[0].view(f"i{probs[0].itemsize}"), probs[1].view(f"i{probs[1].itemsize}"))
+    groups = _groups(seen, candidates)
+    outcomes = Outcomes(is_seen, np.full(images, np.nan), np.zeros(images, bool), np.full(images, np.nan))
+    primitive_hits = np.empty((2, images), bool)
+    out = (outcomes.thresholds, outcomes.wins_tie, outcomes.gaps, primitive_hits)
+
+    threads = max(1, min(core_count(), images * sum(shape) // _VALUES_PER_THREAD))
+    parts = [(images * part // threads, images * (part + 1) // threads) for part in range(threads)]
+    with ThreadPoolExecutor(threads) as pool:
+        others = [pool.submit(rank_true_pairs, probs, bits, labels, groups, k, rows, out) for rows in parts[1:]]
+        own = rank_true_pairs(probs, bits, labels, groups, k, parts[0], out)
+        largest = np.max([own, *(other.result() for other in others)])
+    if np.isnan(largest):
+        inputs.require_valid(*probs)
+    if largest > 1.01:
+        log.warning(f"A probability is {largest:g}. The published protocol takes probabilities: apply softmax.")
+
+    published = outcomes.published()
+    return Result(
+        **published.figures(),
+        published=published,
+        exact=outcomes.exact(),
+        state_accuracy=np.count_nonzero(primitive_hits[0]) / images,
+        object_accuracy=np.count_nonzero(primitive_hits[1]) / images,
+        outcomes=outcomes,
+    )
+
+
+def top_pairs(
+    state_probs: Any, object_probs: Any, seen: Any, candidates: Any = None, bias: float = 0.0, topk: int = 1
+) -> np.ndarray:
+    """[images, topk] pair indices, best first, at a finite bias; −1 where the candidates run out."""
+    probs = inputs.as_probabilities(state_probs, object_probs)
+    inputs.require_valid(*probs)
+    shape = (probs[0].shape[1], probs[1].shape[1])
+    seen = inputs.as_pair_matrix(seen, "seen", shape)
+    candidates = None if candidates is None else inputs.as_pair_matrix(candidates, "candidates", shape)
+    if not np.isfinite(bias):
+        raise PairspaceError(f"The bias is {bias}. Give a finite number, such as `result.outcomes.best_bias()`.")
+    return best_pairs(probs, _groups(seen, candidates), float(bias), inputs.as_topk(topk, seen.size))
+
+
+def _groups(seen: np.ndarray, candidates: np.ndarray | None) -> tuple[Group, Group]:
+    if candidates is None:
+        return group_of(seen.copy()), group_of(~seen)
+    return group_of(seen & candidates), group_of(candidates > seen)

@@ -1,0 +1,102 @@
+"""Pretrained networks from timm or from a file. Weights that cannot be had are an error."""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
+
+from pairspace.data.pickles import load_torch
+from pairspace.errors import PairspaceError, first_line, some
+from pairspace.files import PathLike
+
+log = logging.getLogger(__name__)
+
+DEFAULT_BACKBONE = "resnet18.a1_in1k"
+
+
+@dataclass(frozen=True)
+class Backbone:
+    name: str  # as printed beside every figure
+    architecture: str  # the timm name that builds the network
+    weights_file: Path | None
+    model: Any  # a timm model without its classifier, in evaluation mode
+
+    def weights_hash(self) -> str:
+        """Of the tensors themselves, so that the same weights hash alike in any file format."""
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.model.state_dict().items()):
+            if tensor.is_floating_point():
+                digest.update(name.encode() + tensor.float().cpu().contiguous().numpy().tobytes())
+        return digest.hexdigest()
+
+
+def load_backbone(name: str | None = None, weights: PathLike | None = None) -> Backbone:
+    """A timm model with its published weights, or with those in the file `weights`."""
+    if name and not weights and Path(name).is_file():
+        name, weights = None, name
+    if weights is None:
+        model = _create(name or DEFAULT_BACKBONE, pretrained=True)
+        config = model.pretrained_cfg
+        hub_name = name if name and ":" in name else None
+        full_name = hub_name or ".".join(filter(None, (config["architecture"], config.get("tag"))))
+        return Backbone(full_name, full_name, None, model)
+
+    path = Path(weights).resolve()
+    state, stated_architecture = _read_weights(path)
+    architecture = name or stated_architecture or "resnet18"
+    model = _create(architecture, pretrained=False)
+    classifier = model.pretrained_cfg.get("classifier") or ()
+    prefixes = tuple(f"{part}." for part in ([classifier] if isinstance(classifier, str) else classifier))
+    state = {key: tensor for key, tensor in state.items() if not key.startswith(prefixes)}
+    own = model.state_dict()
+    misfits = [key for key in state if key not in own or own[key].shape != state[key].shape]
+    misfits += [key for key in own if key not in state and not key.endswith("num_batches_tracked")]
+    if misfits:
+        raise PairspaceError(
+            f"{path} does not fit {architecture}: {some(misfits, 3)} are missing, extra or of another shape. "
+            "Name the file's architecture with --backbone, beside --weights."
+        )
+    model.load_state_dict(state, strict=False)
+    return Backbone(f"{architecture.split('.')[0]} ({path.name})", architecture, path, model)
+
+
+def _create(name: str, pretrained: bool) -> Any:
+    if ":" not in name and not timm.is_model(name):
+        similar = timm.list_pretrained(f"*{name.split('.')[0][:6]}*")
+        hint = f" Similar names: {some(similar)}." if similar else ""
+        raise PairspaceError(
+            f"The backbone {name!r} is neither a timm model nor a file.{hint} "
+            "`timm.list_pretrained()` lists the models."
+        )
+    try:
+        with torch.random.fork_rng(devices=[]):  # building a model draws from the caller's generator
+            return timm.create_model(name, pretrained=pretrained, num_classes=0).eval()
+    except Exception as error:  # the hub client's errors have no common base
+        raise PairspaceError(
+            f"The weights of {name} could not be loaded: {first_line(error)}\n"
+            "Check the name and the network connection, or get the file another way and pass --weights FILE."
+        ) from error
+
+
+def _read_weights(path: Path) -> tuple[dict[str, torch.Tensor], str | None]:
+    """The tensors in a file, and the architecture if the file states it."""
+    if not path.is_file():
+        raise PairspaceError(f"There is no weights file {path}. Check the path.")
+    if path.suffix == ".safetensors":
+        try:
+            with safe_open(path, "pt") as file:
+                return load_file(path), (file.metadata() or {}).get("architecture")
+        except SafetensorError as error:
+            raise PairspaceError(f"{path} is damaged ({first_line(error)}). Get it again.") from error
+    state = load_torch(path)
+    if isinstance(state, dict):
+        state = state.get("state_dict", state.get("model", state))
+    if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
+        raise PairspaceError(f"{path} holds no weights. Save them with torch.save(model.state_dict(), FILE).")
+    return {str(key).removeprefix("module."): tensor for key, tensor in state.items()}, None

@@ -1,0 +1,185 @@
+"""Photos through a frozen backbone, with decoding, copying and the network at work together."""
+
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from pairspace.cores import core_count, ordered_map
+from pairspace.errors import PairspaceError, first_line
+from pairspace.extract.backbone import Backbone
+from pairspace.extract.convolutions import CPU_BATCH
+from pairspace.extract.images import Photo, Preprocessing, UnreadablePhoto, load_pixels
+from pairspace.extract.network import Network, plain_network, tuned_network
+from pairspace.hardware import PRECISIONS, choose_device, inference_precision, torch_threads, true_float32
+
+MIN_COSINE = 0.998  # between a feature from the tuned network and the plain float32 one
+GPU_BATCH = 64
+Problems = dict[int, str]  # a photo's place in its batch -> why it cannot be read
+
+
+class Batch(NamedTuple):
+    features: dict[str, np.ndarray]  # layer -> [photos, width] float32; NaN for an unreadable photo
+    problems: Problems
+
+
+class Extractor:
+    def __init__(
+        self, backbone: Backbone, preprocessing: Preprocessing, device: str = "auto", precision: str = "auto"
+    ) -> None:
+        self.backbone, self.preprocessing = backbone, preprocessing
+        self.device = choose_device(device)
+        self.precision = inference_precision(precision, self.device)
+        self.batch_size = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
+
+    def record(self) -> dict[str, Any]:
+        """All that decides a photo's features, as JSON would give it back."""
+        fields = asdict(self.preprocessing).items()
+        return {
+            "backbone": self.backbone.name,
+            "architecture": self.backbone.architecture,
+            "weights_sha256": self.backbone.weights_hash(),
+            "preprocessing": {key: list(value) if isinstance(value, tuple) else value for key, value in fields},
+            "precision": self.precision,
+        }
+
+    @cached_property
+    def widths(self) -> dict[str, int]:
+        """The name and width of each layer."""
+        side = self.preprocessing.crop
+        try:
+            stages = self._plain(torch.zeros(1, side, side, 3, dtype=torch.uint8))
+        except (RuntimeError, AssertionError) as error:
+            raise PairspaceError(
+                f"{self.backbone.name} cannot read {side} × {side} images: {first_line(error)} "
+                "The default recipe uses a backbone's own size."
+            ) from error
+        return {f"stage{number}": stage.shape[1] for number, stage in enumerate(stages, 1)}
+
+    def run(self, batches: Sequence[Sequence[Photo]]) -> Generator[Batch, None, None]:
+        """The features of each batch, in order. The first few photos are checked against the plain network."""
+        if not batches:
+            return
+        layers, network, checked = list(self.widths), self._network, False
+        loop = self._on_cores if self.device.type == "cpu" else self._on_accelerator
+        with closing(loop(network, batches)) as results:
+            for photos, (stages, problems) in zip(batches, results, strict=True):
+                readable = [place for place in range(len(photos)) if place not in problems]
+                self._check_finite([photos[place] for place in readable], [stage[readable] for stage in stages])
+                if readable and not checked:
+                    sample, checked = readable[:2], True
+                    self._check_against_plain([photos[i] for i in sample], [stage[sample] for stage in stages])
+                features = {layer: stage.numpy().copy() for layer, stage in zip(layers, stages, strict=True)}
+                for values in features.values():
+                    values[list(problems)] = np.nan
+                yield Batch(features, problems)
+
+    @cached_property
+    def _network(self) -> Network:
+        return tuned_network(self.backbone.model, self.preprocessing, self.device, PRECISIONS[self.precision])
+
+    def _on_cores(
+        self, network: Network, batches: Sequence[Sequence[Photo]]
+    ) -> Generator[tuple[list[Tensor], Problems], None, None]:
+        """Each core decodes and runs its own batch, so no core waits for another or competes with one."""
+        decoder = _Decoder(batches, self.preprocessing)
+
+        @torch.no_grad()
+        def work(index: int) -> tuple[list[Tensor], Problems]:
+            pixels, problems = decoder[index]
+            return network(pixels), problems
+
+        with torch_threads(1):
+            yield from ordered_map(work, range(len(batches)), core_count())
+
+    def _on_accelerator(
+        self, network: Network, batches: Sequence[Sequence[Photo]]
+    ) -> Generator[tuple[list[Tensor], Problems], None, None]:
+        """Processes decode, since threads that share the GIL cannot keep up with a GPU."""
+        on_cuda = self.device.type == "cuda"
+        workers = min(core_count() - 1, len(batches) // 4, 32)
+        decoded: Iterable[tuple[Tensor, Problems]] = DataLoader(
+            _Decoder(batches, self.preprocessing), batch_size=None, num_workers=workers, pin_memory=on_cuda
+        )
+        if on_cuda:
+            yield from _overlapped(network, decoded, self.device)
+            return
+        for pixels, problems in decoded:
+            with torch.no_grad():
+                stages = [stage.cpu() for stage in network(pixels.to(self.device))]
+            yield stages, problems
+
+    @torch.no_grad()
+    def _plain(self, pixels: Tensor) -> list[Tensor]:
+        return plain_network(self.backbone.model, self.preprocessing)(pixels)
+
+    def _check_finite(self, photos: Sequence[Photo], stages: list[Tensor]) -> None:
+        finite = np.all([np.isfinite(stage.numpy()).all(axis=1) for stage in stages], axis=0)
+        if not finite.all():
+            raise PairspaceError(
+                f"{self.backbone.name} gives NaN or infinity for {photos[finite.argmin()]} in {self.precision}. "
+                "Use --precision float32, or other weights."
+            )
+
+    def _check_against_plain(self, photos: Sequence[Photo], stages: list[Tensor]) -> None:
+        plain = self._plain(_Decoder([photos], self.preprocessing)[0][0])
+        cosine = min(F.cosine_similarity(a, b).min().item() for a, b in zip(stages, plain, strict=True))
+        if cosine < MIN_COSINE:
+            raise PairspaceError(
+                f"In {self.precision} on {self.device}, the features of {self.backbone.name} have cosine "
+                f"{cosine:.4f} with the plain float32 ones, under the {MIN_COSINE} required. "
+                "Use --precision float32."
+            )
+
+
+class _Decoder(torch.utils.data.Dataset):
+    """Item i is batch i as [photos, crop, crop, 3] uint8, and its unreadable photos."""
+
+    def __init__(self, batches: Sequence[Sequence[Photo]], preprocessing: Preprocessing) -> None:
+        self.batches, self.preprocessing = batches, preprocessing
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Problems]:
+        photos, side = self.batches[index], self.preprocessing.crop
+        pixels, problems = np.zeros((len(photos), side, side, 3), np.uint8), {}
+        for place, photo in enumerate(photos):
+            try:
+                pixels[place] = load_pixels(photo, self.preprocessing)
+            except UnreadablePhoto as error:
+                problems[place] = str(error)
+        return torch.from_numpy(pixels), problems
+
+
+def _overlapped(
+    network: Network, decoded: Iterable[tuple[Tensor, Problems]], device: torch.device
+) -> Iterator[tuple[list[Tensor], Problems]]:
+    """Queue each batch's copy and network before waiting for the results of the batch before it."""
+    upload, compute = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+    queued: list[tuple[torch.cuda.Event, list[Tensor], Problems]] = []
+
+    def oldest() -> tuple[list[Tensor], Problems]:
+        done, stages, problems = queued.pop(0)
+        done.synchronize()
+        return stages, problems
+
+    for pixels, problems in decoded:
+        with torch.cuda.stream(upload):
+            pixels = pixels.to(device, non_blocking=True)
+        compute.wait_stream(upload)
+        pixels.record_stream(compute)
+        with torch.no_grad(), true_float32():
+            stages = [stage.to("cpu", non_blocking=True) for stage in network(pixels)]
+        queued.append((compute.record_event(), stages, problems))
+        if len(queued) > 1:
+            yield oldest()
+    while queued:
+        yield oldest()

@@ -1,0 +1,114 @@
+"""From an image file to the uint8 pixels that a network reads."""
+
+import hashlib
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from pairspace.errors import PairspaceError, first_line, look_up
+
+MAX_PIXELS = 150_000_000
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF")
+_SIGNATURES = (b"\xff\xd8", b"\x89PNG", b"RIFF", b"II", b"MM", b"BM", b"GIF8")
+_NOT_AN_IMAGE = "not a JPEG, PNG, WebP, TIFF, BMP or GIF image"
+
+Photo = Path | Image.Image
+
+
+class UnreadablePhoto(PairspaceError):
+    """Its message is the reason alone, since callers list many photos together."""
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Bilinear resize of the shorter side, centre crop, and normalisation. The defaults are the paper's."""
+
+    resize: int = 256
+    crop: int = 224
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    draft: bool = False  # shrink large JPEGs while decoding: far quicker, and changes pixels slightly
+
+
+def recipe_preprocessing(recipe: str, config: dict[str, Any]) -> Preprocessing:
+    """`config` is a timm model's `pretrained_cfg`, whose size and statistics the default recipe follows."""
+    crop = config["input_size"][-1]
+    own = Preprocessing(crop * 256 // 224, crop, tuple(config["mean"]), tuple(config["std"]), draft=True)
+    return look_up({"default": own, "paper": Preprocessing()}, recipe, "recipe")
+
+
+def fingerprint(path: Path) -> str:
+    """The SHA-256 of an image file. Sizes and dates can stay the same when a photo changes."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            block = file.read(1 << 16)
+            if not block.startswith(_SIGNATURES):
+                raise UnreadablePhoto(_NOT_AN_IMAGE if block else "an empty file")
+            digest = hashlib.sha256(block)
+            while block := file.read(1 << 16):
+                digest.update(block)
+    except FileNotFoundError:
+        raise UnreadablePhoto("missing") from None
+    except OSError as error:
+        raise UnreadablePhoto(error.strerror or first_line(error)) from error
+    return digest.hexdigest()
+
+
+def load_pixels(photo: Photo, preprocessing: Preprocessing) -> np.ndarray:
+    """[crop, crop, 3] uint8."""
+    image = open_rgb(photo, preprocessing.resize if preprocessing.draft else None)
+    width, height = image.size
+    resize, crop = preprocessing.resize, preprocessing.crop
+    # torchvision's Resize and CenterCrop, with their rounding, but computing only the pixels that are kept
+    new_width, new_height = (int(resize * side / min(width, height)) for side in (width, height))
+    left, top = round((new_width - crop) / 2), round((new_height - crop) / 2)
+    across, down = width / new_width, height / new_height
+    box = (left * across, top * down, min((left + crop) * across, width), min((top + crop) * down, height))
+    return np.asarray(image.resize((crop, crop), Image.Resampling.BILINEAR, box))
+
+
+def open_rgb(photo: Photo, draft_side: int | None = None) -> Image.Image:
+    """The photo as a viewer shows it: upright, 8-bit RGB, with white behind what is transparent.
+
+    A JPEG at least four times `draft_side` is decoded at a reduced size no smaller than that.
+    """
+    try:
+        if isinstance(photo, Image.Image):
+            return _to_rgb(ImageOps.exif_transpose(photo))
+        with photo.open("rb") as file:
+            image = Image.open(file, formats=FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if draft_side and min(image.size) >= 4 * draft_side:
+                image.draft(None, (draft_side, draft_side))
+            image.load()
+            if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+                ImageOps.exif_transpose(image, in_place=True)
+        return _to_rgb(image)
+    except Image.DecompressionBombError:
+        raise UnreadablePhoto(f"larger than the limit of {MAX_PIXELS // 10**6} megapixels") from None
+    except Image.UnidentifiedImageError:
+        raise UnreadablePhoto(_NOT_AN_IMAGE) from None
+    except FileNotFoundError:
+        raise UnreadablePhoto("missing") from None
+    except Exception as error:  # Pillow's decoders raise many kinds on damaged files
+        raise UnreadablePhoto(first_line(error)) from error
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these to white
+        values = np.asarray(image)
+        white = 1 if image.mode == "F" else 65535
+        if not 0 <= values.min() <= values.max() <= white:
+            raise ValueError(f"its pixel values are outside 0 to {white}; save it with 8 or 16 bits")
+        image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is our limit

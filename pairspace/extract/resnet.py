@@ -1,0 +1,64 @@
+"""timm's ResNets for inference: batch norm folded into each convolution, the sum and ReLU fused after it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.models.resnet import BasicBlock, Bottleneck, ResNet
+from torch import Tensor, nn
+
+from pairspace.extract.convolutions import Convolution, fastest_convolution
+
+_PLAIN_PARTS = (nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.Identity, nn.Sequential, BasicBlock, Bottleneck)
+
+
+def is_plain_resnet(model: Any) -> bool:
+    """Whether the model has the original design, with no attention, deep stem or anti-aliasing."""
+    return (
+        type(model) is ResNet
+        and type(model.conv1) is nn.Conv2d
+        and type(model.maxpool) is nn.MaxPool2d
+        and all(
+            type(module) in _PLAIN_PARTS
+            for part in (model.bn1, model.act1, *_stages(model))
+            for module in part.modules()
+        )
+    )
+
+
+class FoldedResNet:
+    def __init__(self, model: Any, side: int, device: torch.device, dtype: torch.dtype) -> None:
+        def fold(conv: nn.Conv2d, norm: nn.BatchNorm2d, side: int, relu: bool = True) -> Convolution:
+            folded = nn.utils.fuse_conv_bn_eval(conv, norm).requires_grad_(False).to(device, dtype)
+            return fastest_convolution(folded, side, relu)
+
+        self.stem = fold(model.conv1, model.bn1, side)
+        side = -(-side // 4)
+        self.stages: list[list[tuple[list[Convolution], Convolution | None]]] = []
+        for stage in _stages(model):
+            self.stages.append([])
+            for block in stage:
+                shortcut = block.downsample and fold(block.downsample[0], block.downsample[1], side, relu=False)
+                convolutions = []
+                for number in (1, 2, 3) if isinstance(block, Bottleneck) else (1, 2):
+                    conv = getattr(block, f"conv{number}")
+                    convolutions.append(fold(conv, getattr(block, f"bn{number}"), side))
+                    side = -(-side // conv.stride[0])
+                self.stages[-1].append((convolutions, shortcut))
+
+    def __call__(self, images: Tensor) -> list[Tensor]:
+        """[batch, 3, side, side] -> each stage's mean, [batch, channels] float32."""
+        x = F.max_pool2d(self.stem(images), kernel_size=3, stride=2, padding=1)
+        pooled = []
+        for stage in self.stages:
+            for convolutions, shortcut in stage:
+                residual = shortcut(x) if shortcut else x
+                for convolution in convolutions[:-1]:
+                    x = convolution(x)
+                x = convolutions[-1](x, residual)
+            pooled.append(x.permute(0, 2, 3, 1).flatten(1, 2).mean(1, dtype=torch.float32))
+        return pooled
+
+
+def _stages(model: Any) -> list[nn.Sequential]:
+    return [model.layer1, model.layer2, model.layer3, model.layer4]

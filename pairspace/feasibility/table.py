@@ -1,0 +1,101 @@
+"""Tables of state × object scores, and their files."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+
+import numpy as np
+
+from pairspace.data.dataset import Vocabulary
+from pairspace.data.pickles import load_pickle
+from pairspace.data.tables import OBJECT_HEADERS, STATE_HEADERS, inert, parse_number, read_table
+from pairspace.data.text import name_key
+from pairspace.errors import PairspaceError, some
+from pairspace.files import PathLike
+
+log = logging.getLogger(__name__)
+
+_COLUMNS = {"state": STATE_HEADERS, "object": OBJECT_HEADERS, "score": ("score", "feasibility", "scores")}
+Entry = tuple[str, str, str, float]  # where it stands in its file, state, object, score
+
+
+@dataclass(frozen=True, eq=False)
+class Feasibility:
+    name: str  # of the source, as printed beside figures
+    vocabulary: Vocabulary
+    scores: np.ndarray  # [states, objects] float64; NaN where the source has no score, which no mask removes
+
+
+def read_feasibility(file: PathLike, vocabulary: Vocabulary) -> Feasibility:
+    """Read a state,object,score table, or a `.npy` of {object: {state: score}} as the paper's authors give."""
+    path = Path(file)
+    if not path.is_file():
+        raise PairspaceError(f"There is no feasibility file {path}. Check the path.")
+    entries = list(_dict_entries(path) if path.suffix.lower() == ".npy" else _table_entries(path))
+    state_index = _match_names({entry[1] for entry in entries}, vocabulary.states)
+    object_index = _match_names({entry[2] for entry in entries}, vocabulary.objects)
+
+    scores = np.full(vocabulary.shape, np.nan)
+    first_given: dict[tuple[int, int], tuple[str, float]] = {}
+    foreign = set()
+    for where, state, object_, score in entries:
+        if state not in state_index or object_ not in object_index:
+            foreign.add(object_ if state in state_index else state)
+        elif not math.isnan(score):
+            pair = state_index[state], object_index[object_]
+            earlier, scores[pair] = first_given.setdefault(pair, (where, score))
+            if scores[pair] != score:
+                raise PairspaceError(
+                    f"{path}, {where}: '{state} {object_}' scores {score:g}, but {scores[pair]:g} at {earlier}. "
+                    "Keep one of them."
+                )
+    if not first_given:
+        raise PairspaceError(
+            f"{path} scores no pair of this data set, whose states are {some(vocabulary.states, 3)} and "
+            f"objects {some(vocabulary.objects, 3)}. Is it for another data set, or are its columns swapped?"
+        )
+    if foreign:
+        log.warning(f"{path}: scores for names that the data set lacks are unused: {some(map(repr, sorted(foreign)))}.")
+    unscored = np.flatnonzero(np.isnan(scores))
+    if len(unscored):
+        names = some(map(vocabulary.pair_name, unscored))
+        log.warning(f"{path} has no score for {len(unscored):,} of {scores.size:,} pairs, which stay feasible: {names}.")
+    return Feasibility(path.name, vocabulary, scores)
+
+
+def _match_names(given: set[str], names: Sequence[str]) -> dict[str, int]:
+    """An exact name wins; otherwise case, spacing and _ for a space do not matter."""
+
+    def loose(name: str) -> str:
+        return name_key(name.replace("_", " "))
+
+    exact = {name: index for index, name in enumerate(names)}
+    by_key = {loose(spelling): index for name, index in exact.items() for spelling in (inert(name), name)}
+    matches = {name: exact.get(name, by_key.get(loose(name))) for name in given}
+    return {name: index for name, index in matches.items() if index is not None}
+
+
+def _table_entries(path: Path) -> Iterator[Entry]:
+    for number, cells in read_table(path, _COLUMNS, required=list(_COLUMNS)):
+        if not cells["state"] or not cells["object"]:
+            raise PairspaceError(f"{path}, row {number} lacks its state or its object. Fill it in, or delete the row.")
+        score = parse_number(cells["score"], f"{path}, row {number}") if cells["score"] else math.nan
+        yield f"row {number}", cells["state"], cells["object"], score
+
+
+def _dict_entries(path: Path) -> Iterator[Entry]:
+    table = load_pickle(path)
+    if not isinstance(table, dict) or not all(isinstance(row, dict) for row in table.values()):
+        raise PairspaceError(
+            f"{path} does not hold {{object: {{state: score}}}}. A bare matrix has no names to check: "
+            "save it as a state,object,score table."
+        )
+    for object_, row in table.items():
+        for state, score in row.items():
+            where = f"[{object_!r}][{state!r}]"
+            if not isinstance(score, Real) or not math.isfinite(score):
+                raise PairspaceError(f"{path}, {where}: {score!r} is not a finite number. Mend or remove it.")
+            yield where, str(state), str(object_), float(score)

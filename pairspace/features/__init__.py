@@ -1,0 +1,6 @@
+"""The feature cache: one Zarr group that holds all that training needs."""
+
+from pairspace.features.cache import Cache, open_cache
+from pairspace.features.writer import write_cache
+
+__all__ = ["Cache", "open_cache", "write_cache"]

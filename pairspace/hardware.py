@@ -1,0 +1,75 @@
+"""Which device and number format to use, by what the hardware reports."""
+
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from pairspace.errors import PairspaceError, first_line, look_up
+
+PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    """CUDA when there is one, else Apple's MPS, else the CPU. A named device must work."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise PairspaceError(
+            f"The device {name!r} cannot be used: {first_line(error)}\n"
+            "Choose --device auto, cpu, cuda, cuda:N or mps."
+        ) from error
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether bfloat16 products run in hardware. Emulated, they are slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type != "cpu" or not has_onednn():
+        return False
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def has_onednn() -> bool:
+    """Whether torch has oneDNN's x86 kernels. Other CPUs stay on torch's default paths."""
+    return platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
+
+
+def inference_precision(name: str, device: torch.device) -> str:
+    """On a GPU float16 is as fast as bfloat16, and eight times as precise."""
+    if name == "auto" and device.type in ("cuda", "mps"):
+        return "float16"
+    return training_precision(name, device)
+
+
+def training_precision(name: str, device: torch.device) -> str:
+    if name == "auto":
+        return "bfloat16" if has_bfloat16(device) else "float32"
+    look_up(PRECISIONS, name, "precision")
+    return name
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def true_float32() -> Iterator[None]:
+    """By default cuDNN rounds the inputs of a float32 convolution to 10 bits."""
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before

@@ -1,0 +1,12 @@
+"""The methods. A new one is a file here and a line in HEADS."""
+
+from pairspace.heads.base import Batch, Head, Task
+from pairspace.heads.kgsp import KGSP
+from pairspace.heads.visprod import VisProd
+
+HEADS: dict[str, type[Head]] = {
+    "kgsp": KGSP,
+    "visprod": VisProd,
+}
+
+__all__ = ["HEADS", "Batch", "Head", "Task"]

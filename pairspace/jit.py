@@ -1,0 +1,25 @@
+"""How this package compiles its Numba kernels."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def kernel(function: F) -> F:
+    """Compile on first use, and keep the result on disk where a folder is writable.
+
+    Kernels release the GIL and run on our own threads: Numba's `parallel=True` would change torch's
+    thread count and kill forked children. `fastmath` stays off, since it breaks tests for NaN.
+    """
+    try:
+        return cast(F, numba.njit(nogil=True, cache=True)(function))
+    except RuntimeError:
+        return cast(F, numba.njit(nogil=True)(function))
+
+
+def inlined(function: F) -> F:
+    """A piece of a kernel, compiled into its caller so that loops around it still vectorise."""
+    return cast(F, numba.njit(inline="always")(function))

@@ -1,0 +1,174 @@
+"""What decides a run. A flag beats a TOML file, which beats a recipe."""
+
+import math
+import os
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import Field, asdict, dataclass, field, fields
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+from pairspace.errors import PairspaceError, look_up
+
+Parser = Callable[[Any], Any]  # takes a Python value or a flag's text; a ValueError says what was expected
+
+
+def _whole(least: int) -> Parser:
+    def parse(value: Any) -> int:
+        if isinstance(value, str) and value.strip().isdecimal():
+            value = int(value)
+        if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) < 2**63:
+            raise ValueError(f"a whole number, {least} or more")
+        return int(value)
+
+    return parse
+
+
+def _number(expected: str, allowed: Callable[[float], bool]) -> Parser:
+    def parse(value: Any) -> float:
+        try:
+            number = float(value) if isinstance(value, str | Real) and not isinstance(value, bool) else math.nan
+        except ValueError:
+            number = math.nan
+        if not math.isfinite(number) or not allowed(number):
+            raise ValueError(expected)
+        return number
+
+    return parse
+
+
+def _text(*choices: str) -> Parser:
+    def parse(value: Any) -> str:
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if not isinstance(value, str) or not value or (choices and value not in choices):
+            raise ValueError("one of " + ", ".join(choices) if choices else "a name")
+        return value
+
+    return parse
+
+
+def _switch(value: Any) -> bool:
+    if str(value).lower() not in ("true", "false"):
+        raise ValueError("true or false")
+    return str(value).lower() == "true"
+
+
+def _optional(parse: Parser) -> Parser:
+    return lambda value: None if value is None or value == "none" else parse(value)
+
+
+def _several(parse: Parser) -> Parser:
+    def parse_each(value: Any) -> tuple[Any, ...]:
+        items = value.split("+") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+        try:
+            return tuple(parse(item) for item in items)
+        except ValueError as error:
+            raise ValueError(f"{error}, or several joined by +") from None
+
+    return parse_each
+
+
+def _setting(default: Any, parse: Parser, metavar: str, help_: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help_})
+
+
+_POSITIVE = _number("a number above 0", lambda number: number > 0)
+_FRACTION = _number("a number from 0 up to, but not, 1", lambda number: 0 <= number < 1)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is also a flag, a key in a TOML file, and a possible axis of a sweep.
+
+    The defaults are the paper's. They also complete the settings of runs stored before a field existed,
+    so they never change: a recipe overrides them.
+    """
+
+    head: str = _setting("kgsp", _text(), "NAME", "The method: kgsp or visprod.")
+    depth: int = _setting(3, _whole(1), "N", "Linear layers in each classifier. Depth 1 is VisProd.")
+    widths: tuple[int, ...] = _setting(
+        (768, 1024), _several(_whole(1)), "N+N", "Hidden widths. A deeper head repeats the first."
+    )
+    dropout: float = _setting(0.5, _FRACTION, "P", "Share of hidden units dropped.")
+    layers: tuple[str, ...] = _setting((), _several(_text()), "NAME+NAME", "Cached layers to read, if not the last.")
+    lr: float = _setting(5e-5, _POSITIVE, "X", "Adam's learning rate.")
+    weight_decay: float = _setting(5e-5, _number("a number, 0 or more", lambda x: x >= 0), "X", "L2 decay.")
+    batch_size: int = _setting(256, _whole(1), "N", "Images in a step.")
+    epochs: int = _setting(50, _whole(1), "N", "Passes over the training images.")
+    patience: int | None = _setting(
+        None, _optional(_whole(1)), "N", "Stop after this many epochs with no gain on validation."
+    )
+    seed: int = _setting(0, _whole(0), "N", "Decides initial weights, batches and dropout.")
+    precision: str = _setting(
+        "auto", _text("auto", "float32", "bfloat16"), "NAME", "Of the products: auto, float32 or bfloat16."
+    )
+    feasibility: str | None = _setting(
+        None, _optional(_text()), "FILE", "Scores that mask pairs: a state,object,score table or a .npy."
+    )
+    threshold: float = _setting(0.0, _number("a number", math.isfinite), "X", "Mask pairs that score this or less.")
+    mask_seen: bool = _setting(False, _switch, "BOOL", "Let the mask remove seen pairs too.")
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            object.__setattr__(self, item.name, parse_setting(item.name, getattr(self, item.name)))
+        if self.depth > 1 and not self.widths:
+            raise PairspaceError(f"Depth {self.depth} needs hidden layers. Give at least one of widths.")
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+FIELDS: dict[str, Field[Any]] = {item.name: item for item in fields(Settings)}
+FILE_SETTINGS = ("feasibility",)  # they name a file, and count by what is in it
+
+
+def parse_setting(name: str, value: Any) -> Any:
+    parse = look_up(FIELDS, name, "setting").metadata["parse"]
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise PairspaceError(f"The setting {name} is {value!r}. Give {error}.") from None
+
+
+def show_setting(value: Any) -> str:
+    """A value as its flag would spell it. Floats keep every digit, so that two values never look alike."""
+    if isinstance(value, tuple | list):
+        return "+".join(map(str, value)) or "last"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def read_config(path: str | os.PathLike[str] | None) -> tuple[dict[str, Any], dict[str, list[Any]]]:
+    """A TOML file's settings, and its [grid] of values to sweep. File names are relative to the file."""
+    if path is None:
+        return {}, {}
+    path = Path(path)
+    try:
+        table = tomllib.loads(path.read_bytes().decode("utf-8-sig"))
+        grid = table.pop("grid", {})
+        if not isinstance(grid, dict) or not all(isinstance(values, list) and values for values in grid.values()):
+            raise PairspaceError("Give each key under [grid] a list of values, as in depth = [1, 2, 3].")
+        settings = {name: _from_file(name, value, path) for name, value in _by_name(table).items()}
+        return settings, {
+            name: [_from_file(name, value, path) for value in values] for name, values in _by_name(grid).items()
+        }
+    except UnicodeDecodeError:
+        raise PairspaceError(f"{path} is not UTF-8, as TOML must be. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise PairspaceError(f"{path} is not valid TOML: {error}. Mend that line.") from None
+    except PairspaceError as error:
+        raise PairspaceError(f"{path}: {error}") from None
+
+
+def _by_name(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Keys may be spelled as flags are."""
+    named = {key.replace("-", "_"): value for key, value in table.items()}
+    if len(named) < len(table):
+        raise PairspaceError("A setting is given twice, with - and with _. Keep one.")
+    return named
+
+
+def _from_file(name: str, value: Any, path: Path) -> Any:
+    value = parse_setting(name, value)
+    beside = name in FILE_SETTINGS and value is not None
+    return str(path.parent / value) if beside else value

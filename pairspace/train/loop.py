@@ -1,0 +1,90 @@
+"""Training a list of runs to their ends, stacked where that is quicker."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from pairspace.hardware import choose_device, training_precision
+from pairspace.progress import progress
+from pairspace.train.examples import Examples, load_examples
+from pairspace.train.plan import Plan, run_key
+from pairspace.train.run import MANIFEST, Run, begin_run, build_head
+from pairspace.train.stack import Stack
+from pairspace.train.trainee import Trainee
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT_SECONDS = 30.0
+# Heads that differ only in these settings have one shape and one way of computing their loss.
+_FREE_IN_A_STACK = {"lr", "weight_decay", "dropout", "seed", "epochs", "patience", "feasibility", "threshold", "mask_seen"}
+# How many parameters a stack may have. On a CPU, larger heads fill the cores alone and only crowd the cache.
+_STACK_PARAMETERS = {"cpu": 1_000_000, "gpu": 64_000_000}
+
+
+def fit(
+    plans: Mapping[Path, Plan], device: str = "auto", cuda_graph: bool = True, stack: bool = True, resume: bool = True
+) -> None:
+    """Train each plan into its folder, going on from a checkpoint of the same plan if one is there."""
+    place = choose_device(device)
+    by_layers = defaultdict(list)
+    for folder, plan in plans.items():
+        by_layers[plan.settings.layers].append(folder)
+
+    with progress("Training", sum(plan.settings.epochs for plan in plans.values()), "epoch") as bar:
+        for folders in by_layers.values():
+            examples = load_examples(plans[folders[0]], place)
+            for group in _stacks({folder: plans[folder] for folder in folders}, place, stack):
+                trainees = [_enrol(plans[folder], folder, place, resume) for folder in group]
+                bar.total -= sum(trainee.epoch for trainee in trainees)
+                _train_together(trainees, examples, cuda_graph, bar)
+
+
+def _stacks(plans: Mapping[Path, Plan], device: torch.device, stack: bool) -> Iterator[list[Path]]:
+    alike = defaultdict(list)
+    for folder, plan in sorted(plans.items(), key=lambda item: item[1].settings.seed):
+        shape = tuple(value for name, value in plan.settings.as_dict().items() if name not in _FREE_IN_A_STACK)
+        alike[shape].append(folder)
+    for folders in alike.values():
+        size = 1
+        if stack and len(folders) > 1:
+            head = build_head(plans[folders[0]].task, plans[folders[0]].settings)
+            room = _STACK_PARAMETERS["cpu" if device.type == "cpu" else "gpu"] * head.stackable
+            size = max(1, room // sum(weight.numel() for weight in head.parameters()))
+        yield from (folders[start : start + size] for start in range(0, len(folders), size))
+
+
+def _enrol(plan: Plan, folder: Path, device: torch.device, resume: bool) -> Trainee:
+    trainee = Trainee(plan, folder, device)
+    if resume and (folder / MANIFEST).exists() and Run(folder).key == run_key(plan.settings, plan.inputs()):
+        trainee.load_checkpoint()
+    if not trainee.epoch:
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        begin_run(folder, plan, {"device": name, "precision": training_precision(plan.settings.precision, device)})
+    return trainee
+
+
+def _train_together(trainees: Sequence[Trainee], examples: Examples, cuda_graph: bool, bar: tqdm) -> None:
+    saved = time.monotonic()
+    while trainees:
+        stack = Stack(trainees, examples, cuda_graph)
+        while not any(trainee.done for trainee in trainees):
+            if time.monotonic() - saved >= CHECKPOINT_SECONDS:
+                for trainee in trainees:
+                    trainee.save_checkpoint()
+                saved = time.monotonic()
+            for trainee, loss in zip(stack.trainees, stack.train_epoch().tolist(), strict=True):
+                trainee.close_epoch(loss, examples.val_features)
+            best = max((entry["auc"] for trainee in trainees for entry in trainee.history), default=0)
+            bar.set_postfix_str(f"best val AUC {100 * best:.1f}", refresh=False)
+            bar.update(len(trainees))
+        for trainee in trainees:
+            if trainee.done:
+                trainee.finish()
+                bar.total -= trainee.settings.epochs - trainee.epoch - bool(trainee.failure)
+        trainees = [trainee for trainee in trainees if not trainee.done]
+        del stack  # before the next is built

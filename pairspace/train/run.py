@@ -1,0 +1,172 @@
+"""The run folder. docs/formats.md describes the format."""
+
+import logging
+import os
+import platform
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pairspace import __version__
+from pairspace.data.dataset import Vocabulary
+from pairspace.errors import PairspaceError, first_line, look_up
+from pairspace.feasibility import Feasibility, Mask
+from pairspace.features import Cache, open_cache
+from pairspace.files import PathLike, read_manifest, write_manifest
+from pairspace.heads import HEADS, Head, Task
+from pairspace.settings import Settings
+from pairspace.train.plan import Plan, run_key
+from pairspace.train.tensors import load_tensors, save_tensors
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+MANIFEST, WEIGHTS, PAIRS, CHECKPOINT = "run.json", "weights.safetensors", "pairs.safetensors", "checkpoint.safetensors"
+_RETRAIN = "Restore it, or train the run again with --overwrite."
+
+
+class Run:
+    """A run folder as it stood when it was opened. `status` is training, finished or failed."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        self.record = record = read_manifest(self.path / MANIFEST, "run", FORMAT_VERSION)
+        try:
+            self.status: str = record["status"]
+            self.settings = Settings(**record["settings"])
+            self.key = run_key(self.settings, record["inputs"])
+            self.task = Task(**record["task"])
+            self.vocabulary = Vocabulary(tuple(record["states"]), tuple(record["objects"]))
+            self.extraction: dict[str, Any] = record["cache"]["extraction"]
+            self.history: list[dict[str, float]] = record["history"]
+            self.best_epoch: int | None = record["best_epoch"]
+            self.failure: str | None = record["failure"]
+        except (KeyError, TypeError, PairspaceError) as error:
+            raise PairspaceError(
+                f"{self.path / MANIFEST} is damaged, at {first_line(error)}. Restore it, or delete the run."
+            ) from error
+
+    @property
+    def validation(self) -> dict[str, float]:
+        """The figures of the epoch that was kept."""
+        return self.history[self.best_epoch - 1] if self.best_epoch else {}
+
+    @property
+    def seen(self) -> np.ndarray:
+        return self._pairs["seen"].numpy()
+
+    @property
+    def mask(self) -> Mask | None:
+        """The mask that the run was validated under."""
+        if self.settings.feasibility is None:
+            return None
+        scores = Feasibility(Path(self.settings.feasibility).name, self.vocabulary, self._pairs["feasibility"].numpy())
+        return Mask(scores, self.settings.threshold, self.settings.mask_seen)
+
+    def head(self) -> Head:
+        head = build_head(self.task, self.settings)
+        head.load_state_dict(self._tensors(WEIGHTS))
+        return head.eval()
+
+    def cache(self, given: PathLike | Cache | None = None) -> Cache:
+        """The cache that the run was trained on, or another that was made in the same way."""
+        cache = open_cache(self._find_cache() if given is None else given)
+        if cache.identity == self.record["inputs"]["cache"]:
+            return cache
+        if given is None:
+            raise PairspaceError(
+                f"The cache {cache.path} has changed since {self.path} was trained on it. "
+                f"Train again, or pass --cache {cache.path} to use it as it now is."
+            )
+        compared = ("weights_sha256", "preprocessing") if "weights_sha256" in self.extraction else ("backbone",)
+        differences = [key for key in compared if cache.extraction.get(key) != self.extraction[key]]
+        differences += ["vocabulary"] * (cache.dataset.vocabulary != self.vocabulary)
+        differences += ["width"] * (sum(cache.widths.get(name, 0) for name in self.settings.layers) != self.task.width)
+        if differences:
+            raise PairspaceError(
+                f"{cache.path} differs in {' and '.join(differences)} from the cache that {self.path} was "
+                "trained on. Use that cache, or train on this one."
+            )
+        log.warning(f"{cache.path} is not the cache that {self.path} was trained on: its photos or labels differ.")
+        return cache
+
+    def _find_cache(self) -> Path:
+        """Where it was beside the run, in case both have moved; else where it was."""
+        places = [(self.path / self.record["cache"][key]).resolve() for key in ("relative_path", "path")]
+        for place in places:
+            if place.is_dir():
+                return place
+        raise PairspaceError(f"The cache of {self.path} is no longer at {places[1]}. Say where with --cache.")
+
+    @cached_property
+    def _pairs(self) -> dict[str, Tensor]:
+        return self._tensors(PAIRS)
+
+    def _tensors(self, name: str) -> dict[str, Tensor]:
+        return load_tensors(self.path / name, _RETRAIN, self.record["checksums"][name])[0]
+
+
+def open_run(run: PathLike | Run) -> Run:
+    """Open a finished run."""
+    run = run if isinstance(run, Run) else Run(run)
+    if run.status == "failed":
+        raise PairspaceError(f"The run {run.path} failed: {run.failure}. Train it again with a lower --lr.")
+    if run.status != "finished":
+        raise PairspaceError(f"The run {run.path} is unfinished. Repeat the command that began it, to resume.")
+    return run
+
+
+def build_head(task: Task, settings: Settings) -> Head:
+    """A head with the initial weights of its seed, which are the same on every device."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(settings.seed)
+        return look_up(HEADS, settings.head, "head")(task, settings)
+
+
+def begin_run(folder: Path, plan: Plan, environment: Mapping[str, str]) -> None:
+    """Mark the folder as an unfinished run of this plan, in place of any run that was there."""
+    (folder / CHECKPOINT).unlink(missing_ok=True)
+    cache, versions = plan.cache.path.resolve(), {"pairspace": __version__, "python": platform.python_version()}
+    record = {
+        "status": "training",
+        "settings": plan.settings.as_dict(),
+        "inputs": plan.inputs(),
+        "cache": {"path": str(cache), "relative_path": _relative(cache, folder), "extraction": plan.cache.extraction},
+        "versions": versions | {name: metadata.version(name) for name in ("torch", "numpy", "numba", "zarr")},
+        "environment": dict(environment),
+        "task": asdict(plan.task),
+        "best_epoch": None,
+        "failure": None,
+        "history": [],
+        **asdict(plan.cache.dataset.vocabulary),
+    }
+    write_manifest(folder / MANIFEST, "run", FORMAT_VERSION, record)
+    (folder / WEIGHTS).unlink(missing_ok=True)
+
+
+def end_run(folder: Path, plan: Plan, weights: Mapping[str, Tensor] | None, **outcome: Any) -> None:
+    """Store the kept weights, or None for a failed run. The manifest is written last."""
+    record = Run(folder).record | outcome | {"status": "failed"}
+    if weights is not None:
+        pairs = {"seen": torch.tensor(plan.cache.dataset.seen)}
+        if plan.feasibility:
+            pairs["feasibility"] = torch.tensor(plan.feasibility.scores)
+        files = {WEIGHTS: weights, PAIRS: pairs}
+        record["checksums"] = {name: save_tensors(folder / name, tensors) for name, tensors in files.items()}
+        record["status"] = "finished"
+    write_manifest(folder / MANIFEST, "run", FORMAT_VERSION, record)
+    (folder / CHECKPOINT).unlink(missing_ok=True)
+
+
+def _relative(path: Path, start: Path) -> str:
+    try:
+        return Path(os.path.relpath(path, start.resolve())).as_posix()
+    except ValueError:  # on another drive
+        return str(path)

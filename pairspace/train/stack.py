@@ -1,0 +1,113 @@
+"""The training step, for one head or for several of one shape as a batched product."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pairspace.hardware import PRECISIONS, training_precision
+from pairspace.heads import Head
+from pairspace.train.examples import Examples
+from pairspace.train.graphs import GraphedStep
+from pairspace.train.trainee import Trainee
+
+
+class Stack:
+    """Each head keeps its own batches, noise and optimiser settings, and learns what it would alone."""
+
+    def __init__(self, trainees: Sequence[Trainee], examples: Examples, cuda_graph: bool = True) -> None:
+        self.trainees = sorted(trainees, key=Trainee.epoch_seeds)  # those with the same batches side by side
+        self.examples, self.device = examples, examples.val_features.device
+        settings = self.trainees[0].settings
+        self.batch_size = settings.batch_size
+        self.dtype = PRECISIONS[training_precision(settings.precision, self.device)]
+        self.head = _stacked([trainee.head for trainee in self.trainees])
+        self.adam = _Adam(self.head, self.trainees, steps_per_epoch=-(-len(examples) // self.batch_size))
+        self.loss_sums = torch.zeros(len(trainees), device=self.device)
+        self.step: Callable[[Tensor], None] = self._step
+        if cuda_graph and self.device.type == "cuda":
+            self.step = GraphedStep(self._step, self.head.noise, self.device)
+
+    def train_epoch(self) -> Tensor:
+        """Each head's mean loss, in the order of `self.trainees`. Nothing here waits for the device."""
+        order_seeds, noise_seeds = zip(*(trainee.epoch_seeds() for trainee in self.trainees), strict=True)
+        self.head.train().noise.seed(noise_seeds, self.device)
+        self.loss_sums.zero_()
+        for rows in self._orders(order_seeds).split(self.batch_size, dim=-1):
+            self.step(rows)
+        return self.loss_sums / len(self.examples)
+
+    def _orders(self, seeds: Sequence[int]) -> Tensor:
+        """[..., images]: one shuffle for each seed if all are shared by as many heads, else one for each head."""
+        distinct = list(dict.fromkeys(seeds))
+        shared_evenly = list(seeds) == [seed for seed in distinct for _ in range(len(seeds) // len(distinct))]
+        shuffles = {seed: np.random.default_rng(seed).permutation(len(self.examples)) for seed in distinct}
+        orders = torch.from_numpy(np.stack([shuffles[seed] for seed in (distinct if shared_evenly else seeds)]))
+        if self.device.type == "cuda":
+            orders = orders.pin_memory()
+        orders = orders.to(self.device, non_blocking=self.device.type == "cuda")
+        return orders[0] if len(seeds) == 1 else orders
+
+    def _step(self, rows: Tensor) -> None:
+        batch = self.examples.batch(rows)
+        if rows.ndim == 2:  # a shared batch's features stay shared; its labels are repeated for each head
+            repeats = len(self.trainees) // len(rows)
+            states, objects = (labels.repeat_interleave(repeats, dim=0) for labels in (batch.states, batch.objects))
+            batch = batch._replace(states=states, objects=objects)
+        with torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False):
+            losses = self.head.loss(batch)
+        losses.sum().backward()
+        self.adam.step()
+        self.loss_sums.add_(losses.detach(), alpha=rows.shape[-1])
+
+
+class _Adam:
+    """torch's fused Adam, called on each head's slice of the stack with that head's rate and decay."""
+
+    def __init__(self, head: Head, trainees: Sequence[Trainee], steps_per_epoch: int) -> None:
+        self.parameters, self.heads = list(head.parameters()), len(trainees)
+        steps = [float(trainee.epoch * steps_per_epoch) for trainee in trainees]
+        self.steps = torch.tensor(steps, device=self.parameters[0].device)
+        members = defaultdict(list)
+        for index, trainee in enumerate(trainees):
+            members[trainee.settings.lr, trainee.settings.weight_decay].append(index)
+        self.groups = [
+            (
+                indices,
+                [weight.data for index in indices for weight in trainees[index].head.parameters()],
+                [mean for index in indices for mean in trainees[index].means],
+                [square for index in indices for square in trainees[index].squares],
+                [self.steps[index] for index in indices for _ in self.parameters],
+                {"lr": lr, "weight_decay": decay, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8},
+            )
+            for (lr, decay), indices in members.items()
+        ]
+
+    def step(self) -> None:
+        """Update every head, and free the gradients."""
+        slices: list[Sequence[Tensor]] = []
+        for parameter in self.parameters:
+            assert parameter.grad is not None, "every parameter of a head must take part in its loss"
+            slices.append(parameter.grad.unbind() if self.heads > 1 else [parameter.grad])
+            parameter.grad = None
+        self.steps += 1
+        for indices, weights, means, squares, steps, options in self.groups:
+            gradients = [own[index] for index in indices for own in slices]
+            torch._fused_adam_(weights, gradients, means, squares, [], steps, amsgrad=False, maximize=False, **options)
+
+
+def _stacked(heads: Sequence[Head]) -> Head:
+    """One head whose tensors have a first dimension more. The given heads become views of it."""
+    if len(heads) == 1:
+        for tensor in (*heads[0].parameters(), *heads[0].buffers()):
+            tensor.data = tensor.data.clone()  # let go of any stack that it was part of
+        return heads[0]
+    stack = copy.deepcopy(heads[0])
+    for whole, *parts in zip(*([*head.parameters(), *head.buffers()] for head in (stack, *heads)), strict=True):
+        whole.data = torch.stack([part.data for part in parts])
+        for part, view in zip(parts, whole.data, strict=True):
+            part.data = view
+    return stack

@@ -1,0 +1,152 @@
+"""A grid of runs in one folder."""
+
+import itertools
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pairspace.errors import PairspaceError, look_up
+from pairspace.features import Cache, open_cache
+from pairspace.files import PathLike, read_manifest, require_ours, sole_writer, write_manifest
+from pairspace.heads import HEADS
+from pairspace.settings import FILE_SETTINGS, Settings, parse_setting, read_config, show_setting
+from pairspace.train.examples import require_trainable
+from pairspace.train.loop import fit
+from pairspace.train.plan import Plan, Planner, run_key
+from pairspace.train.run import MANIFEST as RUN_MANIFEST
+from pairspace.train.run import Run
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+MANIFEST = "sweep.json"
+
+
+class Sweep:
+    """The runs of the grid that was last asked of a folder."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        record = read_manifest(self.path / MANIFEST, "sweep", FORMAT_VERSION)
+        names = record.get("runs")
+        if not isinstance(names, list) or not all((self.path / "runs" / str(name) / RUN_MANIFEST).exists() for name in names):
+            raise PairspaceError(f"The sweep {path} is unfinished. Repeat the command that began it, to resume.")
+        self.runs = [Run(self.path / "runs" / name) for name in names]
+
+    def table(self) -> "pd.DataFrame":
+        """A row for each run, with its settings and its validation figures as fractions, best first.
+
+        The test split is not touched: `evaluate_run` gives it for the runs that validation chose.
+        """
+        import pandas as pd
+
+        rows = [
+            {
+                "run": run.path.name,
+                "status": run.status,
+                **run.settings.as_dict(),
+                "best_epoch": run.best_epoch,
+                **{f"val_{name}": value for name, value in run.validation.items() if name not in ("epoch", "loss")},
+            }
+            for run in self.runs
+        ]
+        table = pd.DataFrame(rows)
+        if "val_auc" in table:
+            table = table.sort_values("val_auc", ascending=False, kind="stable", ignore_index=True)
+        return table
+
+
+def open_sweep(path: PathLike) -> Sweep:
+    """Open a sweep whose runs have all finished or failed."""
+    opened = Sweep(path)
+    if any(run.status == "training" for run in opened.runs):
+        raise PairspaceError(f"The sweep {path} is unfinished. Repeat the command that began it, to resume.")
+    return opened
+
+
+def sweep(
+    cache: PathLike | Cache,
+    out: PathLike,
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    *,
+    recipe: str = "default",
+    config: PathLike | None = None,
+    device: str = "auto",
+    cuda_graph: bool = True,
+    stack: bool = True,
+    **settings: Any,
+) -> Sweep:
+    """Train every combination of the values in `grid`, each with `settings`. Runs already in `out` are kept.
+
+    `grid` and `settings` beat the TOML file `config`, which beats the recipe.
+    """
+    cache, folder = open_cache(cache), Path(out)
+    from_file, file_grid = read_config(config)
+    axes = {name: [value] for name, value in from_file.items()} | file_grid
+    axes |= {name: [value] for name, value in settings.items()}
+    for name, values in (grid or {}).items():
+        if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
+            raise PairspaceError(f"The grid gives {name} as {values!r}. Give a list of one or more values.")
+        axes[name] = [parse_setting(name, value) for value in values]
+    planner = Planner(cache, recipe)
+    plans = {_hashable(plan): plan for plan in map(planner.plan, _combinations(axes))}
+    require_trainable(cache.dataset)
+    require_ours(folder, MANIFEST, "sweep")
+
+    with sole_writer(folder):
+        existing = [Run(path.parent) for path in sorted(folder.glob(f"runs/*/{RUN_MANIFEST}"))]
+        if any(run.key["cache"] != cache.identity for run in existing):
+            raise PairspaceError(
+                f"The runs in {folder} were trained on another cache, or on an earlier state of {cache.path}. "
+                "Choose another --out."
+            )
+        places = _place(plans, existing, folder / "runs", [name for name, values in axes.items() if len(values) > 1])
+        write_manifest(folder / MANIFEST, "sweep", FORMAT_VERSION, {"runs": [path.name for path in places]})
+        ended = {run.path for run in existing if run.status != "training"}
+        todo = {path: plan for path, plan in places.items() if path not in ended}
+        log.info(f"{len(places)} runs in the grid: {len(places) - len(todo)} already done, {len(todo)} to train.")
+        if ended - set(places):
+            log.info(f"{len(ended - set(places))} other runs stay in {folder / 'runs'}, outside this grid's results.")
+        fit(todo, device, cuda_graph, stack)
+    finished = open_sweep(folder)
+    for run in finished.runs:
+        if run.status == "failed":
+            log.warning(f"{run.path.name} failed: {run.failure}.")
+    return finished
+
+
+def _combinations(axes: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:
+    """Every combination, less the settings that do not apply to it although they do to others."""
+    for values in itertools.product(*axes.values()):
+        given = dict(zip(axes, values, strict=True))
+        unused = set()
+        if len(axes.get("head", ())) > 1 or len(axes.get("depth", ())) > 1:
+            unused |= set(look_up(HEADS, given.get("head", Settings.head), "head").fixed)
+        if len(axes.get("feasibility", ())) > 1 and given["feasibility"] is None:
+            unused |= {"threshold", "mask_seen"}
+        yield {name: value for name, value in given.items() if name not in unused}
+
+
+def _hashable(plan: Plan) -> tuple[Any, ...]:
+    return tuple(sorted(run_key(plan.settings, plan.inputs()).items()))
+
+
+def _place(
+    plans: Mapping[tuple[Any, ...], Plan], existing: Sequence[Run], parent: Path, varying: Sequence[str]
+) -> dict[Path, Plan]:
+    """A folder for each plan. Runs are found by their settings; a name's number is what makes it unique."""
+    known = {tuple(sorted(run.key.items())): run.path for run in existing}
+    taken = [int(match[0]) for path in parent.glob("*") if (match := re.match(r"\d+", path.name))]
+    numbers = itertools.count(max(taken, default=0) + 1)
+
+    def new_folder(settings: Settings) -> Path:
+        shown = {name: show_setting(getattr(settings, name)) for name in varying}
+        words = [f"{name}={Path(text).stem if name in FILE_SETTINGS else text}" for name, text in shown.items()]
+        return parent / re.sub(r"[^\w.=+-]", "", "_".join([f"{next(numbers):03d}", *words]))[:100]
+
+    return {known.get(key) or new_folder(plan.settings): plan for key, plan in plans.items()}
