@@ -2,8 +2,9 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -30,3 +31,23 @@ def ordered_map(work: Callable[[T], R], items: Iterable[T], threads: int) -> Gen
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def quick_map(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`map` for work of a few milliseconds, which starting threads would double. The order is lost."""
+    remaining = iter(items)  # shared, so that a thread which wakes late takes less
+
+    def drain() -> list[R]:
+        return [work(item) for item in remaining]
+
+    helpers = [_standing_pool().submit(drain) for _ in range(min(core_count(), len(items)) - 1)]
+    return drain() + [result for helper in helpers if not helper.cancel() for result in helper.result()]
+
+
+@cache
+def _standing_pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(core_count())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_standing_pool.cache_clear)  # a forked child has none of the threads

@@ -1,8 +1,11 @@
 """Which device and number format to use, by what the hardware reports."""
 
 import platform
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -19,8 +22,7 @@ def choose_device(name: str = "auto") -> torch.device:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise PairspaceError(
-            f"The device {name!r} cannot be used: {first_line(error)}\n"
-            "Choose --device auto, cpu, cuda, cuda:N or mps."
+            f"The device {name!r} cannot be used: {first_line(error)}\nChoose --device auto, cpu, cuda, cuda:N or mps."
         ) from error
 
 
@@ -38,6 +40,20 @@ def has_bfloat16(device: torch.device) -> bool:
 def has_onednn() -> bool:
     """Whether torch has oneDNN's x86 kernels. Other CPUs stay on torch's default paths."""
     return platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
+
+
+@cache
+def default_products_are_slow() -> bool:
+    """torch's float32 products come from MKL, which leaves AVX-512 unused on AMD's CPUs."""
+    wide = has_onednn() and torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return wide and "AMD" in cpu_name()
+
+
+def cpu_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor().removeprefix("AMD64 ") or platform.machine()
 
 
 def inference_precision(name: str, device: torch.device) -> str:

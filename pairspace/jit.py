@@ -14,12 +14,21 @@ def kernel(function: F) -> F:
     Kernels release the GIL and run on our own threads: Numba's `parallel=True` would change torch's
     thread count and kill forked children. `fastmath` stays off, since it breaks tests for NaN.
     """
-    try:
-        return cast(F, numba.njit(nogil=True, cache=True)(function))
-    except RuntimeError:
-        return cast(F, numba.njit(nogil=True)(function))
+    return _compile(function)
+
+
+def lean_kernel(function: F) -> F:
+    """A kernel that allocates nothing. Its views need no reference counts, which threads would fight over."""
+    return _compile(function, _nrt=False)
 
 
 def inlined(function: F) -> F:
     """A piece of a kernel, compiled into its caller so that loops around it still vectorise."""
     return cast(F, numba.njit(inline="always")(function))
+
+
+def _compile(function: F, **options: bool) -> F:
+    try:
+        return cast(F, numba.njit(nogil=True, cache=True, **options)(function))
+    except RuntimeError:
+        return cast(F, numba.njit(nogil=True, **options)(function))

@@ -58,7 +58,11 @@ class Dataset:
         """These images alone, under the same vocabulary and pair lists."""
         images = tuple(self.images[row] for row in rows)
         return replace(
-            self, images=images, states=self.states[rows], objects=self.objects[rows], splits=self.splits[rows]
+            self,
+            images=images,
+            states=self.states[rows],
+            objects=self.objects[rows],
+            splits=self.splits[rows],
         )
 
     def digest(self) -> str:
@@ -74,8 +78,7 @@ class Dataset:
         states, objects = self.vocabulary.shape
         images = " / ".join(f"{len(self.rows(split)):,}" for split in SPLITS)
         return (
-            f"{states} states × {objects} objects, {self.seen.sum():,} seen pairs, "
-            f"{images} images (train / val / test)"
+            f"{states} states × {objects} objects, {self.seen.sum():,} seen pairs, {images} images (train / val / test)"
         )
 
 

@@ -32,9 +32,7 @@ def download(name: str, out: PathLike, archives: Sequence[PathLike] = ()) -> Dat
         _check_counts(dataset, benchmark, out)
         absent = [image for image in dataset.images if not (dataset.root / image).is_file()]
         if absent:
-            raise PairspaceError(
-                f"{out} lacks {len(absent):,} photos: {some(absent)}. Download into a new folder."
-            )
+            raise PairspaceError(f"{out} lacks {len(absent):,} photos: {some(absent)}. Download into a new folder.")
         log.info(f"{out} already holds {name}.")
         return dataset
 
@@ -51,7 +49,8 @@ def download(name: str, out: PathLike, archives: Sequence[PathLike] = ()) -> Dat
 
 
 def _arrange(benchmark: Benchmark, contents: dict[Path, list[str]], work: Path) -> Dataset:
-    root, given, used = work / "root", set(contents), set()
+    root, given = work / "root", set(contents)
+    used: set[Path] = set()
 
     def gather(wanted: dict[str, Path], url: str, what: str) -> None:
         """Unpack the wanted members from the archives at hand, or from `url` if they hold none."""

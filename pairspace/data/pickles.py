@@ -9,8 +9,14 @@ import numpy as np
 
 from pairspace.errors import PairspaceError, first_line
 
-_NUMPY_NAMES = {"_reconstruct", "scalar", "ndarray", "dtype"}
-_NUMPY_MODULES = {"numpy", "numpy.core.multiarray", "numpy._core.multiarray"}
+_NUMPY_NAMES = {"_reconstruct", "scalar", "ndarray", "dtype", "_frombuffer"}
+_NUMPY_MODULES = {
+    "numpy",
+    "numpy.core.multiarray",
+    "numpy._core.multiarray",
+    "numpy.core.numeric",
+    "numpy._core.numeric",
+}
 
 
 class _DataUnpickler(pickle.Unpickler):

@@ -30,7 +30,7 @@ def read_standard(root: Path) -> Dataset:
     vocabulary, pairs = read_pair_lists([root / name for name in PAIR_LISTS])
     state_index = {name: index for index, name in enumerate(vocabulary.states)}
     object_index = {name: index for index, name in enumerate(vocabulary.objects)}
-    listed = pairs.any(axis=0)
+    listed = np.logical_or.reduce(pairs)
 
     images, labels, unlisted = [], [], []
     for number, row in enumerate(read_metadata(root), 1):
@@ -41,9 +41,7 @@ def read_standard(root: Path) -> Dataset:
             unlisted.append(f"{row['attr']} {row['obj']}")
             continue
         if row["set"] not in SPLITS:
-            raise PairspaceError(
-                f"{root / METADATA}, row {number}: set is {row['set']!r}. Use train, val, test or NA."
-            )
+            raise PairspaceError(f"{root / METADATA}, row {number}: set is {row['set']!r}. Use train, val, test or NA.")
         if row["set"] == "train" and not pairs[0, state, object_]:
             raise PairspaceError(
                 f"{root / METADATA}, row {number}: {row['image']} is a training image of "
@@ -92,7 +90,7 @@ def read_pair_lists(paths: list[Path]) -> tuple[Vocabulary, np.ndarray]:
     states, state_ids = np.unique([entry[1] for entry in entries], return_inverse=True)
     objects, object_ids = np.unique([entry[2] for entry in entries], return_inverse=True)
     pairs = np.zeros((len(paths), len(states), len(objects)), bool)
-    pairs[[entry[0] for entry in entries], state_ids, object_ids] = True
+    pairs[np.array([entry[0] for entry in entries], int), state_ids, object_ids] = True
     return Vocabulary(tuple(states.tolist()), tuple(objects.tolist())), pairs
 
 

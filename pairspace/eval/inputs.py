@@ -10,7 +10,10 @@ from pairspace.errors import PairspaceError, first_line
 
 def as_probabilities(state_probs: Any, object_probs: Any) -> tuple[np.ndarray, np.ndarray]:
     """Two read-only C arrays of one float type. Their values are checked by the kernel's first pass."""
-    both = {"state_probs": _as_array(state_probs, "state_probs"), "object_probs": _as_array(object_probs, "object_probs")}
+    both = {
+        "state_probs": _as_array(state_probs, "state_probs"),
+        "object_probs": _as_array(object_probs, "object_probs"),
+    }
     for name, array in both.items():
         if array.ndim != 2 or not array.size or array.dtype.kind not in "fiub":
             raise PairspaceError(
@@ -51,9 +54,7 @@ def as_labels(labels: Any, name: str, images: int, classes: int) -> np.ndarray:
 def as_pair_matrix(matrix: Any, name: str, shape: tuple[int, int]) -> np.ndarray:
     array = _as_array(matrix, name)
     if array.shape != shape:
-        raise PairspaceError(
-            f"{name} has shape {array.shape}. Give a boolean matrix of states × objects, {shape}."
-        )
+        raise PairspaceError(f"{name} has shape {array.shape}. Give a boolean matrix of states × objects, {shape}.")
     if array.dtype != bool and not np.isin(array, (0, 1)).all():
         raise PairspaceError(f"{name} must be boolean. Compare scores with a threshold first: `scores > 0`.")
     return _frozen(array, bool)

@@ -1,21 +1,23 @@
 """Ranking pairs by p(state) × p(object) without forming an image's table of scores.
 
-A *group* is the seen or the unseen candidates, as sparse rows: the objects that go with state s are
-`objects[starts[s]:starts[s + 1]]`. Scores are float64, in which a product of two float32 is exact.
+A *group* is the seen or the unseen candidates, as a matrix and as sparse rows: the objects that go with
+state s are `objects[starts[s]:starts[s + 1]]`. Scores are float64, in which a product of two float32 is exact.
 Pair a *beats* pair b if it scores more, or scores the same and has the lower index.
 """
 
+from typing import Any
+
 import numpy as np
 
-from pairspace.jit import inlined, kernel
+from pairspace.jit import inlined, kernel, lean_kernel
 
-Group = tuple[np.ndarray, np.ndarray]  # starts, objects
+Group = tuple[np.ndarray, np.ndarray, np.ndarray]  # members, starts, objects
 NO_PAIR = np.iinfo(np.int64).max
 
 
 @kernel
 def group_of(members: np.ndarray) -> Group:
-    """[states, objects] bool -> sparse rows."""
+    """`members` is [states, objects] bool."""
     starts = np.zeros(len(members) + 1, np.uint64)
     objects = np.empty(members.size + 1, np.uint32)
     end = np.uint64(0)
@@ -25,16 +27,16 @@ def group_of(members: np.ndarray) -> Group:
             objects[end] = object_
             end += np.uint64(row[object_])
         starts[state + 1] = end
-    return starts, objects
+    return members, starts, objects
 
 
 @inlined
-def _beats(score: float, pair: int, other_score: float, other_pair: int) -> bool:
+def _beats(score: float, pair: Any, other_score: float, other_pair: int) -> bool:
     return score > other_score or (score == other_score and pair < other_pair)
 
 
 @inlined
-def _largest(probs: np.ndarray, bits: np.ndarray) -> int:
+def _largest(probs: np.ndarray, bits: np.ndarray) -> Any:
     """The first index of the largest value, or -1 if any is negative, infinite or NaN.
 
     `bits` is `probs` viewed as integers, which order non-negative floats alike, and whose minimum and
@@ -44,11 +46,15 @@ def _largest(probs: np.ndarray, bits: np.ndarray) -> int:
     for i in range(len(bits)):
         low, high = min(low, bits[i]), max(high, bits[i])
     if low < 0:  # a sign bit is set, which only -0.0 may do
-        return int(np.argmax(probs)) if np.all((probs >= 0) & (probs < np.inf)) else -1
-    best = 0
-    while bits[best] != high:
-        best += 1
-    return best if probs[best] < np.inf else -1
+        for i in range(len(probs)):
+            if not probs[i] >= 0:
+                return -1
+        if high <= 0:
+            return 0
+    best = np.int32(len(bits))
+    for i in range(len(bits)):
+        best = min(best, np.int32(i) if bits[i] == high else np.int32(len(bits)))
+    return np.int64(best) if probs[best] < np.inf else -1
 
 
 @inlined
@@ -59,6 +65,12 @@ def _in_top(probs: np.ndarray, true: int, best: int, k: int) -> bool:
     for i in range(len(probs)):
         ahead += (probs[i] > own) | ((probs[i] == own) & (i < true))
     return ahead < k
+
+
+@inlined
+def _fill(scores: np.ndarray, pairs: np.ndarray, score: float, pair: int) -> None:
+    for slot in range(len(scores)):
+        scores[slot], pairs[slot] = score, pair
 
 
 @inlined
@@ -78,9 +90,17 @@ def _search(
     bound beats the end of the list. The likeliest state goes first, to raise the bar early.
     The search ends once `enough` pairs have entered.
     """
-    starts, objects = group
+    members, starts, objects = group
     width, last, entered = len(object_probs), len(scores) - 1, 0
     ceiling, bar, bar_pair = np.float64(object_probs[best_object]), scores[last], pairs[last]
+    top_score, top_pair = state_probs[best_state] * ceiling, best_state * width + best_object
+    if top_score > 0:  # then no pair beats this one, which often settles the search
+        if not _beats(top_score, top_pair, bar, bar_pair):
+            return 0
+        if last == 0 and members[best_state, best_object]:
+            scores[0], pairs[0] = top_score, top_pair
+            return 1
+
     state, following = best_state, 0
     while state < len(state_probs):
         probability, first_pair = np.float64(state_probs[state]), state * width
@@ -107,13 +127,13 @@ def _search(
     return entered
 
 
-@kernel
+@lean_kernel
 def rank_true_pairs(
     probs: tuple[np.ndarray, np.ndarray],
     bits: tuple[np.ndarray, np.ndarray],
     labels: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray],
     groups: tuple[Group, Group],
-    k: int,
+    scratch: tuple[np.ndarray, np.ndarray],
     rows: tuple[int, int],
     out: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray],
 ) -> float:
@@ -124,7 +144,8 @@ def rank_true_pairs(
     """
     states, objects, is_seen, is_candidate = labels
     thresholds, wins_tie, gaps, primitive_hits = out
-    scores, pairs, largest = np.empty(k), np.empty(k, np.int64), 0.0
+    scores, pairs = scratch  # [k] each
+    k, largest = len(scores), 0.0
     for row in range(rows[0], rows[1]):
         state_probs, object_probs = probs[0][row], probs[1][row]
         best_state, best_object = _largest(state_probs, bits[0][row]), _largest(object_probs, bits[1][row])
@@ -139,11 +160,11 @@ def rank_true_pairs(
         true_score = np.float64(state_probs[states[row]]) * object_probs[objects[row]]
         true_pair = states[row] * len(object_probs) + objects[row]
         own, other = (groups[0], groups[1]) if is_seen[row] else (groups[1], groups[0])
-        scores[:], pairs[:] = true_score, true_pair
+        _fill(scores, pairs, true_score, true_pair)
         ahead = _search(state_probs, object_probs, best_state, best_object, own, scores, pairs, k)
         if ahead == k:
             continue
-        scores[:], pairs[:] = -np.inf, NO_PAIR
+        _fill(scores, pairs, -np.inf, NO_PAIR)
         _search(state_probs, object_probs, best_state, best_object, other, scores, pairs, -1)
         rival = k - ahead - 1
         thresholds[row] = true_score - scores[rival] if is_seen[row] else scores[rival] - true_score
@@ -162,7 +183,16 @@ def best_pairs(probs: tuple[np.ndarray, np.ndarray], groups: tuple[Group, Group]
         best_state, best_object = int(np.argmax(state_probs)), int(np.argmax(object_probs))
         scores[:], pairs[:] = -np.inf, NO_PAIR
         for side in range(2):
-            _search(state_probs, object_probs, best_state, best_object, groups[side], scores[side], pairs[side], -1)
+            _search(
+                state_probs,
+                object_probs,
+                best_state,
+                best_object,
+                groups[side],
+                scores[side],
+                pairs[side],
+                -1,
+            )
         seen = unseen = 0
         for place in range(min(k, np.sum(pairs != NO_PAIR))):
             # The bias is compared with a difference, as thresholds are: adding it would round small scores away.

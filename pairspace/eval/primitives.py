@@ -1,13 +1,12 @@
 """Evaluating a model that scores a pair as p(state) × p(object)."""
 
 import logging
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pairspace.cores import core_count
+from pairspace.cores import quick_map
 from pairspace.errors import PairspaceError
 from pairspace.eval import inputs
 from pairspace.eval.curves import Curve, Outcomes, Point
@@ -15,7 +14,7 @@ from pairspace.eval.kernels import Group, best_pairs, group_of, rank_true_pairs
 
 log = logging.getLogger(__name__)
 
-_VALUES_PER_THREAD = 500_000  # less work than this does not pay for starting a thread
+_VALUES_PER_PART = 500_000  # less work than this does not pay for waking a thread
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +37,13 @@ class Result:
 
 
 def evaluate(
-    state_probs: Any, object_probs: Any, states: Any, objects: Any, seen: Any, candidates: Any = None, topk: int = 1
+    state_probs: Any,
+    object_probs: Any,
+    states: Any,
+    objects: Any,
+    seen: Any,
+    candidates: Any = None,
+    topk: int = 1,
 ) -> Result:
     """Evaluate predictions by the seen/unseen protocol. Arguments are NumPy arrays or torch tensors.
 
@@ -58,19 +63,28 @@ def evaluate(
     is_seen = seen.take(true_pairs)
     inputs.require_both_kinds(is_seen)
 
-    labels = (states, objects, is_seen, np.ones(images, bool) if candidates is None else candidates.take(true_pairs))
+    labels = (
+        states,
+        objects,
+        is_seen,
+        np.ones(images, bool) if candidates is None else candidates.take(true_pairs),
+    )
     bits = (probs[0].view(f"i{probs[0].itemsize}"), probs[1].view(f"i{probs[1].itemsize}"))
     groups = _groups(seen, candidates)
     outcomes = Outcomes(is_seen, np.full(images, np.nan), np.zeros(images, bool), np.full(images, np.nan))
     primitive_hits = np.empty((2, images), bool)
     out = (outcomes.thresholds, outcomes.wins_tie, outcomes.gaps, primitive_hits)
 
-    threads = max(1, min(core_count(), images * sum(shape) // _VALUES_PER_THREAD))
-    parts = [(images * part // threads, images * (part + 1) // threads) for part in range(threads)]
-    with ThreadPoolExecutor(threads) as pool:
-        others = [pool.submit(rank_true_pairs, probs, bits, labels, groups, k, rows, out) for rows in parts[1:]]
-        own = rank_true_pairs(probs, bits, labels, groups, k, parts[0], out)
-        largest = np.max([own, *(other.result() for other in others)])
+    step = max(1, _VALUES_PER_PART // sum(shape))
+
+    def rank(start: int) -> float:
+        scratch = (
+            np.empty(k + 16)[:k],
+            np.empty(k + 16, np.int64)[:k],
+        )  # padded: threads share no cache line
+        return rank_true_pairs(probs, bits, labels, groups, scratch, (start, min(start + step, images)), out)
+
+    largest = np.max(quick_map(rank, range(0, images, step)))
     if np.isnan(largest):
         inputs.require_valid(*probs)
     if largest > 1.01:
@@ -81,8 +95,8 @@ def evaluate(
         **published.figures(),
         published=published,
         exact=outcomes.exact(),
-        state_accuracy=np.count_nonzero(primitive_hits[0]) / images,
-        object_accuracy=np.count_nonzero(primitive_hits[1]) / images,
+        state_accuracy=float(primitive_hits[0].mean()),
+        object_accuracy=float(primitive_hits[1].mean()),
         outcomes=outcomes,
     )
 

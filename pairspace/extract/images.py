@@ -14,6 +14,7 @@ from pairspace.errors import PairspaceError, first_line, look_up
 MAX_PIXELS = 150_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF")
 _SIGNATURES = (b"\xff\xd8", b"\x89PNG", b"RIFF", b"II", b"MM", b"BM", b"GIF8")
+_WIDEST = 50  # times the shorter side
 _NOT_AN_IMAGE = "not a JPEG, PNG, WebP, TIFF, BMP or GIF image"
 
 Photo = Path | Image.Image
@@ -59,16 +60,18 @@ def fingerprint(path: Path) -> str:
 
 
 def load_pixels(photo: Photo, preprocessing: Preprocessing) -> np.ndarray:
-    """[crop, crop, 3] uint8."""
+    """[crop, crop, 3] uint8: the very pixels that torchvision's Resize and CenterCrop give."""
     image = open_rgb(photo, preprocessing.resize if preprocessing.draft else None)
-    width, height = image.size
-    resize, crop = preprocessing.resize, preprocessing.crop
-    # torchvision's Resize and CenterCrop, with their rounding, but computing only the pixels that are kept
-    new_width, new_height = (int(resize * side / min(width, height)) for side in (width, height))
-    left, top = round((new_width - crop) / 2), round((new_height - crop) / 2)
-    across, down = width / new_width, height / new_height
-    box = (left * across, top * down, min((left + crop) * across, width), min((top + crop) * down, height))
-    return np.asarray(image.resize((crop, crop), Image.Resampling.BILINEAR, box))
+    resize, crop, shorter = preprocessing.resize, preprocessing.crop, min(image.size)
+    if max(image.size) > _WIDEST * shorter:  # resized whole, a thin strip could fill the memory
+        image = _centre(image, min(image.width, _WIDEST * shorter), min(image.height, _WIDEST * shorter))
+    size = int(resize * image.width / shorter), int(resize * image.height / shorter)
+    return np.asarray(_centre(image.resize(size, Image.Resampling.BILINEAR), crop, crop))
+
+
+def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
+    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    return image.crop((left, top, left + width, top + height))
 
 
 def open_rgb(photo: Photo, draft_side: int | None = None) -> Image.Image:

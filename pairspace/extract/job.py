@@ -97,7 +97,9 @@ def _fill(cache: Cache, root: Path, lenders: Sequence[Cache], extractor: Extract
         raise _conflict(cache, ["precision"], extractor.record())
     else:
         reused = f"; {len(source) - new:,} are already there" if new < len(source) else ""
-        log.info(f"Extracting {new:,} photos with {cache.backbone} on {extractor.device} in {extractor.precision}{reused}.")
+        log.info(
+            f"Extracting {new:,} photos with {cache.backbone} on {extractor.device} in {extractor.precision}{reused}."
+        )
     if chunks and cache.complete:
         cache.group.update_attributes({"complete": False})
 

@@ -60,5 +60,5 @@ class FoldedResNet:
         return pooled
 
 
-def _stages(model: Any) -> list[nn.Sequential]:
+def _stages(model: Any) -> list[Any]:
     return [model.layer1, model.layer2, model.layer3, model.layer4]

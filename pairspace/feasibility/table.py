@@ -61,8 +61,10 @@ def read_feasibility(file: PathLike, vocabulary: Vocabulary) -> Feasibility:
         log.warning(f"{path}: scores for names that the data set lacks are unused: {some(map(repr, sorted(foreign)))}.")
     unscored = np.flatnonzero(np.isnan(scores))
     if len(unscored):
-        names = some(map(vocabulary.pair_name, unscored))
-        log.warning(f"{path} has no score for {len(unscored):,} of {scores.size:,} pairs, which stay feasible: {names}.")
+        names = some(map(vocabulary.pair_name, unscored.tolist()))
+        log.warning(
+            f"{path} has no score for {len(unscored):,} of {scores.size:,} pairs, which stay feasible: {names}."
+        )
     return Feasibility(path.name, vocabulary, scores)
 
 

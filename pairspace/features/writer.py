@@ -110,9 +110,7 @@ def write_rows(cache: Cache, rows: np.ndarray, features: Mapping[str, np.ndarray
         array[int(rows[0]) : int(rows[-1]) + 1] = features[layer]
 
 
-def write_cache(
-    out: PathLike, dataset: Dataset, features: np.ndarray, backbone: str, overwrite: bool = False
-) -> Cache:
+def write_cache(out: PathLike, dataset: Dataset, features: np.ndarray, backbone: str, overwrite: bool = False) -> Cache:
     """Store [images, width] features that were made elsewhere. `backbone` labels them in every result."""
     if features.ndim != 2 or len(features) != len(dataset) or not features.shape[1]:
         raise PairspaceError(

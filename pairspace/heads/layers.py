@@ -4,17 +4,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pairspace.hardware import default_products_are_slow
 from pairspace.heads.noise import LEVELS, Noise
+from pairspace.heads.products import OneDnnLinear
 
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if self.weight.ndim == 2:
+            if x.is_cpu and x.ndim == 2 and self._gains_from_onednn():
+                return OneDnnLinear.apply(x, self.weight, self.bias)
             return F.linear(x, self.weight, self.bias)
         # Neighbours in a stack may share a batch. Their weights then make one wide, efficient product.
         (heads, outputs, inputs), batches = self.weight.shape, len(x)
         y = torch.baddbmm(self.bias.view(batches, -1, 1), self.weight.view(batches, -1, inputs), x.mT)
         return y.view(heads, outputs, -1).mT
+
+    def _gains_from_onednn(self) -> bool:
+        large = self.weight.numel() >= 100_000  # under this, oneDNN's cost per call outweighs the gain
+        return large and default_products_are_slow() and not torch.is_autocast_enabled("cpu")
 
 
 class LayerNorm(nn.LayerNorm):

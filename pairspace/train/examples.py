@@ -31,7 +31,9 @@ def load_examples(plan: Plan, device: torch.device) -> Examples:
     dataset = plan.cache.dataset
     train, val = dataset.rows("train"), dataset.rows("val")
     features = torch.from_numpy(plan.cache.features(plan.settings.layers, np.concatenate([train, val]))).to(device)
-    states, objects = (torch.from_numpy(labels[train]).long().to(device) for labels in (dataset.states, dataset.objects))
+    states, objects = (
+        torch.from_numpy(labels[train]).long().to(device) for labels in (dataset.states, dataset.objects)
+    )
     return Examples(Batch(features[: len(train)], states, objects), features[len(train) :])
 
 

@@ -21,13 +21,27 @@ log = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 30.0
 # Heads that differ only in these settings have one shape and one way of computing their loss.
-_FREE_IN_A_STACK = {"lr", "weight_decay", "dropout", "seed", "epochs", "patience", "feasibility", "threshold", "mask_seen"}
+_FREE_IN_A_STACK = {
+    "lr",
+    "weight_decay",
+    "dropout",
+    "seed",
+    "epochs",
+    "patience",
+    "feasibility",
+    "threshold",
+    "mask_seen",
+}
 # How many parameters a stack may have. On a CPU, larger heads fill the cores alone and only crowd the cache.
 _STACK_PARAMETERS = {"cpu": 1_000_000, "gpu": 64_000_000}
 
 
 def fit(
-    plans: Mapping[Path, Plan], device: str = "auto", cuda_graph: bool = True, stack: bool = True, resume: bool = True
+    plans: Mapping[Path, Plan],
+    device: str = "auto",
+    cuda_graph: bool = True,
+    stack: bool = True,
+    resume: bool = True,
 ) -> None:
     """Train each plan into its folder, going on from a checkpoint of the same plan if one is there."""
     place = choose_device(device)
@@ -40,7 +54,7 @@ def fit(
             examples = load_examples(plans[folders[0]], place)
             for group in _stacks({folder: plans[folder] for folder in folders}, place, stack):
                 trainees = [_enrol(plans[folder], folder, place, resume) for folder in group]
-                bar.total -= sum(trainee.epoch for trainee in trainees)
+                _shorten(bar, sum(trainee.epoch for trainee in trainees))
                 _train_together(trainees, examples, cuda_graph, bar)
 
 
@@ -85,6 +99,11 @@ def _train_together(trainees: Sequence[Trainee], examples: Examples, cuda_graph:
         for trainee in trainees:
             if trainee.done:
                 trainee.finish()
-                bar.total -= trainee.settings.epochs - trainee.epoch - bool(trainee.failure)
+                _shorten(bar, trainee.settings.epochs - trainee.epoch - bool(trainee.failure))
         trainees = [trainee for trainee in trainees if not trainee.done]
         del stack  # before the next is built
+
+
+def _shorten(bar: tqdm, epochs: int) -> None:
+    """Epochs that need no training leave the total, so that the rate and the time left stay true."""
+    bar.total = (bar.total or 0) - epochs

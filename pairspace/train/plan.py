@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ class Plan:
 
     @property
     def mask(self) -> Mask | None:
-        return self.feasibility and Mask(self.feasibility, self.settings.threshold, self.settings.mask_seen)
+        return Mask(self.feasibility, self.settings.threshold, self.settings.mask_seen) if self.feasibility else None
 
     def inputs(self) -> dict[str, str]:
         """Hashes of what was read, so that a moved file is the same input and an edited one is not."""
@@ -64,7 +64,8 @@ class Planner:
         for layer in settings.layers:
             look_up(self.cache.widths, layer, f"layer in {self.cache.path} named")
         files = {name: str(Path(given[name]).resolve()) for name in FILE_SETTINGS if given.get(name)}
-        settings = replace(settings, **fixed | files | {"layers": settings.layers or (list(self.cache.widths)[-1],)})
+        layers = settings.layers or list(self.cache.widths)[-1:]
+        settings = Settings(**settings.as_dict() | fixed | files | {"layers": layers})
 
         file = settings.feasibility
         if file is None and (settings.threshold or settings.mask_seen):

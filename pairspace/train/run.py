@@ -28,7 +28,12 @@ from pairspace.train.tensors import load_tensors, save_tensors
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-MANIFEST, WEIGHTS, PAIRS, CHECKPOINT = "run.json", "weights.safetensors", "pairs.safetensors", "checkpoint.safetensors"
+MANIFEST, WEIGHTS, PAIRS, CHECKPOINT = (
+    "run.json",
+    "weights.safetensors",
+    "pairs.safetensors",
+    "checkpoint.safetensors",
+)
 _RETRAIN = "Restore it, or train the run again with --overwrite."
 
 
@@ -133,12 +138,19 @@ def build_head(task: Task, settings: Settings) -> Head:
 def begin_run(folder: Path, plan: Plan, environment: Mapping[str, str]) -> None:
     """Mark the folder as an unfinished run of this plan, in place of any run that was there."""
     (folder / CHECKPOINT).unlink(missing_ok=True)
-    cache, versions = plan.cache.path.resolve(), {"pairspace": __version__, "python": platform.python_version()}
+    cache, versions = (
+        plan.cache.path.resolve(),
+        {"pairspace": __version__, "python": platform.python_version()},
+    )
     record = {
         "status": "training",
         "settings": plan.settings.as_dict(),
         "inputs": plan.inputs(),
-        "cache": {"path": str(cache), "relative_path": _relative(cache, folder), "extraction": plan.cache.extraction},
+        "cache": {
+            "path": str(cache),
+            "relative_path": _relative(cache, folder),
+            "extraction": plan.cache.extraction,
+        },
         "versions": versions | {name: metadata.version(name) for name in ("torch", "numpy", "numba", "zarr")},
         "environment": dict(environment),
         "task": asdict(plan.task),

@@ -20,10 +20,8 @@ from pairspace.train.run import Run, open_run
 class Predictions:
     """A run's probabilities for the images of a cache. Each split is computed once, when first needed."""
 
-    def __init__(self, run: PathLike | Run, cache: PathLike | Cache | None = None) -> None:
-        self.run = open_run(run)
-        self.cache = self.run.cache(cache)
-        self.dataset = self.cache.dataset
+    def __init__(self, run: Run, cache: Cache) -> None:
+        self.run, self.cache, self.dataset = run, cache, cache.dataset
         self._splits: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
     def probabilities(self, split: str) -> tuple[np.ndarray, np.ndarray]:
@@ -126,15 +124,18 @@ def evaluate_run(
     cache: PathLike | Cache | None = None,
 ) -> Evaluation:
     """Score a run under its own mask, if it has one. `feasibility` is another file of scores, or "none"."""
-    predictions = Predictions(run, cache)
-    mask = choose_mask(predictions.run, feasibility, threshold, mask_seen)
-    evaluation = Evaluation(predictions, split, world, mask, topk)
+    run = open_run(run)
+    mask = choose_mask(run, feasibility, threshold, mask_seen)
+    evaluation = Evaluation(Predictions(run, run.cache(cache)), split, world, mask, topk)
     evaluation.figures()  # bad arguments fail here, and not at first use
     return evaluation
 
 
 def choose_mask(
-    run: Run, feasibility: PathLike | None = None, threshold: float | None = None, mask_seen: bool | None = None
+    run: Run,
+    feasibility: PathLike | None = None,
+    threshold: float | None = None,
+    mask_seen: bool | None = None,
 ) -> Mask | None:
     mask = run.mask
     if feasibility is not None:

@@ -56,9 +56,16 @@ def needs_training(folder: Path, plan: Plan) -> bool:
         return False
     if run.key != key and run.status == "finished":
         changes = "".join(
-            f"\n  {name}: " + ("other contents" if name in plan.inputs() else f"{show_setting(run.key[name])} there, {show_setting(value)} now")
+            f"\n  {name}: "
+            + (
+                "other contents"
+                if name in plan.inputs()
+                else f"{show_setting(run.key[name])} there, {show_setting(value)} now"
+            )
             for name, value in key.items()
             if run.key.get(name) != value
         )
-        raise PairspaceError(f"{folder} holds another run:{changes}\nChoose another --out, or pass --overwrite to replace it.")
+        raise PairspaceError(
+            f"{folder} holds another run:{changes}\nChoose another --out, or pass --overwrite to replace it."
+        )
     return True

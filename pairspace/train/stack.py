@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -74,7 +75,7 @@ class _Adam:
         members = defaultdict(list)
         for index, trainee in enumerate(trainees):
             members[trainee.settings.lr, trainee.settings.weight_decay].append(index)
-        self.groups = [
+        self.groups: list[tuple[Any, ...]] = [
             (
                 indices,
                 [weight.data for index in indices for weight in trainees[index].head.parameters()],

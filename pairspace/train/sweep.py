@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST = "sweep.json"
+ABLATION = "ablation.json"  # describes one grid, so it goes when the folder is given another
 
 
 class Sweep:
@@ -34,7 +35,9 @@ class Sweep:
         self.path = Path(path)
         record = read_manifest(self.path / MANIFEST, "sweep", FORMAT_VERSION)
         names = record.get("runs")
-        if not isinstance(names, list) or not all((self.path / "runs" / str(name) / RUN_MANIFEST).exists() for name in names):
+        if not isinstance(names, list) or not all(
+            (self.path / "runs" / str(name) / RUN_MANIFEST).exists() for name in names
+        ):
             raise PairspaceError(f"The sweep {path} is unfinished. Repeat the command that began it, to resume.")
         self.runs = [Run(self.path / "runs" / name) for name in names]
 
@@ -106,6 +109,7 @@ def sweep(
                 "Choose another --out."
             )
         places = _place(plans, existing, folder / "runs", [name for name, values in axes.items() if len(values) > 1])
+        (folder / ABLATION).unlink(missing_ok=True)
         write_manifest(folder / MANIFEST, "sweep", FORMAT_VERSION, {"runs": [path.name for path in places]})
         ended = {run.path for run in existing if run.status != "training"}
         todo = {path: plan for path, plan in places.items() if path not in ended}

@@ -17,7 +17,9 @@ from pairspace.files import atomic
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], **notes: str) -> str:
     """Returns the checksum."""
-    copies = {name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    copies = {
+        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
+    }
     checksum = _checksum(copies, notes)
     with atomic(path) as temporary:
         temporary.write_bytes(save(copies, {**notes, "sha256": checksum}))

@@ -104,7 +104,10 @@ class Trainee:
         """Chance is always naming the commonest class, give or take two standard errors."""
         findings = []
         for kind, values in labels.items():
-            best, share = max(entry[f"{kind}_accuracy"] for entry in self.history), np.bincount(values).max() / len(values)
+            best, share = (
+                max(entry[f"{kind}_accuracy"] for entry in self.history),
+                np.bincount(values).max() / len(values),
+            )
             if best > share + 2 * math.sqrt(share * (1 - share) / len(values)):
                 return
             findings.append(f"{kind} accuracy {best:.1%}, against {share:.1%} for the commonest {kind}")

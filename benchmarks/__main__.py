@@ -1,0 +1,52 @@
+"""Each stage beside a fair peer and beside its limit: python -m benchmarks [STAGE]..."""
+
+import os
+
+os.environ["TQDM_DISABLE"] = "1"
+
+import logging
+import tempfile
+from pathlib import Path
+
+import click
+import torch
+
+from benchmarks import evaluation, extraction, scaling, training
+from benchmarks.harness import Bench
+from pairspace.cores import core_count
+from pairspace.hardware import choose_device, cpu_name, has_bfloat16
+
+ON_ANY_DEVICE = {
+    "extract": extraction.small_photos,
+    "phone": extraction.large_photos,
+    "step": training.step,
+    "sweep": training.linear_sweep,
+    "stack": training.stacking,
+}
+ON_THE_CPU = {
+    "evaluate": evaluation.against_one_read,
+    "dense": evaluation.against_dense_sweep,
+    "startup": evaluation.start_up,
+    "scaling": scaling.tenfold,
+}
+
+
+@click.command()
+@click.argument("stages", nargs=-1, type=click.Choice([*ON_ANY_DEVICE, *ON_THE_CPU]))
+@click.option("--device", "devices", multiple=True, help="The CPU, and CUDA when present, unless given.")
+@click.option("--repeats", default=5, type=click.IntRange(1), show_default=True)
+def main(stages: tuple[str, ...], devices: tuple[str, ...], repeats: int) -> None:
+    """Run with nothing else on the machine. Prints Markdown."""
+    logging.getLogger("pairspace").setLevel(logging.ERROR)
+    for device in map(choose_device, devices or ["cpu"] + ["cuda"] * torch.cuda.is_available()):
+        gpu = f"{torch.cuda.get_device_name(device)} and " if device.type == "cuda" else ""
+        half = "with" if has_bfloat16(device) else "without"
+        print(f"\n## {gpu}{core_count()} cores of {cpu_name()}, {half} bfloat16; torch {torch.__version__}")
+        for name, stage in (ON_ANY_DEVICE | (ON_THE_CPU if device.type == "cpu" else {})).items():
+            if name in stages or not stages:
+                with tempfile.TemporaryDirectory() as scratch:
+                    stage(Bench(device, repeats, Path(scratch)))
+
+
+if __name__ == "__main__":
+    main()

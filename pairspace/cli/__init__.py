@@ -1,0 +1,22 @@
+"""The command line. Commands import the library only when they run, so that --help is instant."""
+
+import click
+
+from pairspace import __version__
+from pairspace.cli import data, results, training
+from pairspace.cli.group import Commands
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__)
+def main() -> None:
+    """Name the state and the object in a photo, even for pairs never seen in training.
+
+    Extract features once, then train and compare light heads in minutes. Start with `pairspace demo`.
+    """
+
+
+main.add_section("Data", data.download, data.extract)
+main.add_section("Training", training.train, training.sweep, training.ablate)
+main.add_section("Results", results.evaluate, results.report)
+main.add_section("First steps", results.demo)

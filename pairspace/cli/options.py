@@ -1,0 +1,85 @@
+"""Options that several commands share, so that one idea has one flag."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pairspace.settings import FIELDS, FILE_SETTINGS, show_setting
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+PATH = click.Path(path_type=Path)
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def out(what: str) -> Decorator:
+    return click.option("--out", required=True, type=PATH, metavar=what, help="The folder to write.")
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(command: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+device = click.option(
+    "--device", default="auto", metavar="D", help="auto (CUDA, else MPS, else CPU), cpu, cuda:N or mps."
+)
+recipe = click.option(
+    "--recipe", default="default", metavar="NAME", help="default, or paper for the paper's exact settings."
+)
+overwrite = click.option("--overwrite", is_flag=True, help="Replace what pairspace wrote at --out before.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+stack = click.option(
+    "--stack/--no-stack", default=True, help="Train heads of one shape together where that is quicker."
+)
+training = together(
+    recipe,
+    click.option("--config", type=FILE, help="A TOML file of settings. Flags beat it, and it beats the recipe."),
+    device,
+    click.option("--cuda-graph/--no-cuda-graph", default=True, help="Replay each step as a CUDA graph."),
+)
+scoring = together(
+    click.option(
+        "--world",
+        type=click.Choice(["open", "closed"]),
+        default="open",
+        help="Every pair, or the listed ones.",
+    ),
+    click.option("--topk", type=click.IntRange(1), default=1, metavar="K", help="A hit is a true pair in the top K."),
+    click.option("--cache", type=PATH, metavar="CACHE", help="Where the cache is, if it has moved or changed."),
+)
+
+
+def settings(several: Collection[str] = (), without: Collection[str] = ()) -> Decorator:
+    """A flag for each field of `Settings`. Those in `several` take values apart by commas, or repeated."""
+    flags = []
+    for name, field in FIELDS.items():
+        flag, metavar, many = f"--{name.replace('_', '-')}", field.metadata["metavar"], name in several
+        usual = "" if field.default in (None, ()) or metavar == "BOOL" or many else f"  [{show_setting(field.default)}]"
+        usual = "  [50; 200 for MIT-States; 80 for C-GQA]" if name == "epochs" and usual else usual
+        if name in without:
+            continue
+        if metavar == "BOOL" and not many:
+            flags.append(click.option(f"{flag}/--no-{flag[2:]}", default=None, help=field.metadata["help"]))
+        else:
+            metavar += ",..." if many and name not in FILE_SETTINGS else ""
+            split = _split if many and name not in FILE_SETTINGS else None
+            flags.append(
+                click.option(flag, metavar=metavar, multiple=many, callback=split, help=field.metadata["help"] + usual)
+            )
+    return together(*flags)
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that the user set. The library has the defaults of the rest."""
+    return {name: value for name, value in options.items() if value not in (None, ())}
+
+
+def _split(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(value.strip() for text in texts for value in text.split(","))

@@ -1,0 +1,103 @@
+"""Commands that train heads."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pairspace.cli import options
+from pairspace.settings import FIELDS
+
+if TYPE_CHECKING:
+    from pairspace.train import Sweep
+
+cache_argument = click.argument("cache", type=options.PATH)
+
+
+@click.command()
+@cache_argument
+@options.out("RUN")
+@options.training
+@options.settings()
+@options.overwrite
+def train(cache: Path, out: Path, **choices: Any) -> None:
+    """Train a head, and keep its best epoch on validation.
+
+    \b
+    Example: pairspace train caches/ut-zappos.zarr --out runs/kgsp --recipe paper --seed 0
+    """
+    from pairspace.report.text import evaluation_text
+    from pairspace.train import evaluate_run, train
+
+    click.echo(evaluation_text(evaluate_run(train(cache, out, **options.given(choices)), "val")))
+
+
+@click.command()
+@cache_argument
+@options.out("DIR")
+@options.training
+@options.stack
+@options.settings(several=FIELDS)
+def sweep(cache: Path, out: Path, **choices: Any) -> None:
+    """Train a grid of settings and seeds, and rank it on validation.
+
+    Running it again trains only what is unfinished or new.
+
+    \b
+    Example: pairspace sweep caches/ut-zappos.zarr --out runs/lr --lr 5e-5,2e-4 --seed 0,1,2
+    """
+    from pairspace.report.groups import Scorer, group_runs
+    from pairspace.report.ranking import ranking_blocks
+    from pairspace.report.text import blocks_text
+    from pairspace.train import sweep
+
+    choices = options.given(choices)
+    grid = {name: choices.pop(name) for name in FIELDS if name in choices}
+    runs = sweep(cache, out, grid, **choices).runs
+    click.echo(blocks_text(ranking_blocks(group_runs(runs, Scorer()), test="none")))
+
+
+@click.group()
+def ablate() -> None:
+    """Run one of the paper's ablations, ending in a table and a plot."""
+
+
+@ablate.command()
+@cache_argument
+@options.out("DIR")
+@options.training
+@options.stack
+@options.settings(several=["depth", "seed"], without=["head"])
+def depth(cache: Path, out: Path, depth: tuple[str, ...], seed: tuple[str, ...], **choices: Any) -> None:
+    """KG-SP at depths 1 to 5, over seeds 0, 1 and 2 (figure 3).
+
+    \b
+    Example: pairspace ablate depth caches/ut-zappos.zarr --out runs/depth --seed 0 --patience 5
+    """
+    from pairspace.train import ablate_depth
+
+    _show(ablate_depth(cache, out, **options.given({"depths": depth, "seeds": seed, **choices})))
+
+
+@ablate.command()
+@cache_argument
+@options.out("DIR")
+@options.training
+@options.stack
+@options.settings(several=["feasibility", "seed"], without=["head"])
+def masking(cache: Path, out: Path, seed: tuple[str, ...], **choices: Any) -> None:
+    """VisProd and KG-SP without and with each --feasibility, over seeds 0, 1 and 2 (tables 3 and 7).
+
+    \b
+    Example: pairspace ablate masking caches/ut-zappos.zarr --out runs/masking --feasibility scores.csv
+    """
+    from pairspace.train import ablate_masking
+
+    _show(ablate_masking(cache, out, **options.given({"seeds": seed, **choices})))
+
+
+def _show(ablation: "Sweep") -> None:
+    from pairspace.cli.results import echo_report
+    from pairspace.report import write_report
+
+    echo_report(write_report(ablation))

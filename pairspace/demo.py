@@ -1,0 +1,44 @@
+"""The whole pipeline on a small synthetic data set, with the real ResNet18."""
+
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pairspace.data.shapes import draw_shapes
+from pairspace.data.standard import METADATA
+from pairspace.extract import extract
+from pairspace.files import PathLike, require_ours, write_manifest
+from pairspace.report import Report, write_report
+from pairspace.train import Evaluation, ablate_depth, ablate_masking, evaluate_run, train
+
+log = logging.getLogger(__name__)
+
+_MARKER = "demo.json"
+_SETTINGS: dict[str, Any] = {
+    "epochs": 12,
+    "lr": 1e-3,
+    "batch_size": 128,
+}  # the paper's rate needs more images
+_SEEDS = (0, 1)
+
+
+class Demo(NamedTuple):
+    evaluation: Evaluation
+    report: Report
+
+
+def run_demo(out: PathLike = "pairspace-demo", device: str = "auto") -> Demo:
+    folder = Path(out)
+    require_ours(folder, _MARKER, "demo")
+    write_manifest(folder / _MARKER, "demo", 1, {})
+    shapes = folder / "shapes"
+    if not (shapes / METADATA).exists():
+        log.info(f"Drawing synthetic shapes in {shapes}.")
+        draw_shapes(shapes)
+    cache = extract(shapes, folder / "shapes.zarr", device=device)
+    log.info(f"Training KG-SP on {cache.dataset.summary()}.")
+    run = train(cache, folder / "run", device=device, **_SETTINGS)
+    log.info("Ablating depth, then masking.")
+    depth = ablate_depth(cache, folder / "depth", seeds=_SEEDS, device=device, **_SETTINGS)
+    masking = ablate_masking(cache, folder / "masking", shapes / "feasibility.csv", _SEEDS, device=device, **_SETTINGS)
+    return Demo(evaluate_run(run), write_report([depth, masking], folder / "report"))

@@ -1,0 +1,45 @@
+"""How much of a difference between two settings could be luck."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pairspace.errors import PairspaceError
+from pairspace.eval.curves import Outcomes
+
+
+def paired_bootstrap(
+    first: Sequence[Outcomes],
+    second: Sequence[Outcomes],
+    figure: str = "auc",
+    resamples: int = 1000,
+    seed: int = 0,
+) -> tuple[float, float, float]:
+    """The mean figure of `first` minus that of `second`, and the ends of its 95% percentile interval.
+
+    Each side has one `Outcomes` for each seed, in the same order and over the same images. A resample
+    draws seeds, seen images and unseen images with replacement, and gives both sides the same draw.
+    `figure` is one of the published figures, or "hm" for the harmonic mean at zero bias.
+    """
+    if not first or len(first) != len(second):
+        raise PairspaceError("A paired comparison needs the same seeds on both sides. Train the missing ones.")
+    is_seen = first[0].is_seen
+    if not all(np.array_equal(outcomes.is_seen, is_seen) for outcomes in (*first, *second)):
+        raise PairspaceError("A paired comparison needs the same images on both sides. Evaluate one split.")
+
+    def value(outcomes: Outcomes) -> float:
+        return outcomes.at(0.0).hm if figure == "hm" else getattr(outcomes.published(), figure)
+
+    rng, kinds = np.random.default_rng(seed), (np.flatnonzero(is_seen), np.flatnonzero(~is_seen))
+    differences = []
+    for _ in range(resamples):
+        rows = np.concatenate([rng.choice(kind, len(kind)) for kind in kinds])
+        drawn, counts = np.unique(rng.integers(len(first), size=len(first)), return_counts=True)
+        each = [value(first[index].take(rows)) - value(second[index].take(rows)) for index in drawn]
+        differences.append(np.dot(each, counts) / len(first))
+    low, high = np.quantile(differences, [0.025, 0.975])
+    return (
+        float(np.mean([value(a) - value(b) for a, b in zip(first, second, strict=True)])),
+        float(low),
+        float(high),
+    )

@@ -1,0 +1,109 @@
+"""The section for each kind of ablation."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from pairspace.feasibility import Mask
+from pairspace.report import plots
+from pairspace.report.document import Block, Cell, Note, Plot, Section, Table, figure_cells
+from pairspace.report.groups import Scorer, Setting, difference, group_runs
+from pairspace.report.ranking import INTERVAL, figures_table
+from pairspace.report.text import conditions_text, removal_text
+from pairspace.train import Evaluation, Sweep
+from pairspace.train.ablations import ablation_masks, scan_thresholds
+
+_HEAD_NAMES = {"visprod": "VisProd", "kgsp": "KG-SP"}
+
+
+def depth_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
+    ranked = group_runs(ablation.runs, scorer)
+    settings = sorted(ranked, key=_depth)
+    for setting in settings:
+        setting.values = {"depth": str(_depth(setting))}
+    blocks: list[Block] = [
+        figures_table(f"depth-{split}", "Depth of the classifiers", settings, split) for split in splits
+    ]
+    blocks.append(Note(f"Validation AUC is best at depth {_depth(ranked[0])}."))
+    scores = {_depth(setting): setting.scores("val") for setting in settings if setting.runs}
+    caption = f"AUC against depth, mean ± sd with a dot for each seed: {conditions_text(ranked[0].evaluations('val'))}."
+    return Section("Ablation: depth", [*blocks, Plot("depth", caption, plots.against_depth(scores))])
+
+
+def masking_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
+    heads = sorted((each for each in group_runs(ablation.runs, scorer) if each.runs), key=_depth)
+    sources = ablation_masks(ablation)
+    variants: list[tuple[Setting, Mask | None, str | None]] = []
+    scans: dict[str, plots.Scan] = {}
+    for head in heads:
+        variants.append((head, None, None))
+        predictions = [scorer.predictions(run) for run in head.runs]
+        for source in sources:
+            masks, scores = scan_thresholds(predictions, source, scorer.world, scorer.topk)
+            best = int(np.argmax(scores.mean(axis=1)))  # of equals, the one that removes least
+            variants += [(head, source, "given"), (head, masks[best], "tuned")]
+            removed = [np.mean(~mask.kept(head.runs[0].seen)) for mask in masks]
+            scan = scans.setdefault(
+                source.feasibility.name, plots.Scan([mask.threshold for mask in masks], removed, {})
+            )
+            scan.scores[_head_name(head)] = scores
+
+    blocks: list[Block] = [_masking_table(variants, split) for split in splits]
+    for source in sources:
+        untuned = scorer.evaluate(heads[0].runs[0], "val", source)
+        if not untuned.removed()["pairs"]:
+            scores = source.feasibility.scores
+            span = f" Its scores run from {np.nanmin(scores):.3g} to {np.nanmax(scores):.3g}."
+            blocks.append(Note(removal_text(untuned) + span, urgent=True))
+    if scans:
+        caption = (
+            "AUC against the threshold, mean ± sd over seeds, with a star at the tuned threshold, and below it the "
+            f"share of all pairs removed: validation split, {scorer.world} world, top-{scorer.topk}, "
+            f"backbone {heads[0].runs[0].extraction['backbone']}."
+        )
+        blocks.append(Plot("masking", caption, plots.against_threshold(scans)))
+    return Section("Ablation: masking", blocks)
+
+
+SECTIONS: dict[str, Callable[[Sweep, Scorer, Sequence[str]], Section]] = {
+    "depth": depth_section,
+    "masking": masking_section,
+}
+
+
+def _masking_table(variants: Sequence[tuple[Setting, Mask | None, str | None]], split: str) -> Table:
+    rows: list[dict[str, Cell]] = []
+    every: list[Evaluation] = []
+    for head, mask, origin in variants:
+        evaluations = [head.scorer.evaluate(run, split, mask) for run in head.runs]
+        removed = evaluations[0].removed()
+        gain: Cell = None
+        if mask:
+            gain = difference(evaluations, head.evaluations(split)) if removed["pairs"] else "removes nothing"
+        rows.append(
+            {
+                "Head": _head_name(head),
+                "Mask": f"{mask}{' (tuned)' if origin == 'tuned' else ''}" if mask else "none",
+                "Removed": removed["pairs"],
+                "True removed": removed["true_pairs"],
+                **figure_cells([evaluation.figures() for evaluation in evaluations]),
+                "AUC gain": gain,
+            }
+        )
+        every += evaluations
+    seeds = " and ".join(dict.fromkeys(head.seeds for head, _, _ in variants))
+    caption = (
+        f"Feasibility masks: {conditions_text(every)}. Published protocol, in percent, mean ± sd over seeds {seeds}. "
+        f"Removed counts pairs, of {removed['of_pairs']:,} candidates and {removed['of_true_pairs']:,} true pairs. "
+        f"The gain over no mask has a {INTERVAL}. Thresholds are tuned on validation"
+        + (", which flatters them here." if split == "val" else ".")
+    )
+    return Table(f"masking-{split}", caption, rows)
+
+
+def _depth(setting: Setting) -> int:
+    return (setting.runs or setting.failed)[0].settings.depth
+
+
+def _head_name(setting: Setting) -> str:
+    return _HEAD_NAMES[setting.runs[0].settings.head]

@@ -1,0 +1,165 @@
+"""Putting a report together, and writing its files."""
+
+import io
+import logging
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import matplotlib
+
+from pairspace.errors import PairspaceError, look_up
+from pairspace.features import Cache, open_cache
+from pairspace.files import PathLike, atomic, read_manifest, require_ours, write_manifest
+from pairspace.report import formats
+from pairspace.report.ablations import SECTIONS
+from pairspace.report.details import details_section
+from pairspace.report.document import Block, Cell, Note, Plot, Section, Table
+from pairspace.report.groups import Scorer, Setting, group_runs, select
+from pairspace.report.plots import STYLE
+from pairspace.report.ranking import ranking_section
+from pairspace.settings import FILE_SETTINGS, show_setting
+from pairspace.train import Run, Sweep, open_run, open_sweep
+from pairspace.train.ablations import read_ablation
+from pairspace.train.sweep import MANIFEST as SWEEP_MANIFEST
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+MANIFEST = "report.json"
+Source = PathLike | Run | Sweep
+
+
+@dataclass(frozen=True)
+class Report:
+    path: Path  # of the HTML page; the other formats lie beside it
+    sections: list[Section]
+    headline: list[Block]  # the ablations if there are any, else the ranking
+
+
+def write_report(
+    sources: Source | Sequence[Source],
+    out: PathLike | None = None,
+    *,
+    world: str = "open",
+    topk: int = 1,
+    test: str | None = None,
+    compare: Sequence[tuple[str, str]] = (),
+    cache: PathLike | Cache | None = None,
+) -> Report:
+    """Report on runs, sweeps and ablations of one data set, by default in the first one's `report` folder.
+
+    `test` says which settings are scored on the test split: the validation "winner", "all" or "none".
+    It is "all" for an ablation's own tables, and "winner" elsewhere. `compare` holds pairs of
+    settings such as ("depth=3", "depth=1").
+    """
+    given = sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
+    opened = [_open(source) for source in given]
+    if not opened:
+        raise PairspaceError("There is nothing to report on. Give a run or a sweep.")
+    folder = Path(out) if out else opened[0].path / "report"
+    require_ours(folder, MANIFEST, "report")
+    look_up(dict.fromkeys(("winner", "all", "none")), test or "winner", "choice for --test")
+
+    scorer = Scorer(world, topk, open_cache(cache) if cache else None)
+    runs = [run for source in opened for run in (source.runs if isinstance(source, Sweep) else [source])]
+    settings = group_runs(runs, scorer)
+    winner = settings[0]
+    test = test if len(scorer.cache(winner.runs[0]).dataset.rows("test")) else "none"
+    pairs = [(select(settings, first), select(settings, second)) for first, second in compare]
+    with matplotlib.rc_context(STYLE):
+        ablations = _ablation_sections(opened, scorer, ("val", "test") if test in (None, "all") else ("val",))
+        ranking = ranking_section(settings, test or "winner", pairs)
+        details = details_section(winner, "val" if test == "none" else "test")
+        sections = [*ablations, ranking, details, _provenance(winner)]
+        _write(
+            folder,
+            f"pairspace report: {', '.join(source.path.resolve().name for source in opened)}",
+            sections,
+        )
+    return Report(folder / "report.html", sections, [block for part in ablations or [ranking] for block in part.blocks])
+
+
+def _open(source: Source) -> Run | Sweep:
+    if isinstance(source, Sweep):
+        return source
+    return (
+        open_sweep(source)
+        if not isinstance(source, Run) and Path(source, SWEEP_MANIFEST).exists()
+        else open_run(source)
+    )
+
+
+def _ablation_sections(sources: Sequence[Run | Sweep], scorer: Scorer, splits: Sequence[str]) -> list[Section]:
+    found: dict[str, Sweep] = {}
+    for source in sources:
+        kind = read_ablation(source.path).get("kind")
+        if isinstance(source, Sweep) and kind and found.setdefault(kind, source) is not source:
+            raise PairspaceError(
+                f"{found[kind].path} and {source.path} are both {kind} ablations. Make a report for each."
+            )
+    return [look_up(SECTIONS, kind, "ablation")(source, scorer, splits) for kind, source in found.items()]
+
+
+def _provenance(setting: Setting) -> Section:
+    run = setting.runs[0]
+    values = {name: show_setting(value) for name, value in run.settings.as_dict().items()} | {"seed": setting.seeds}
+    values |= {name: Path(values[name]).name for name in FILE_SETTINGS}
+    sources = {
+        "Settings": values | {"epochs kept": ", ".join(str(each.best_epoch) for each in setting.runs)},
+        "Features": {"cache": run.key["cache"][:16]} | {key: _plain(value) for key, value in run.extraction.items()},
+        "Trained with": run.record["environment"] | run.record["versions"],
+    }
+    rows: list[dict[str, Cell]] = [
+        {"Part": part, "Name": name, "Value": value} for part, items in sources.items() for name, value in items.items()
+    ]
+    cache = setting.scorer.cache(run)
+    skipped = f" {len(cache.skipped):,} unreadable photos were skipped." if cache.skipped else ""
+    note = Note(f"Data: {cache.dataset.summary()}.{skipped}")
+    return Section("Provenance", [note, Table("provenance", f"How {setting.label} was made.", rows)])
+
+
+def _plain(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {show_setting(item)}" for key, item in value.items())
+    return str(value)
+
+
+def _write(folder: Path, title: str, sections: Sequence[Section]) -> None:
+    texts = {
+        "report.md": formats.to_markdown(title, sections),
+        "report.tex": formats.to_latex(title, sections),
+    }
+    files: dict[str, bytes] = {}
+    pngs = {}
+    for block in (block for section in sections for block in section.blocks):
+        if isinstance(block, Table):
+            files[f"tables/{block.name}.csv"] = formats.table_to_csv(block).encode("utf-8")
+            texts[f"tables/{block.name}.tex"] = formats.table_to_latex(block)
+        elif isinstance(block, Plot):
+            files[f"figures/{block.name}.pdf"] = _render(block, "pdf")
+            files[f"figures/{block.name}.png"] = pngs[block.name] = _render(block, "png")
+    texts["report.html"] = formats.to_html(title, sections, pngs)
+    files |= {name: text.encode("utf-8") for name, text in texts.items()}
+
+    earlier = (
+        read_manifest(folder / MANIFEST, "report", FORMAT_VERSION)["files"] if (folder / MANIFEST).exists() else []
+    )
+    for path in [*folder.glob("tables/*"), *folder.glob("figures/*")]:
+        if (name := path.relative_to(folder).as_posix()) in earlier and name not in files:
+            path.unlink()  # or it could pass for part of this report
+    write_manifest(folder / MANIFEST, "report", FORMAT_VERSION, {"files": sorted(files)})
+    for name, content in files.items():
+        with atomic(folder / name, durable=False) as temporary:
+            temporary.write_bytes(content)
+
+
+def _render(plot: Plot, extension: str) -> bytes:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "Glyph")
+        plot.figure.savefig(buffer, format=extension, dpi=formats.DPI)
+    if extension == "png" and any("Glyph" in str(warning.message) for warning in caught):
+        log.warning(f"The figure {plot.name} has characters that its font lacks. Set font.family in matplotlibrc.")
+    return buffer.getvalue()

@@ -1,0 +1,120 @@
+"""What a report says, apart from any format. All text is plain: each format does its own escaping."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+TITLES = {
+    "best_seen": "Seen",
+    "best_unseen": "Unseen",
+    "best_hm": "HM",
+    "auc": "AUC",
+    "seen": "Seen",
+    "unseen": "Unseen",
+    "hm": "HM",
+}
+SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
+
+
+@dataclass(frozen=True)
+class Percent:
+    """A fraction for each seed, shown times 100 as mean ± sample sd."""
+
+    values: Sequence[float]
+    decimals: int = 1
+
+    def parts(self) -> dict[str, float | None]:
+        sd = 100 * float(np.std(self.values, ddof=1)) if len(self.values) > 1 else None
+        return {"": 100 * float(np.mean(self.values)), " sd": sd}
+
+    def __str__(self) -> str:
+        return " ± ".join(f"{part:.{self.decimals}f}" for part in self.parts().values() if part is not None)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A difference of fractions and its interval, shown times 100."""
+
+    value: float
+    low: float
+    high: float
+
+    def parts(self) -> dict[str, float | None]:
+        return {"": 100 * self.value, " low": 100 * self.low, " high": 100 * self.high}
+
+    def __str__(self) -> str:
+        return "{:+.2f} [{:+.2f}, {:+.2f}]".format(*self.parts().values())
+
+
+Cell = str | int | float | Percent | Difference | None
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # of its files
+    caption: str
+    rows: list[dict[str, Cell]]  # column title -> cell
+    shown: int | None = None  # how many rows a page shows; the CSV file has all
+
+    @cached_property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(title for row in self.rows for title in row))
+
+    def is_numeric(self, column: str) -> bool:
+        return any(not isinstance(row.get(column), str | None) for row in self.rows[: self.shown])
+
+    def text_rows(self) -> list[list[str]]:
+        return [[_text(row.get(column)) for column in self.columns] for row in self.rows[: self.shown]]
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    caption: str
+    figure: "Figure"
+
+
+class Thumbnail(NamedTuple):
+    jpeg: bytes
+    image: str
+    truth: str
+    prediction: str
+
+
+@dataclass(frozen=True)
+class Gallery:
+    caption: str
+    thumbnails: list[Thumbnail]
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+    urgent: bool = False  # the figures near it would mislead without it
+
+
+Block = Table | Plot | Gallery | Note
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: list[Block]
+
+
+def figure_cells(seeds: Sequence[dict[str, float]]) -> dict[str, Cell]:
+    """A cell for each figure. An AUC under 10 gets a second decimal, as C-GQA's need."""
+    values = {name: [figures[name] for figures in seeds] for name in seeds[0]}
+    return {TITLES[name]: Percent(each, 2 if name == "auc" and max(each) < 0.1 else 1) for name, each in values.items()}
+
+
+def _text(cell: Cell) -> str:
+    if cell is None:
+        return "–"
+    return f"{cell:,}" if isinstance(cell, int) else " ".join(str(cell).split())

@@ -1,0 +1,143 @@
+"""Runs grouped into settings: those that differ only in their seed."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pairspace.errors import PairspaceError, some
+from pairspace.eval import paired_bootstrap
+from pairspace.feasibility import Mask
+from pairspace.features import Cache
+from pairspace.report.document import Difference
+from pairspace.settings import FILE_SETTINGS, parse_setting, show_setting
+from pairspace.train import Evaluation, Run
+from pairspace.train.scoring import Predictions
+
+
+class Scorer:
+    """Evaluates the runs of one data set under one world and k, predicting only once for each."""
+
+    def __init__(self, world: str = "open", topk: int = 1, cache: Cache | None = None) -> None:
+        self.world, self.topk, self._given = world, topk, cache
+        self._caches: dict[str, Cache] = {}
+        self._predictions: dict[Path, Predictions] = {}
+
+    def predictions(self, run: Run) -> Predictions:
+        if run.path not in self._predictions:
+            self._predictions[run.path] = Predictions(run, self.cache(run))
+        return self._predictions[run.path]
+
+    def cache(self, run: Run) -> Cache:
+        identity = run.key["cache"]
+        if identity not in self._caches:
+            cache = run.cache(self._given)
+            for other in self._caches.values():
+                if other.dataset.digest() != cache.dataset.digest():
+                    raise PairspaceError(
+                        f"{cache.path} and {other.path} differ in their images, labels or splits, so their "
+                        "runs cannot share a table. Make a report for each."
+                    )
+            self._caches[identity] = cache
+        return self._caches[identity]
+
+    def evaluate(self, run: Run, split: str, mask: Mask | None) -> Evaluation:
+        return Evaluation(self.predictions(run), split, self.world, mask, self.topk)
+
+
+@dataclass(eq=False)
+class Setting:
+    values: dict[str, str]  # what tells it from the others
+    runs: list[Run]  # finished, by seed
+    failed: list[Run]
+    scorer: Scorer
+    _evaluations: dict[str, list[Evaluation]] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        values = ", ".join(f"{name}={value}" for name, value in self.values.items())
+        return values or (self.runs or self.failed)[0].settings.head
+
+    @property
+    def seeds(self) -> str:
+        failed = [f"{run.settings.seed} failed" for run in self.failed]
+        return ", ".join([*(str(run.settings.seed) for run in self.runs), *failed])
+
+    def evaluations(self, split: str) -> list[Evaluation]:
+        if split not in self._evaluations:
+            self._evaluations[split] = [self.scorer.evaluate(run, split, run.mask) for run in self.runs]
+        return self._evaluations[split]
+
+    def scores(self, split: str) -> list[float]:
+        """Each seed's value of the figure that runs are chosen by."""
+        return [evaluation.figures()["auc"] for evaluation in self.evaluations(split)]
+
+
+def group_runs(runs: Sequence[Run], scorer: Scorer) -> list[Setting]:
+    """The settings, best on validation first. One with a failed seed comes after all that have none."""
+    if all(run.status == "failed" for run in runs):
+        raise PairspaceError(f"Every run failed, as {runs[0].path} did: {runs[0].failure}. Try a lower --lr.")
+    groups: dict[tuple[Any, ...], dict[int, Run]] = defaultdict(dict)
+    for run in runs:
+        groups[tuple(sorted((run.key | {"seed": None}).items()))].setdefault(run.settings.seed, run)
+    by_seed = [[group[seed] for seed in sorted(group)] for group in groups.values()]
+    settings = [
+        Setting(
+            values,
+            [run for run in group if run.status == "finished"],
+            [run for run in group if run.status == "failed"],
+            scorer,
+        )
+        for group, values in zip(by_seed, _differences([group[0] for group in by_seed]), strict=True)
+    ]
+    return sorted(settings, key=lambda each: (bool(each.failed), -np.mean(each.scores("val") or [-1])))
+
+
+def select(settings: Sequence[Setting], selector: str) -> Setting:
+    """The one setting that a text such as `depth=3,lr=0.001` describes."""
+    terms = [
+        (name.strip().replace("-", "_"), text.strip())
+        for name, _, text in (term.partition("=") for term in selector.split(","))
+    ]
+
+    def fits(setting: Setting, name: str, text: str) -> bool:
+        if setting.values.get(name) == text or name in ("backbone", "cache"):
+            return setting.values.get(name) == text
+        return parse_setting(name, text) == getattr(setting.runs[0].settings, name)
+
+    found = [each for each in settings if each.runs and all(fits(each, *term) for term in terms)]
+    if len(found) != 1:
+        raise PairspaceError(
+            f"{selector!r} describes {len(found)} settings. Describe one of: "
+            f"{some((each.label for each in found or settings), 12, '; ')}."
+        )
+    return found[0]
+
+
+def difference(first: Sequence[Evaluation], second: Sequence[Evaluation]) -> Difference | None:
+    """First minus second over the seeds that both have, or None if they share none."""
+    sides = [{each.predictions.run.settings.seed: each.result.outcomes for each in side} for side in (first, second)]
+    seeds = sorted(sides[0].keys() & sides[1].keys())
+    if not seeds:
+        return None
+    return Difference(*paired_bootstrap([sides[0][seed] for seed in seeds], [sides[1][seed] for seed in seeds]))
+
+
+def _differences(runs: Sequence[Run]) -> list[dict[str, str]]:
+    """For each run, its values of whatever is not the same in all."""
+    shown = [
+        {name: show_setting(value) for name, value in run.settings.as_dict().items() if name != "seed"}
+        | {name: Path(str(getattr(run.settings, name) or "none")).name for name in FILE_SETTINGS}
+        | {"backbone": run.extraction["backbone"], "cache": Path(run.record["cache"]["path"]).name}
+        for run in runs
+    ]
+    for name in (*FILE_SETTINGS, "cache"):  # these count by their contents, which a name may not tell apart
+        names = {run.key[name]: values[name] for run, values in zip(runs, shown, strict=True)}
+        for run, values in zip(runs, shown, strict=True):
+            digest = run.key[name]
+            values[name] = names[digest] + (f" ({digest[:6]})" if [*names.values()].count(names[digest]) > 1 else "")
+    varying = [name for name in shown[0] if len({values[name] for values in shown}) > 1]
+    return [{name: values[name] for name in varying} for values in shown]

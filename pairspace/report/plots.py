@@ -1,0 +1,123 @@
+"""Line plots. They use no pyplot state, so they are safe inside a user's own script or notebook."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from pairspace.eval import Point, Result
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+STYLE: Any = {
+    "text.parse_math": False,  # a $ in a label is a dollar sign
+    "text.usetex": False,
+    "font.size": 9,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+}
+
+
+class Scan(NamedTuple):
+    thresholds: list[float]
+    removed: list[Any]  # the share of pairs that each threshold removes
+    scores: dict[str, np.ndarray]  # head -> [thresholds, seeds]
+
+
+def new_figure(width: float, height: float) -> Figure:
+    return Figure((width, height), layout="constrained")
+
+
+def seen_unseen_curves(results: Mapping[str, tuple[Result, Point]]) -> Figure:
+    figure = new_figure(4.8, 3.9)
+    axes = figure.subplots()
+    for index, (label, (result, chosen)) in enumerate(results.items()):
+        colour, exact, sampled = _colour(index), result.exact, result.published
+        axes.plot(
+            100 * exact.unseen,
+            100 * exact.seen,
+            color=colour,
+            lw=1.2,
+            label=f"{label}, bias {chosen.bias:.3g}",
+        )
+        axes.plot(100 * sampled.unseen, 100 * sampled.seen, ".", color=colour, ms=4, clip_on=False)
+        axes.plot(
+            100 * chosen.unseen,
+            100 * chosen.seen,
+            "*",
+            color=colour,
+            ms=13,
+            mec="white",
+            zorder=3,
+            clip_on=False,
+        )
+    axes.set(xlabel="Unseen accuracy (%)", ylabel="Seen accuracy (%)", xlim=(0, None), ylim=(0, None))
+    axes.legend(loc="lower left")
+    return figure
+
+
+def learning_curves(histories: Mapping[str, Sequence[tuple[Sequence[Mapping[str, float]], int]]]) -> Figure:
+    """`histories` maps a label to each seed's history and kept epoch."""
+    figure = new_figure(8, 3.2 + 0.1 * len(histories))
+    losses, scores = figure.subplots(1, 2)
+    for index, (label, seeds) in enumerate(histories.items()):
+        for number, (history, kept) in enumerate(seeds):
+            epochs, line = (
+                [entry["epoch"] for entry in history],
+                {"color": _colour(index), "lw": 1, "alpha": 0.8},
+            )
+            named = {"label": textwrap.fill(label, 60)} if number == 0 else {}
+            losses.plot(epochs, [entry["loss"] for entry in history], marker="." * (len(epochs) == 1), **line | named)
+            scores.plot(epochs, [100 * entry["auc"] for entry in history], **line)
+            scores.plot(kept, 100 * history[kept - 1]["auc"], "o", color=_colour(index), ms=5, mec="white", zorder=3)
+    for axes, name in ((losses, "Training loss"), (scores, "Validation AUC (%)")):
+        axes.set(xlabel="Epoch", ylabel=name)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    figure.legend(loc="outside lower center", ncols=5 if max(map(len, histories)) < 16 else 2)
+    return figure
+
+
+def against_depth(scores: Mapping[int, Sequence[float]]) -> Figure:
+    figure = new_figure(4.8, 3.2)
+    axes = figure.subplots()
+    means, spreads = zip(*(_mean_and_sd(np.array(seeds)) for seeds in scores.values()), strict=True)
+    axes.errorbar(list(scores), means, spreads, color=COLOURS[0], marker="o", ms=4, capsize=3)
+    for depth, seeds in scores.items():
+        axes.plot([depth + 0.08] * len(seeds), 100 * np.array(seeds), ".", color=COLOURS[-1], ms=4)
+    axes.set(xlabel="Layers in each classifier", ylabel="Validation AUC (%)", xticks=list(scores))
+    return figure
+
+
+def against_threshold(scans: Mapping[str, Scan]) -> Figure:
+    figure = new_figure(0.8 + 4 * len(scans), 4.2)
+    grid = figure.subplots(2, len(scans), sharex="col", sharey="row", squeeze=False, height_ratios=(3, 1))
+    for (above, below), (source, scan) in zip(grid.T, scans.items(), strict=True):
+        for index, (head, scores) in enumerate(scan.scores.items()):
+            (mean, spread), best = _mean_and_sd(scores), np.argmax(scores.mean(axis=1))
+            above.plot(scan.thresholds, mean, color=_colour(index), label=head)
+            above.fill_between(scan.thresholds, mean - spread, mean + spread, color=_colour(index), alpha=0.2, lw=0)
+            above.plot(scan.thresholds[best], mean[best], "*", color=_colour(index), ms=13, mec="white")
+        above.set_title(source)
+        below.plot(scan.thresholds, 100 * np.array(scan.removed), color=COLOURS[-1])
+        below.set_xlabel("Threshold")
+    grid[0, 0].set_ylabel("Validation AUC (%)")
+    grid[1, 0].set_ylabel("Removed (%)")
+    grid[0, 0].legend()
+    return figure
+
+
+def _colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def _mean_and_sd(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """In percent, over the last axis."""
+    return 100 * values.mean(axis=-1), 100 * values.std(axis=-1, ddof=int(values.shape[-1] > 1))

@@ -1,0 +1,84 @@
+"""Results for a terminal."""
+
+import textwrap
+from collections.abc import Iterable
+
+from pairspace.report.document import SPLIT_NAMES, Block, Cell, Note, Percent, Table, figure_cells
+from pairspace.train import Evaluation
+
+_WIDTH = 100
+
+
+def blocks_text(blocks: Iterable[Block]) -> str:
+    """The tables and notes among the blocks."""
+    parts = []
+    for block in blocks:
+        if isinstance(block, Table):
+            parts.append(table_text(block))
+        elif isinstance(block, Note):
+            parts.append(_wrap(("NOTE: " if block.urgent else "") + block.text))
+    return "\n\n".join(parts)
+
+
+def table_text(table: Table) -> str:
+    grid = [table.columns, *table.text_rows()]
+    widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
+    aligns = [">" if table.is_numeric(column) else "<" for column in table.columns]
+    lines = (
+        "  ".join(f"{cell:{align}{width}}" for cell, align, width in zip(row, aligns, widths, strict=True)).rstrip()
+        for row in grid
+    )
+    return "\n".join([_wrap(table.caption), *lines])
+
+
+def evaluation_text(evaluation: Evaluation) -> str:
+    result, run, deployed = evaluation.result, evaluation.predictions.run, evaluation.deployed
+    at_bias = {"seen": deployed.seen, "unseen": deployed.unseen, "hm": deployed.hm}
+    rows: list[dict[str, Cell]] = [
+        {"": "published protocol (best)", **figure_cells([result.published.figures()])},
+        {"": "exact curve (best)", **figure_cells([result.exact.figures()])},
+        {"": f"at validation's bias, {deployed.bias:.3g}", **figure_cells([at_bias])},
+    ]
+    is_seen = result.outcomes.is_seen
+    lines = [
+        table_text(Table("", f"{run.path}, epoch {run.best_epoch}: {conditions_text([evaluation])}", rows)),
+        f"State accuracy {Percent([result.state_accuracy])}, object accuracy {Percent([result.object_accuracy])}, "
+        f"over {is_seen.sum():,} seen and {(~is_seen).sum():,} unseen images.",
+    ]
+    return "\n".join(lines + ([_wrap(removal_text(evaluation))] if evaluation.mask else []))
+
+
+def conditions_text(evaluations: Iterable[Evaluation]) -> str:
+    """The split, world, mask, k and backbone. A table must show in its rows any that differ."""
+    phrases = [
+        (
+            f"{SPLIT_NAMES[each.split]} split",
+            f"{each.world} world",
+            f"mask {each.mask}" if each.mask else "no mask",
+            f"top-{each.topk}",
+            f"backbone {each.predictions.cache.backbone}",
+        )
+        for each in evaluations
+    ]
+    columns = zip(("split", "world", "mask", "k", "backbone"), zip(*phrases, strict=True), strict=True)
+    return ", ".join(column[0] if len(set(column)) == 1 else f"{name} as shown" for name, column in columns)
+
+
+def removal_text(evaluation: Evaluation) -> str:
+    """What an evaluation's mask removed."""
+    mask, removed = evaluation.mask, evaluation.removed()
+    assert mask is not None
+    if not removed["pairs"]:
+        return (
+            f"The mask {mask} removes nothing: no pair that it could remove scores {mask.threshold:g} or less, "
+            "so its figures equal those with no mask."
+        )
+    return (
+        f"The mask removes {removed['pairs']:,} of {removed['of_pairs']:,} candidate pairs, among them "
+        f"{removed['true_pairs']:,} of this split's {removed['of_true_pairs']:,} true pairs "
+        f"({removed['images']:,} images)."
+    )
+
+
+def _wrap(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, break_long_words=False, break_on_hyphens=False)

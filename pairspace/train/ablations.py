@@ -1,0 +1,116 @@
+"""The paper's ablations. Each is a sweep, with a note in its folder that tells a report how to show it."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from pairspace.errors import PairspaceError
+from pairspace.feasibility import Feasibility, Mask, read_feasibility
+from pairspace.features import Cache, open_cache
+from pairspace.files import PathLike, read_manifest, write_manifest
+from pairspace.settings import parse_setting, read_config
+from pairspace.train.scoring import Evaluation, Predictions
+from pairspace.train.sweep import ABLATION, Sweep, sweep
+from pairspace.train.tensors import load_tensors, save_tensors
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+SEEDS = (0, 1, 2)
+_SOURCES = "feasibility.safetensors"
+_THRESHOLDS = 50
+
+
+def ablate_depth(
+    cache: PathLike | Cache,
+    out: PathLike,
+    depths: Sequence[int] = (1, 2, 3, 4, 5),
+    seeds: Sequence[int] = SEEDS,
+    **options: Any,
+) -> Sweep:
+    """KG-SP at each depth, as in the paper's figure 3. `options` are those of `sweep`."""
+    return _noted(_sweep("depth", cache, out, {"depth": depths, "seed": seeds}, options), kind="depth")
+
+
+def ablate_masking(
+    cache: PathLike | Cache,
+    out: PathLike,
+    feasibility: PathLike | Sequence[PathLike] = (),
+    seeds: Sequence[int] = SEEDS,
+    *,
+    threshold: float = 0.0,
+    mask_seen: bool = False,
+    **options: Any,
+) -> Sweep:
+    """VisProd and KG-SP, trained once with no mask and then scored under each source, as in tables 3 and 7."""
+    cache = open_cache(cache)
+    files = (
+        [feasibility] if not isinstance(feasibility, Sequence) or isinstance(feasibility, str) else list(feasibility)
+    )
+    if not files:
+        log.warning("No scores were given, so both heads are shown unmasked only. Add --feasibility FILE.")
+    threshold = parse_setting("threshold", threshold)
+    sources = [read_feasibility(file, cache.dataset.vocabulary) for file in files]
+    names = [source.name for source in sources]
+    names = [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
+    for source in sources:
+        Mask(source, threshold, mask_seen).kept(cache.dataset.seen)  # fail before training, not after
+
+    finished = _sweep(
+        "masking", cache, out, {"head": ("visprod", "kgsp"), "seed": seeds, "feasibility": [None]}, options
+    )
+    scores = {str(number): torch.tensor(source.scores) for number, source in enumerate(sources)}
+    checksum = save_tensors(finished.path / _SOURCES, scores)
+    return _noted(finished, kind="masking", sources=names, checksum=checksum, threshold=threshold, mask_seen=mask_seen)
+
+
+def read_ablation(folder: Path) -> dict[str, Any]:
+    """The note of an ablation's folder, or nothing for a plain sweep."""
+    return read_manifest(folder / ABLATION, "ablation", FORMAT_VERSION) if (folder / ABLATION).exists() else {}
+
+
+def ablation_masks(ablation: Sweep) -> list[Mask]:
+    """A masking ablation's sources, each at its untuned threshold."""
+    note = read_ablation(ablation.path)
+    scores, _ = load_tensors(ablation.path / _SOURCES, "Run the ablation again; its heads are kept.", note["checksum"])
+    vocabulary = ablation.runs[0].vocabulary
+    sources = (
+        Feasibility(name, vocabulary, scores[str(number)].numpy()) for number, name in enumerate(note["sources"])
+    )
+    return [Mask(source, note["threshold"], note["mask_seen"]) for source in sources]
+
+
+def scan_thresholds(
+    seeds: Sequence[Predictions], mask: Mask, world: str = "open", topk: int = 1
+) -> tuple[list[Mask], np.ndarray]:
+    """Masks that go from removing nothing to removing nearly all, and [masks, seeds] validation AUC."""
+    removable = np.isfinite(mask.feasibility.scores) & (mask.mask_seen | ~seeds[0].run.seen)
+    scores = np.unique(mask.feasibility.scores[removable])
+    if len(scores) < 2:
+        thresholds = np.append(scores, 0.0)[:1] - 1
+    else:
+        step = (scores[-1] - scores[0]) / _THRESHOLDS
+        # Rounded, so that a threshold can be typed back exactly as it is printed.
+        thresholds = np.unique((scores[0] + step * np.arange(-1, _THRESHOLDS)).round(1 - int(np.floor(np.log10(step)))))
+    masks = [replace(mask, threshold=float(threshold)) for threshold in thresholds]
+    return masks, np.array(
+        [[Evaluation(seed, "val", world, each, topk).result.auc for seed in seeds] for each in masks]
+    )
+
+
+def _sweep(kind: str, cache: PathLike | Cache, out: PathLike, grid: dict[str, Any], options: dict[str, Any]) -> Sweep:
+    from_file, file_grid = read_config(options.get("config"))
+    clashes = [name for name in grid if name in options or name in from_file] + list(file_grid)
+    if clashes:
+        raise PairspaceError(f"The {kind} ablation sets its own grid. Leave out {', '.join(clashes)}, or use a sweep.")
+    return sweep(cache, out, grid, **options)
+
+
+def _noted(finished: Sweep, **note: Any) -> Sweep:
+    write_manifest(finished.path / ABLATION, "ablation", FORMAT_VERSION, note)
+    return finished

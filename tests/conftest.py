@@ -1,0 +1,62 @@
+import os
+
+os.environ["TQDM_DISABLE"] = "1"
+
+import http.server
+import threading
+
+import pytest
+import torch
+
+from pairspace.data import fetch
+from tests.helpers import toy_cache
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cuda" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="there is no CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def cache(tmp_path_factory):
+    return toy_cache(tmp_path_factory.mktemp("toy") / "toy.zarr")
+
+
+@pytest.fixture(scope="session")
+def resnet():
+    from pairspace.extract.backbone import load_backbone
+
+    return load_backbone()
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Serves `files` on loopback. Each of `faults` spoils one request: a status, "cut" or "html"."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            httpd.requests.append((self.path, self.headers["Range"]))
+            fault = httpd.faults.pop(0) if httpd.faults else None
+            if isinstance(fault, int) or self.path not in httpd.files:
+                self.send_error(fault or 404)
+                return
+            start = int(self.headers["Range"][6:-1]) if self.headers["Range"] and httpd.ranges else 0
+            body = b"<!DOCTYPE html><p>Moved" if fault == "html" else httpd.files[self.path][start:]
+            self.send_response(206 if start else 200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
+
+        def log_message(self, *_):
+            pass
+
+    httpd = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    httpd.files, httpd.faults, httpd.requests, httpd.ranges = {}, [], [], True
+    httpd.url = f"http://127.0.0.1:{httpd.server_port}"
+    monkeypatch.setattr(fetch, "PAUSES", (0, 0, 0))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+    yield httpd
+    httpd.shutdown()
+    httpd.server_close()

@@ -1,0 +1,244 @@
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+
+from pairspace import PairspaceError
+from pairspace.eval import evaluate, paired_bootstrap, primitives, top_pairs
+from tests.helpers import shared
+
+FIGURES = ("best_seen", "best_unseen", "best_hm", "auc")
+HUGE = 64.0  # more than any difference of scores, and small enough to add to them exactly
+
+
+class BruteForce:
+    """The protocol read literally: every pair's score, sorted anew at every bias."""
+
+    def __init__(self, state_probs, object_probs, states, objects, seen, candidates, k):
+        self.scores = np.einsum("ns,no->nso", *(p.astype(float) for p in (state_probs, object_probs)))
+        self.scores = self.scores.reshape(len(states), -1)
+        self.truth, self.seen, self.k = states * seen.shape[1] + objects, seen.ravel(), k
+        self.candidates = np.ones(seen.size, bool) if candidates is None else candidates.ravel()
+        self.is_seen = self.seen[self.truth]
+
+    def top(self, bias):
+        biased = self.scores + bias * ~self.seen
+        return [[p for p in np.argsort(-row, kind="stable") if self.candidates[p]][: self.k] for row in biased]
+
+    def hits(self, bias):
+        return np.array([true in best for true, best in zip(self.truth, self.top(bias), strict=True)])
+
+    def figures(self, biases):
+        hits = np.array([self.hits(bias) for bias in biases])
+        seen, unseen = hits[:, self.is_seen].mean(axis=1), hits[:, ~self.is_seen].mean(axis=1)
+        hm = max(2 * s * u / (s + u) if s + u else 0 for s, u in zip(seen, unseen, strict=True))
+        return seen.max(), unseen.max(), hm, np.trapezoid(seen, unseen)
+
+    def published(self):
+        gaps = []
+        for row in np.flatnonzero(self.hits(HUGE) & ~self.is_seen):
+            rivals = [*sorted(self.scores[row, self.seen & self.candidates], reverse=True), *[-HUGE] * self.k]
+            gaps.append(rivals[self.k - 1] - self.scores[row, self.truth[row]] - 1e-4)
+        return self.figures([*sorted(gaps)[:: max(len(gaps) // 20, 1)], HUGE])
+
+    def exact(self):
+        """For scores that are multiples of 1/16, at every multiple of 1/32."""
+        return self.figures(np.arange(-34, 35) / 32)
+
+
+def random_case(seed, ties):
+    rng = np.random.default_rng(seed)
+    shape, images = (rng.integers(1, 6), rng.integers(2, 7)), rng.choice([5, 30, 120])
+    seen = rng.random(shape) < rng.choice([0.2, 0.5, 0.8])
+    seen.flat[:2] = True, False
+    pairs = np.concatenate([[0, 1], rng.integers(seen.size, size=images - 2)])
+    labels = np.divmod(pairs, shape[1])
+    if ties:
+        probs = [rng.integers(rng.choice([2, 5]), size=(images, n)) / 4 for n in shape]
+    else:
+        probs = [
+            rng.dirichlet(np.ones(n), images) + np.eye(n)[true] * 0.3 for n, true in zip(shape, labels, strict=True)
+        ]
+        probs = [p / p.sum(axis=1, keepdims=True) for p in probs]
+    dtype, candidates = rng.choice([np.float32, np.float64]), rng.random(shape) < rng.choice([0.3, 0.8])
+    return *(p.astype(dtype) for p in probs), *labels, seen, candidates if seed % 3 else None, int(rng.integers(1, 5))
+
+
+@pytest.mark.parametrize("name", ["ut-zappos", "medium"])
+def test_reference_figures(name):
+    arrays = np.load(shared(f"protocol/{name}.npz"))
+    rows = json.loads(shared("protocol/expected.json").read_text())[name]
+    assert len(rows) == 12
+    for row in rows:
+        inputs = [arrays[key] for key in ("state_probs", "object_probs", "states", "objects", "seen")]
+        result = evaluate(*inputs, row["candidates"] and arrays[row["candidates"]], row["topk"])
+        assert [getattr(result, key) for key in FIGURES] == pytest.approx([row[key] for key in FIGURES], abs=1e-6)
+
+
+@pytest.mark.parametrize("ties", [False, True])
+def test_published_figures_match_brute_force(ties):
+    for seed in range(120):
+        case = random_case(seed, ties)
+        result = evaluate(*case)
+        assert [getattr(result, key) for key in FIGURES] == pytest.approx(BruteForce(*case).published()), seed
+
+
+def test_exact_curve_matches_brute_force_through_ties():
+    for seed in range(60):
+        case = random_case(seed, ties=True)
+        assert list(evaluate(*case).exact.figures().values()) == pytest.approx(BruteForce(*case).exact()), seed
+
+
+@pytest.mark.parametrize("ties", [False, True])
+def test_hits_and_predictions_match_brute_force(ties):
+    for seed in range(60):
+        case = random_case(seed, ties)
+        result, brute = evaluate(*case), BruteForce(*case)
+        for bias in (-0.25, 0, 0.0625, 0.5):
+            hits = brute.hits(bias)
+            assert (result.outcomes.hits(bias) == hits).all()
+            assert result.at(bias)[1:3] == pytest.approx((hits[brute.is_seen].mean(), hits[~brute.is_seen].mean()))
+            best = top_pairs(*case[:2], case[4], case[5], bias, case[6])
+            assert [row[row >= 0].tolist() for row in best] == brute.top(bias)
+
+
+def test_state_and_object_accuracy():
+    for seed in range(40):
+        case = random_case(seed, ties=seed % 2)
+        result = evaluate(*case)
+        for probs, true, got in zip(case[:2], case[2:4], (result.state_accuracy, result.object_accuracy), strict=True):
+            best = np.argsort(-probs, axis=1, kind="stable")[:, : case[6]]
+            assert got == pytest.approx((best == true[:, None]).any(axis=1).mean())
+
+
+def test_best_bias_reaches_the_best_harmonic_mean():
+    for seed in range(30):
+        result = evaluate(*random_case(seed, ties=False))
+        assert result.at(result.outcomes.best_bias()).hm == pytest.approx(result.exact.best_hm)
+
+
+def test_scoring_everything_alike_earns_only_the_first_pair():
+    seen = np.array([[True, False], [False, True]])
+    result = evaluate(np.full((4, 2), 0.5), np.full((4, 2), 0.5), [0, 0, 1, 1], [0, 1, 0, 1], seen)
+    assert (result.best_seen, result.best_unseen) == (0.5, 0.5)
+
+
+def test_tiny_scores_keep_their_order_under_a_large_bias():
+    states, objects = np.float32([[1, 0], [1, 0]]), np.float32([[1, 1e-30, 2e-30], [1, 0, 0]])
+    seen = np.array([[True, False, False], [False, False, False]])
+    assert evaluate(states, objects, [0, 0], [2, 0], seen).best_unseen == 1
+    assert top_pairs(states, objects, seen, bias=5, topk=2)[0].tolist() == [2, 1]
+
+
+def test_threads_and_input_types_change_nothing(monkeypatch):
+    case = random_case(4, ties=True)
+    expected = evaluate(*case).exact.figures()
+    negative_zero = np.where(case[0] == 0, -0.0, case[0])
+    for probs in (torch.tensor(case[0], requires_grad=True).bfloat16(), np.asfortranarray(case[0]), negative_zero):
+        assert evaluate(probs, case[1].tolist(), *case[2:]).exact.figures() == expected
+    monkeypatch.setattr(primitives, "_VALUES_PER_PART", 10)
+    assert evaluate(*case).exact.figures() == expected
+
+
+def _auc(case):
+    return evaluate(*case).auc
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_can_evaluate(monkeypatch):
+    monkeypatch.setattr(primitives, "_VALUES_PER_PART", 10)
+    case, threads = random_case(1, ties=False), torch.get_num_threads()
+    expected = _auc(case)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(_auc, (case,)).get(60) == expected
+    assert torch.get_num_threads() == threads
+
+
+def test_the_table_of_scores_is_never_formed():
+    rng = np.random.default_rng(0)
+    probs = [rng.random((2000, n), np.float32) for n in (413, 674)]
+    arguments = (*probs, rng.integers(413, size=2000), rng.integers(674, size=2000), rng.random((413, 674)) < 0.1)
+    evaluate(*arguments)
+    tracemalloc.start()
+    evaluate(*arguments)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert 0 < peak < 10e6
+
+
+GOOD = {
+    "state_probs": np.full((2, 2), 0.5),
+    "object_probs": np.full((2, 3), 0.25),
+    "states": [0, 1],
+    "objects": [0, 2],
+    "seen": np.eye(2, 3, dtype=bool),
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"state_probs": [[0.5, 0.5], [0.5, np.nan]]}, r"state_probs\[1, 1\] is NaN"),
+        ({"state_probs": [[0.5, 0.5], [-np.nan, 0.1]]}, r"state_probs\[1, 0\] is NaN"),
+        ({"object_probs": [[0, np.inf, 0], [1, 0, 0]]}, r"object_probs\[0, 1\] is inf"),
+        ({"object_probs": [[0, 1, 0], [1, -2, 0]]}, "Apply softmax"),
+        ({"state_probs": np.ones(2)}, "state_probs has shape"),
+        ({"state_probs": np.ones((3, 2))}, "3 rows"),
+        ({"state_probs": [[1], [1, 0]]}, "not a regular array"),
+        ({"states": [0, 2]}, r"states\[1\] is 2"),
+        ({"objects": [-1, 0]}, r"objects\[0\] is -1"),
+        ({"states": [0.0, 1.0]}, "integers"),
+        ({"seen": np.eye(3, 2, dtype=bool)}, "seen has shape"),
+        ({"candidates": np.full((2, 3), 0.3)}, "must be boolean"),
+        ({"seen": np.ones((2, 3), bool)}, "no unseen images"),
+        ({"seen": np.zeros((2, 3), bool)}, "no seen images"),
+        ({"topk": 0}, "topk"),
+        ({"topk": 1.5}, "topk"),
+    ],
+)
+def test_bad_input_is_named(change, message):
+    with pytest.raises(PairspaceError, match=message):
+        evaluate(**GOOD | change)
+
+
+def test_unnormalised_scores_get_a_warning(caplog):
+    evaluate(**GOOD | {"state_probs": np.full((2, 2), 7.0)})
+    assert "A probability is 7" in caplog.text
+
+
+def test_bootstrap_is_paired_and_covers_a_known_difference():
+    rng = np.random.default_rng(0)
+    states, seen = rng.integers(2, size=800), np.array([[True, False], [True, False]])
+    objects, luck = rng.integers(2, size=800), rng.random(800)
+
+    def outcomes(accuracy):
+        guess = np.where(luck < accuracy, states, 1 - states)
+        return evaluate(np.eye(2)[guess], np.eye(2)[objects], states, objects, seen).outcomes
+
+    assert paired_bootstrap([outcomes(0.6)], [outcomes(0.6)], resamples=50) == (0, 0, 0)
+    value, low, high = paired_bootstrap([outcomes(0.7)], [outcomes(0.6)], "hm")
+    assert low < value < high
+    assert low < 0.1 < high
+    assert high - low == pytest.approx(2 * 1.96 * np.sqrt(0.1 * 0.9 / 800), rel=0.25)  # unpaired would be twice this
+    with pytest.raises(PairspaceError, match="same images"):
+        paired_bootstrap([outcomes(0.7)], [outcomes(0.6).take(np.arange(799, -1, -1))])
+
+
+def test_a_later_process_compiles_nothing_and_loads_no_torch():
+    program = """
+import sys, numpy as np
+from numba.core import event
+from pairspace.eval import evaluate
+with event.install_recorder("numba:compile") as compiled:
+    evaluate(np.eye(2), np.eye(2), [0, 1], [0, 1], [[1, 0], [0, 0]])
+print(len(compiled.buffer), "torch" in sys.modules)
+"""
+    outputs = [subprocess.check_output([sys.executable, "-c", program], text=True) for _ in range(2)]
+    assert outputs[1].split() == ["0", "False"]

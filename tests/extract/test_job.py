@@ -1,0 +1,182 @@
+"""What extraction computes, keeps and refuses. A tiny stand-in for the backbone keeps these quick."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+from pairspace import PairspaceError
+from pairspace.extract import job
+from pairspace.extract.backbone import Backbone
+from pairspace.extract.extractor import Extractor
+from pairspace.extract.images import Preprocessing
+from pairspace.features import open_cache
+from pairspace.features.writer import hold_cache_folder
+from tests.helpers import snapshot, toy_data
+
+IMAGES = 600  # three chunks
+
+
+class Counting(Extractor):
+    def __init__(self, seed=0, precision="float32", resize=8):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Conv2d(3, 5, 4, 4), nn.Flatten()).eval()
+        super().__init__(Backbone("tiny", "tiny", None, model), Preprocessing(resize, 8), "cpu", precision)
+        self.count = 0
+
+    def run(self, batches):
+        self.count += sum(map(len, batches))
+        return super().run(batches)
+
+
+def draw(path, seed):
+    Image.fromarray(np.random.default_rng(seed).integers(256, size=(8, 8, 3), dtype=np.uint8)).save(path, "BMP")
+
+
+def dataset_in(root):
+    return replace(toy_data(images=IMAGES)[0], root=root)
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    (tmp_path / "photos").mkdir()
+    for row in range(IMAGES):
+        draw(tmp_path / f"photos/{row}.jpg", row)
+    return dataset_in(tmp_path / "photos")
+
+
+@pytest.fixture
+def update(dataset, tmp_path):
+    """Bring the cache up to date, check it against one made from nothing, and count the photos extracted."""
+
+    def update(data=dataset, extractor=None, **options):
+        extractor = extractor or Counting()
+        cache = job.update_cache(data, tmp_path / "cache", extractor, **options)
+        count = extractor.count
+        shutil.rmtree(tmp_path / "fresh", ignore_errors=True)
+        fresh = job.update_cache(data, tmp_path / "fresh", extractor, **options)
+        assert cache.identity == fresh.identity
+        np.testing.assert_allclose(open_cache(tmp_path / "cache").features(), fresh.features(), atol=1e-5)
+        assert not list(tmp_path.glob("cache.*"))
+        return count
+
+    return update
+
+
+def test_nothing_is_done_or_written_when_nothing_changed(update, dataset, tmp_path):
+    assert update() == IMAGES
+    before = snapshot(tmp_path / "cache")
+    os.utime(dataset.root / "7.jpg")
+    assert update() == 0
+    assert snapshot(tmp_path / "cache") == before
+
+
+def test_a_photo_changed_behind_the_same_size_and_date_is_extracted_again(update, dataset):
+    update()
+    before = (dataset.root / "300.jpg").stat()
+    draw(dataset.root / "300.jpg", 9999)
+    os.utime(dataset.root / "300.jpg", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (dataset.root / "300.jpg").stat().st_size == before.st_size
+    assert update() == 1
+
+
+def test_added_photos_alone_are_extracted_and_new_labels_need_none(update, dataset, tmp_path):
+    update(dataset.subset(np.arange(5, IMAGES)))
+    assert update() == 5
+    relabelled = replace(dataset, states=(dataset.states + 1) % 4).subset(np.arange(IMAGES)[::-1])
+    assert update(relabelled) == 0
+    assert (open_cache(tmp_path / "cache").dataset.states == relabelled.states).all()
+
+
+def test_moved_photos_need_no_work(update, dataset, tmp_path):
+    update()
+    assert update(replace(dataset, root=dataset.root.rename(tmp_path / "moved"))) == 0
+    assert open_cache(tmp_path / "cache").dataset.root == tmp_path / "moved"
+
+
+@pytest.mark.parametrize(
+    ("other", "named"),
+    [({"seed": 1}, "weights_sha256"), ({"resize": 12}, "preprocessing"), ({"precision": "bfloat16"}, "precision")],
+)
+def test_other_weights_or_preprocessing_never_reuse_rows(update, other, named):
+    update()
+    with pytest.raises(PairspaceError, match=rf"{named}(.|\n)*--overwrite"):
+        update(extractor=Counting(**other))
+    assert update(extractor=Counting(**other), overwrite=True) == IMAGES
+
+
+def test_automatic_precision_accepts_a_finished_cache_but_never_mixes(update, dataset, tmp_path):
+    update()
+    assert job.update_cache(dataset, tmp_path / "cache", Counting(precision="bfloat16"), any_precision=True).complete
+    draw(dataset.root / "1.jpg", 9999)
+    with pytest.raises(PairspaceError, match="float32 there, bfloat16 now"):
+        job.update_cache(dataset, tmp_path / "cache", Counting(precision="bfloat16"), any_precision=True)
+    assert update() == 1
+
+
+def test_a_cache_of_other_photos_is_not_replaced(update, dataset):
+    update(dataset.subset(np.arange(10)))
+    with pytest.raises(PairspaceError, match="made from other photos"):
+        update(dataset.subset(np.arange(10, 20)))
+
+
+def test_only_a_damaged_chunk_is_repaired(update, tmp_path):
+    update()
+    (tmp_path / "cache/stage1/c/1/0").write_bytes(b"cut")
+    assert update() == 256
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="there is no SIGKILL")
+def test_a_killed_extraction_resumes(update, dataset, tmp_path):
+    program = f"""
+import os, pathlib, signal
+from tests.extract.test_job import Counting, dataset_in, job
+write = job.write_rows
+job.write_rows = lambda *given: os.kill(os.getpid(), signal.SIGKILL) if given[1][0] else write(*given)
+job.update_cache(dataset_in(pathlib.Path({str(dataset.root)!r})), {str(tmp_path / "cache")!r}, Counting())
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
+    with pytest.raises(PairspaceError, match="unfinished"):
+        open_cache(tmp_path / "cache")
+    assert update() == IMAGES - 256
+
+
+def test_a_failed_update_leaves_the_old_cache_whole(update, dataset, tmp_path):
+    update()
+    before = snapshot(tmp_path / "cache")
+    draw(dataset.root / "2.jpg", 9999)
+    (dataset.root / "400.jpg").write_bytes((dataset.root / "400.jpg").read_bytes()[:100])
+    with pytest.raises(PairspaceError, match=r"400\.jpg"):
+        update()
+    assert snapshot(tmp_path / "cache") == before
+    draw(dataset.root / "400.jpg", 8888)
+    assert update() == 1
+
+
+def test_unreadable_photos_are_listed_together_and_skipped_only_on_request(update, dataset, tmp_path):
+    (dataset.root / "3.jpg").unlink()
+    (dataset.root / "4.jpg").write_text("<html>")
+    (dataset.root / "500.jpg").write_bytes((dataset.root / "500.jpg").read_bytes()[:100])
+    with pytest.raises(PairspaceError, match=r"3\.jpg: missing\n  4\.jpg: not a JPEG(.|\n)*--skip-unreadable"):
+        update()
+    assert update(skip_unreadable=True) == IMAGES - 2
+    cache = open_cache(tmp_path / "cache")
+    assert list(cache.skipped) == ["3.jpg", "4.jpg", "500.jpg"]
+    assert cache.dataset.digest() == dataset.subset(np.setdiff1d(np.arange(IMAGES), [3, 4, 500])).digest()
+    assert update(skip_unreadable=True) == 0
+
+
+def test_a_busy_or_foreign_folder_is_refused(update, dataset, tmp_path):
+    with hold_cache_folder(tmp_path / "cache", False), pytest.raises(PairspaceError, match="Another pairspace"):
+        update()
+    with pytest.raises(PairspaceError, match="left alone"):
+        job.update_cache(dataset, dataset.root, Counting(), overwrite=True)
+    assert len(list(dataset.root.iterdir())) == IMAGES

@@ -1,0 +1,65 @@
+import pytest
+import torch
+from torch import nn
+
+from pairspace.hardware import has_onednn
+from pairspace.heads import HEADS, Batch, Task, layers
+from pairspace.heads.noise import Noise
+from pairspace.settings import Settings
+from pairspace.train.run import build_head
+
+TASK = Task(512, 16, 12)
+
+
+def outline(classifier):
+    return [layer.out_features if isinstance(layer, nn.Linear) else type(layer).__name__ for layer in classifier]
+
+
+@pytest.mark.parametrize(
+    ("depth", "hidden"),
+    [
+        (1, []),
+        (2, [768, "LayerNorm", "ReLU", "Dropout"]),
+        (3, [768, "LayerNorm", "ReLU", "Dropout", 1024, "ReLU"]),
+        (4, [768, "LayerNorm", "ReLU", "Dropout", 768, "LayerNorm", "ReLU", "Dropout", 1024, "ReLU"]),
+    ],
+)
+def test_kgsp_has_the_papers_layers(depth, hidden):
+    head = build_head(TASK, Settings(depth=depth))
+    assert (outline(head.states), outline(head.objects)) == ([*hidden, 16], [*hidden, 12])
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_every_head_gives_probabilities_and_trains_every_parameter(name):
+    head, features = build_head(TASK, Settings(name, **HEADS[name].fixed)), torch.rand(6, 512)
+    head.loss(Batch(features, torch.arange(6), torch.arange(6))).backward()
+    assert all(weight.grad.any() for weight in head.parameters())
+    for probabilities, classes in zip(head.eval().probabilities(features), (16, 12), strict=True):
+        assert probabilities.shape == (6, classes)
+        torch.testing.assert_close(probabilities.sum(1), torch.ones(6))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("rate", [0, 0.1, 0.5, 0.9])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(rate, device):
+    noise, ones = Noise(), torch.ones(501, 399, device=device)
+    noise.seed([3], ones.device)
+    dropout = layers.Dropout(rate, noise).to(device)
+    first, second = dropout(ones), dropout(ones)
+    assert (first == 0).float().mean().item() == pytest.approx(rate, abs=0.005)
+    assert first.mean().item() == pytest.approx(1, abs=0.03)
+    for a, b in ((first, second), (first[:, 1:], first[:, :-1])):
+        assert ((a == 0) & (b == 0)).float().mean().item() == pytest.approx(rate**2, abs=0.005)
+    assert dropout.eval()(ones) is ones
+
+
+@pytest.mark.skipif(not has_onednn(), reason="there is no oneDNN for this CPU")
+def test_the_onednn_product_matches_torchs(monkeypatch):
+    torch.manual_seed(0)
+    layer, x, results = layers.Linear(400, 300), torch.randn(37, 400, requires_grad=True), []
+    for slow in (False, True):
+        monkeypatch.setattr(layers, "default_products_are_slow", lambda slow=slow: slow)
+        y = layer(x)
+        assert ("OneDnn" in y.grad_fn.name()) == slow
+        results.append([y, *torch.autograd.grad(y.relu_().square().sum(), [x, *layer.parameters()])])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

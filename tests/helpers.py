@@ -1,0 +1,71 @@
+"""Small inputs that many tests share."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from pairspace.cli import main
+from pairspace.data import Dataset, Vocabulary
+from pairspace.features import write_cache
+
+SHARED = Path(os.environ.get("PAIRSPACE_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
+SMALL = {"widths": (24, 16), "batch_size": 50, "lr": 3e-3, "epochs": 4, "precision": "float32", "device": "cpu"}
+
+
+def shared(name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"{SHARED / name} is absent; set PAIRSPACE_TEST_DATA")
+    return SHARED / name
+
+
+def toy_data(states=("cut", "dry", "old", "wet"), objects=("apple", "bread", "dog"), images=600, seed=0):
+    """A data set with every third pair unseen, and features that tell its labels through some noise."""
+    rng, shape = np.random.default_rng(seed), (len(states), len(objects))
+    seen = np.add.outer(np.arange(shape[0]), np.arange(shape[1])) % 3 != 0
+    splits = np.repeat(np.int8([0, 1, 2]), [images - 2 * (images // 5), images // 5, images // 5])
+    pairs = np.where(splits == 0, rng.choice(np.flatnonzero(seen), images), rng.choice(seen.size, images))
+    labels = np.divmod(pairs.astype(np.int32), shape[1])
+    listed = np.zeros((3, *shape), bool)
+    listed[splits, *labels] = True
+    listed[0] = seen
+    names = tuple(f"{row}.jpg" for row in range(images))
+    dataset = Dataset(Path("nowhere"), Vocabulary(tuple(states), tuple(objects)), names, *labels, splits, listed)
+    signal = rng.normal(size=(shape[0], 20))[labels[0]] + rng.normal(size=(shape[1], 20))[labels[1]]
+    return dataset, (signal + 1.5 * rng.normal(size=signal.shape)).astype(np.float32)
+
+
+def toy_cache(path, **options):
+    return write_cache(path, *toy_data(**options), "toy")
+
+
+def write_scores(path, vocabulary, scores):
+    import csv
+
+    with path.open("w", newline="", encoding="utf-8") as file:
+        rows = [(s, o, scores[i, j]) for i, s in enumerate(vocabulary.states) for j, o in enumerate(vocabulary.objects)]
+        csv.writer(file).writerows([("state", "object", "score"), *rows])
+    return path
+
+
+def cli(*arguments, fails=False):
+    """Run a command in this process. An exception that would show a traceback fails the test."""
+    result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
+    assert (result.exit_code != 0) == fails, result.output
+    return result
+
+
+def snapshot(folder):
+    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in folder.rglob("*") if path.is_file()}
+
+
+class RunsCode:
+    """Makes a folder when it is unpickled."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)

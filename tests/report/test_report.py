@@ -1,0 +1,186 @@
+import csv
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from pairspace import PairspaceError
+from pairspace.data import Vocabulary
+from pairspace.features import write_cache
+from pairspace.report import maps, write_report
+from pairspace.report.document import Gallery, Note, Table
+from pairspace.train import ablate_depth, ablate_masking, evaluate_run, sweep, train
+from pairspace.train.scoring import Predictions
+from pairspace.train.stack import Stack
+from tests.helpers import SMALL, toy_cache, toy_data, write_scores
+
+ODD_STATES, ODD_OBJECTS = ("a_b & <c>", "=1+1", "$x^$ 5%", "[é]|*{~}#"), ("<script>x</script>", r"\input{x}", "@A--B")
+
+
+def tables(report):
+    return {block.name: block for section in report.sections for block in section.blocks if isinstance(block, Table)}
+
+
+def rows(report, name):
+    with (report.path.parent / f"tables/{name}.csv").open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture(scope="module")
+def swept(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("odd")
+    dataset, features = toy_data(ODD_STATES, ODD_OBJECTS)
+    for image in dataset.images:
+        Image.new("RGB", (30, 20), "red").save(folder / image)
+    cache = write_cache(folder / "c", replace(dataset, root=folder), features, "net_1 <b>")
+    return sweep(cache, folder / "s", {"lr": [1e-4, 1e-2, 1e30], "seed": [0, 1, 2]}, **SMALL)
+
+
+@pytest.fixture(scope="module")
+def report(swept):
+    return write_report(swept.path)
+
+
+def test_settings_are_ranked_by_validation_and_only_the_winner_sees_test(swept, report):
+    ranked, (tested,) = rows(report, "validation"), rows(report, "test")
+    assert [row["lr"] for row in ranked] == ["0.01", "0.0001", "1e+30"]
+    assert (ranked[2]["Seeds"], ranked[2]["AUC"]) == ("0 failed, 1 failed, 2 failed", "")
+    for row, split in ((ranked[0], "val"), (tested, "test")):
+        scores = [100 * evaluate_run(run, split).result.auc for run in swept.runs if run.settings.lr == 1e-2]
+        assert (float(row["AUC"]), float(row["AUC sd"])) == pytest.approx((np.mean(scores), np.std(scores, ddof=1)))
+    assert "test split, open world, no mask, top-1, backbone net_1 <b>" in tested["Conditions"]
+
+
+def test_the_difference_has_an_interval(report):
+    ranked, (row,) = rows(report, "validation"), rows(report, "differences")
+    value, low, high = (float(row[f"A − B, validation{part}"]) for part in ("", " low", " high"))
+    assert value == pytest.approx(float(ranked[0]["AUC"]) - float(ranked[1]["AUC"]))
+    assert 0 < low < value < high
+
+
+def test_pairs_and_confusions_add_up_to_the_deployed_accuracy(swept, report):
+    evaluations = [evaluate_run(run) for run in swept.runs if run.settings.lr == 1e-2]
+    right = np.mean([each.result.outcomes.hits(each.deployed.bias).sum() for each in evaluations])
+    assert sum(int(row["Images"]) * float(row["Accuracy"]) / 100 for row in rows(report, "pairs")) == pytest.approx(
+        right
+    )
+    assert sum(float(row["Images"]) for row in rows(report, "confusions")) == pytest.approx(120 - right, abs=1.5)
+
+
+def test_the_page_stands_alone_and_labels_stay_text(report):
+    class Page(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            tags.append(tag)
+            links.extend(value for name, value in attributes if name in ("src", "href"))
+
+        def handle_data(self, data):
+            texts.append(data)
+
+    tags, links, texts = [], [], []
+    Page().feed(report.path.read_text(encoding="utf-8"))
+    assert not {"script", "c", "b"} & set(tags)
+    assert all(link.startswith(("data:image/", "#")) for link in links)
+    assert any(link.startswith("data:image/jpeg") for link in links)
+    assert all(name in "".join(texts) for name in ODD_STATES + ODD_OBJECTS)
+
+
+def test_labels_stay_text_in_csv_markdown_and_latex(report):
+    assert {row["State"] for row in rows(report, "pairs")} == {"a_b & <c>", "'=1+1", "$x^$ 5%", "[é]|*{~}#"}
+    markdown = (report.path.parent / "report.md").read_text(encoding="utf-8")
+    assert r"a\_b \& \<c\>" in markdown
+    assert not re.search(r"(?<!\\)<", markdown)
+    latex = (report.path.parent / "tables/confusions.tex").read_text(encoding="utf-8")
+    assert r"a\_b \& \textless{}c\textgreater{}" in latex
+    assert r"\input" not in latex
+    for name, start in (("curves.pdf", b"%PDF"), ("map.png", b"\x89PNG"), ("learning.pdf", b"%PDF")):
+        assert (report.path.parent / "figures" / name).read_bytes().startswith(start)
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
+def test_the_latex_compiles(report, tmp_path):
+    command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", f"-output-directory={tmp_path}", "report.tex"]
+    assert subprocess.run(command, cwd=report.path.parent, capture_output=True).returncode == 0
+
+
+def test_options_are_labelled_and_stale_files_go(swept, tmp_path, monkeypatch):
+    chosen = write_report(swept, tmp_path, world="closed", topk=2, compare=[("lr=1e-4", "lr=0.01")])
+    assert "closed world, no mask, top-2" in tables(chosen)["test"].caption
+    assert tables(chosen)["differences"].rows[0]["A − B, test"].high < 0
+    with pytest.raises(PairspaceError, match="describes 2 settings"):
+        write_report(swept, tmp_path, compare=[("depth=3", "lr=0.01")])
+    asked, probabilities = set(), Predictions.probabilities
+    monkeypatch.setattr(
+        Predictions, "probabilities", lambda self, split: asked.add(split) or probabilities(self, split)
+    )
+    write_report(swept, tmp_path, test="none")
+    assert asked == {"val"}
+    assert not (tmp_path / "tables/test.csv").exists()
+
+
+def test_different_masks_are_labelled_and_different_splits_refused(cache, tmp_path):
+    file = write_scores(tmp_path / "s.csv", cache.dataset.vocabulary, np.arange(12).reshape(4, 3))
+    runs = [train(cache, tmp_path / "a", **SMALL), train(cache, tmp_path / "b", **SMALL, feasibility=file)]
+    report = write_report(runs)
+    assert {row["Mask"] for row in rows(report, "validation")} == {"none", "s.csv > 0"}
+    blocks = [block for section in report.sections for block in section.blocks]
+    assert not any(isinstance(block, Gallery) for block in blocks)
+    assert any(isinstance(block, Note) and "No thumbnails" in block.text for block in blocks)
+    with pytest.raises(PairspaceError, match="cannot share a table"):
+        write_report([runs[0], train(toy_cache(tmp_path / "c", seed=1), tmp_path / "r", **SMALL)])
+
+
+def test_depth_ablation(cache, tmp_path):
+    ablation = ablate_depth(cache, tmp_path, seeds=[0], **SMALL)
+    report = write_report(ablation)
+    assert [row["depth"] for row in rows(report, "depth-val")] == list("12345")
+    expected = [100 * run.validation["auc"] for run in ablation.runs]
+    assert [float(row["AUC"]) for row in rows(report, "depth-val")] == pytest.approx(expected)
+    assert Note(f"Validation AUC is best at depth {1 + np.argmax(expected)}.") in report.headline
+    assert (tmp_path / "report/figures/depth.png").exists()
+
+
+def test_masking_ablation_trains_once_tunes_on_validation_and_flags_an_idle_mask(tmp_path, monkeypatch):
+    dataset, features = toy_data()
+    # Photos that look like the unseen pair (0, 0) are labelled as the unseen (3, 0), so masking the first helps.
+    states = np.where((dataset.states == 0) & (dataset.objects == 0), 3, dataset.states)
+    cache = write_cache(tmp_path / "c", replace(dataset, states=states), features, "toy")
+    scores = np.linspace(0.5, 0.9, 12).reshape(4, 3)
+    scores[0, 0] = 0.1
+    files = [
+        write_scores(tmp_path / name, dataset.vocabulary, s)
+        for name, s in (("up.csv", scores), ("low.csv", scores - 0.2))
+    ]
+    ablate_masking(cache, tmp_path / "m", files[0], seeds=[0], **SMALL)
+    monkeypatch.delattr(Stack, "train_epoch")
+    ablation = ablate_masking(cache, tmp_path / "m", files, seeds=[0], **SMALL)
+    report = write_report(ablation)
+
+    val, test = rows(report, "masking-val"), rows(report, "masking-test")
+    assert [row["Head"] for row in val] == ["VisProd"] * 5 + ["KG-SP"] * 5
+    assert [row["Mask"] for row in val] == [row["Mask"] for row in test]
+    none, idle, tuned, low, _ = val[5:]
+    assert (idle["Removed"], idle["AUC gain"], idle["AUC"]) == ("0", "removes nothing", none["AUC"])
+    assert (tuned["Removed"], tuned["True removed"], tuned["AUC"]) == ("1", "0", low["AUC"])
+    assert float(tuned["AUC"]) > float(none["AUC"])
+    typed_back = evaluate_run(ablation.runs[1], feasibility=files[0], threshold=float(tuned["Mask"].split()[2]))
+    assert 100 * typed_back.result.auc == pytest.approx(float(test[7]["AUC"]))
+    assert ["up.csv > 0 removes nothing" in block.text for block in report.headline if isinstance(block, Note)] == [
+        True
+    ]
+
+
+def test_a_large_vocabulary_gets_an_overview_and_a_legible_close_up():
+    rng = np.random.default_rng(0)
+    vocabulary = Vocabulary(*(tuple(f"name{index}" for index in range(n)) for n in (413, 674)))
+    pairs = np.unique(rng.integers(413 * 674, size=1800))
+    tally = maps.PairAccuracy(
+        vocabulary, pairs, rng.integers(1, 50, len(pairs)), rng.random(len(pairs)), pairs % 2 == 0
+    )
+    (_, _, close_up), (_, _, overview) = maps.accuracy_maps(tally)
+    assert len(close_up.axes[0].get_xticklabels()) == len(close_up.axes[0].get_yticklabels()) == 30
+    assert sum(len(marks.get_offsets()) for marks in overview.axes[0].collections) == len(pairs)

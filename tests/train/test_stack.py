@@ -1,0 +1,125 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from pairspace.heads import Batch, layers
+from pairspace.train.examples import Examples, load_examples
+from pairspace.train.plan import Planner
+from pairspace.train.stack import Stack
+from pairspace.train.trainee import Trainee
+from tests.helpers import SMALL
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def stack_of(cache, heads, device="cpu", cuda_graph=True):
+    base = {name: value for name, value in SMALL.items() if name != "device"}
+    plans = [Planner(cache, "paper").plan(base | settings) for settings in heads]
+    trainees = [Trainee(plan, cache.path, torch.device(device)) for plan in plans]
+    return trainees, Stack(trainees, load_examples(plans[0], torch.device(device)), cuda_graph)
+
+
+def trained(cache, heads, device="cpu", cuda_graph=True, epochs=3):
+    """Each head's weights and losses."""
+    trainees, stack = stack_of(cache, heads, device, cuda_graph)
+    for _ in range(epochs):
+        for trainee, loss in zip(stack.trainees, stack.train_epoch().tolist(), strict=True):
+            trainee.close_epoch(loss, stack.examples.val_features)
+    return [(dict(each.head.state_dict()), [entry["loss"] for entry in each.history]) for each in trainees]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_step_is_stock_pytorchs(cache, device):
+    settings = {"dropout": 0, "weight_decay": 0.01}
+    (trainee,), stack = stack_of(cache, [settings], device)
+    features, states, objects = stack.examples.train[:3]
+    plain = nn.ModuleList(
+        nn.Sequential(
+            nn.Linear(20, 24),
+            nn.LayerNorm(24),
+            nn.ReLU(),
+            nn.Identity(),
+            nn.Linear(24, 16),
+            nn.ReLU(),
+            nn.Linear(16, n),
+        )
+        for n in (4, 3)
+    ).to(device)
+    for ours, theirs in zip((trainee.head.states, trainee.head.objects), plain, strict=True):
+        theirs.load_state_dict(ours.state_dict())
+    optimiser = torch.optim.Adam(plain.parameters(), SMALL["lr"], weight_decay=0.01)
+    for _ in range(3):
+        order, total = np.random.default_rng(trainee.epoch_seeds()[0]).permutation(len(features)), 0
+        for rows in torch.from_numpy(order).split(50):
+            loss = F.cross_entropy(plain[0](features[rows]), states[rows]) + F.cross_entropy(
+                plain[1](features[rows]), objects[rows]
+            )
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            total += loss.item() * len(rows) / len(features)
+        trainee.close_epoch(stack.train_epoch().item(), stack.examples.val_features)
+        assert trainee.history[-1]["loss"] == pytest.approx(total, rel=1e-4)
+    torch.testing.assert_close(list(trainee.head.parameters()), list(plain.parameters()), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize("seeds", [(0, 1, 0, 1), (0, 0, 0, 1), (5, 5, 5, 5)])
+def test_stacked_and_separate_training_agree(cache, device, depth, seeds):
+    others = [{}, {"lr": 1e-2}, {"weight_decay": 0.1, "dropout": 0.2}, {"lr": 1e-3, "dropout": 0}]
+    heads = [{"depth": depth, "seed": seed, **other} for seed, other in zip(seeds, others, strict=True)]
+    separate = [trained(cache, [head], device)[0] for head in heads]
+    torch.testing.assert_close(trained(cache, heads, device), separate, atol=2e-4, rtol=1e-3)
+    assert len({losses[-1] for _, losses in separate}) == 4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("count", [1, 2])
+def test_half_precision_follows_float32(cache, device, count):
+    losses = [
+        trained(cache, [{"precision": precision, "seed": seed} for seed in range(count)], device)[-1][1]
+        for precision in ("float32", "bfloat16")
+    ]
+    assert losses[1] != losses[0]
+    assert losses[1] == pytest.approx(losses[0], rel=0.02)
+
+
+def test_a_step_leaves_nothing_on_the_cpu_and_reads_no_value(cache, monkeypatch):
+    """The meta device refuses tensors from the CPU, and has no values to read back."""
+    monkeypatch.setattr(layers.Noise, "levels", lambda _, like: torch.empty_like(like, dtype=torch.int16))
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
+    (trainee,), stack = stack_of(cache, [{}])
+    trainees = [Trainee(copy.copy(trainee.plan), cache.path, torch.device("meta")) for _ in range(2)]
+    on_meta = Batch(*(column.to("meta") for column in stack.examples.train))
+    stack = Stack(trainees, Examples(on_meta, stack.examples.val_features.to("meta")))
+    stack.step(torch.zeros(1, 50, dtype=torch.long, device="meta"))
+    assert {weight.device.type for each in trainees for weight in each.head.parameters()} == {"meta"}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_cuda_graph_changes_nothing(cache, count, precision):
+    heads = [{"seed": seed, "precision": precision} for seed in range(count)]
+    torch.testing.assert_close(
+        trained(cache, heads, "cuda"), trained(cache, heads, "cuda", cuda_graph=False), atol=0, rtol=0
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("cuda_graph", [True, False])
+@pytest.mark.parametrize("count", [1, 3])
+def test_an_epoch_never_waits_for_the_gpu(cache, count, cuda_graph):
+    _, stack = stack_of(cache, [{"seed": seed} for seed in range(count)], "cuda", cuda_graph)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses = [stack.train_epoch() for _ in range(3)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (losses[2] < losses[0]).all()
+    assert len(getattr(stack.step, "graphs", ())) == (2 if cuda_graph else 0)
