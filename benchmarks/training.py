@@ -50,7 +50,7 @@ def plain_epoch(pair: nn.ModuleList, examples: Examples, lr: float = 5e-5, tuned
 def our_epoch(bench: Bench, cache: Cache, heads: list[dict[str, Any]], cuda_graph: bool = True) -> Job:
     plans = [Planner(cache, "paper").plan(settings) for settings in heads]
     trainees = [Trainee(plan, bench.scratch, bench.device) for plan in plans]
-    return Stack(trainees, load_examples(plans[0], bench.device), cuda_graph).train_epoch
+    return Stack(trainees, load_examples(cache, plans[0], bench.device), cuda_graph).train_epoch
 
 
 def step(bench: Bench) -> None:
@@ -59,7 +59,7 @@ def step(bench: Bench) -> None:
         feature_cache(bench.scratch / "cache", _CGQA, 256 * steps, 256),
         training_precision("auto", bench.device),
     )
-    examples = load_examples(Planner(cache, "paper").plan({}), bench.device)
+    examples = load_examples(cache, Planner(cache, "paper").plan({}), bench.device)
     usual = "plain, with fused Adam" + " and autocast" * has_bfloat16(bench.device)
     jobs: dict[str, Job] = {
         name: plain_epoch(nn.ModuleList(map(plain_mlp, _CGQA)), examples, tuned=tuned)
@@ -86,7 +86,7 @@ def step(bench: Bench) -> None:
 def linear_sweep(bench: Bench) -> None:
     """Both sides validate every epoch with our evaluator. Ours also reads the cache and writes 24 run folders."""
     cache, epochs = feature_cache(bench.scratch / "cache", _ZAPPOS, 22_998, 3_214), 10
-    examples, dataset = load_examples(Planner(cache, "paper").plan({}), bench.device), cache.dataset
+    examples, dataset = load_examples(cache, Planner(cache, "paper").plan({}), bench.device), cache.dataset
     rates, val = np.geomspace(1e-4, 1e-2, 8).tolist(), dataset.rows("val")
 
     def one_by_one() -> None:

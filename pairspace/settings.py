@@ -73,6 +73,7 @@ def _setting(default: Any, parse: Parser, metavar: str, help_: str) -> Any:
     return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help_})
 
 
+STRATEGIES = ("none", "confident", "gumbel", "knowledge")
 _POSITIVE = _number("a number above 0", lambda number: number > 0)
 _FRACTION = _number("a number from 0 up to, but not, 1", lambda number: 0 <= number < 1)
 
@@ -108,6 +109,20 @@ class Settings:
     )
     threshold: float = _setting(0.0, _number("a number", math.isfinite), "X", "Mask pairs that score this or less.")
     mask_seen: bool = _setting(False, _switch, "BOOL", "Let the mask remove seen pairs too.")
+    partial: str | None = _setting(
+        None, _optional(_text()), "FILE", "Keep one label of each training image: a partial_*_split.pkl, or half."
+    )
+    partial_seed: int = _setting(0, _whole(0), "N", "Decides which label each image keeps under --partial half.")
+    pseudo_labels: str = _setting(
+        "auto",
+        _text("auto", *STRATEGIES),
+        "NAME",
+        "For missing labels: none, confident, gumbel or knowledge. auto is knowledge if there is --feasibility.",
+    )
+    confidence: float = _setting(0.95, _FRACTION, "P", "The probability that a confident pseudo-label must exceed.")
+    backbone_lr: float = _setting(5e-6, _POSITIVE, "X", "The backbone's learning rate.")
+    unfreeze: int | None = _setting(None, _optional(_whole(1)), "N", "Train only the backbone's last N stages.")
+    start: str | None = _setting(None, _optional(_text()), "RUN", "Start from this run's heads and backbone.")
 
     def __post_init__(self) -> None:
         for item in fields(self):
@@ -120,7 +135,9 @@ class Settings:
 
 
 FIELDS: dict[str, Field[Any]] = {item.name: item for item in fields(Settings)}
-FILE_SETTINGS = ("feasibility",)  # they name a file, and count by what is in it
+FILE_SETTINGS = ("feasibility", "partial", "start")  # they name a file, and count by what is in it
+FINETUNE_SETTINGS = ("backbone_lr", "unfreeze", "start")
+HALF = "half"  # for `partial`, in place of a file
 
 
 def parse_setting(name: str, value: Any) -> Any:
@@ -129,6 +146,10 @@ def parse_setting(name: str, value: Any) -> Any:
         return parse(value)
     except ValueError as error:
         raise PairspaceError(f"The setting {name} is {value!r}. Give {error}.") from None
+
+
+def names_a_file(name: str, value: Any) -> bool:
+    return name in FILE_SETTINGS and value is not None and (name, value) != ("partial", HALF)
 
 
 def show_setting(value: Any) -> str:
@@ -170,5 +191,4 @@ def _by_name(table: Mapping[str, Any]) -> dict[str, Any]:
 
 def _from_file(name: str, value: Any, path: Path) -> Any:
     value = parse_setting(name, value)
-    beside = name in FILE_SETTINGS and value is not None
-    return str(path.parent / value) if beside else value
+    return str(path.parent / value) if names_a_file(name, value) else value

@@ -17,6 +17,6 @@ def main() -> None:
 
 
 main.add_section("Data", data.download, data.extract)
-main.add_section("Training", training.train, training.sweep, training.ablate)
+main.add_section("Training", training.train, training.sweep, training.ablate, training.finetune)
 main.add_section("Results", results.evaluate, results.report)
 main.add_section("First steps", results.demo)

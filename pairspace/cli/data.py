@@ -29,8 +29,7 @@ def download(name: str, out: Path, archives: tuple[Path, ...]) -> None:
 @click.argument("dataset", type=options.PATH)
 @options.out("CACHE")
 @options.recipe
-@click.option("--backbone", metavar="NAME", help="A timm model.  [resnet18.a1_in1k]")
-@click.option("--weights", type=options.FILE, help="A .safetensors or .pth file, in place of the published weights.")
+@options.backbone
 @options.device
 @click.option(
     "--precision",
@@ -38,7 +37,7 @@ def download(name: str, out: Path, archives: tuple[Path, ...]) -> None:
     default="auto",
     help="auto is half precision where the hardware has it.",
 )
-@click.option("--skip-unreadable", is_flag=True, help="Leave out missing and unreadable photos, and record that.")
+@options.skip_unreadable
 @options.overwrite
 def extract(dataset: Path, out: Path, **choices: Any) -> None:
     """Run a frozen backbone over a data set, into a cache.

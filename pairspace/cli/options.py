@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from pairspace.settings import FIELDS, FILE_SETTINGS, show_setting
+from pairspace.settings import FIELDS, FILE_SETTINGS, FINETUNE_SETTINGS, show_setting
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -38,32 +38,37 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 stack = click.option(
     "--stack/--no-stack", default=True, help="Train heads of one shape together where that is quicker."
 )
+config = click.option("--config", type=FILE, help="A TOML file of settings. Flags beat it, and it beats the recipe.")
 training = together(
     recipe,
-    click.option("--config", type=FILE, help="A TOML file of settings. Flags beat it, and it beats the recipe."),
+    config,
     device,
     click.option("--cuda-graph/--no-cuda-graph", default=True, help="Replay each step as a CUDA graph."),
 )
+weights = click.option("--weights", type=FILE, help="The backbone's weights, as a .safetensors or .pth file.")
+backbone = together(
+    click.option("--backbone", metavar="NAME", help="A timm model, or a fine-tuned run.  [resnet18.a1_in1k]"), weights
+)
+skip_unreadable = click.option(
+    "--skip-unreadable", is_flag=True, help="Leave out missing and unreadable photos, and say so."
+)
 scoring = together(
     click.option(
-        "--world",
-        type=click.Choice(["open", "closed"]),
-        default="open",
-        help="Every pair, or the listed ones.",
+        "--world", type=click.Choice(["open", "closed"]), default="open", help="Every pair, or the listed ones."
     ),
     click.option("--topk", type=click.IntRange(1), default=1, metavar="K", help="A hit is a true pair in the top K."),
     click.option("--cache", type=PATH, metavar="CACHE", help="Where the cache is, if it has moved or changed."),
 )
 
 
-def settings(several: Collection[str] = (), without: Collection[str] = ()) -> Decorator:
+def settings(several: Collection[str] = (), without: Collection[str] = (), finetuning: bool = False) -> Decorator:
     """A flag for each field of `Settings`. Those in `several` take values apart by commas, or repeated."""
     flags = []
     for name, field in FIELDS.items():
         flag, metavar, many = f"--{name.replace('_', '-')}", field.metadata["metavar"], name in several
         usual = "" if field.default in (None, ()) or metavar == "BOOL" or many else f"  [{show_setting(field.default)}]"
         usual = "  [50; 200 for MIT-States; 80 for C-GQA]" if name == "epochs" and usual else usual
-        if name in without:
+        if name in without or (name in FINETUNE_SETTINGS and not finetuning):
             continue
         if metavar == "BOOL" and not many:
             flags.append(click.option(f"{flag}/--no-{flag[2:]}", default=None, help=field.metadata["help"]))

@@ -27,8 +27,9 @@ These figures are on synthetic shapes. To repeat them on UT-Zappos:
 @click.option("--feasibility", metavar="FILE", help="Scores that mask pairs, in place of the run's own; or none.")
 @click.option("--threshold", type=float, metavar="X", help="Mask pairs that score this or less.  [0]")
 @click.option("--mask-seen/--no-mask-seen", default=None, help="Let the mask remove seen pairs too.")
+@click.option("--biased", is_flag=True, help="For a run on partial labels, add the figures with a bias (table 12).")
 @options.as_json
-def evaluate(run: Path, as_json: bool, **choices: Any) -> None:
+def evaluate(run: Path, as_json: bool, biased: bool, **choices: Any) -> None:
     """Score a run by the seen/unseen protocol.
 
     Text is in percent, and JSON in fractions.
@@ -40,7 +41,7 @@ def evaluate(run: Path, as_json: bool, **choices: Any) -> None:
     from pairspace.train import evaluate_run
 
     evaluation = evaluate_run(run, **choices)
-    click.echo(json.dumps(evaluation.as_dict(), allow_nan=False) if as_json else evaluation_text(evaluation))
+    click.echo(json.dumps(evaluation.as_dict(), allow_nan=False) if as_json else evaluation_text(evaluation, biased))
     if as_json and evaluation.mask:
         click.echo(removal_text(evaluation), err=True)
 
@@ -55,11 +56,7 @@ def evaluate(run: Path, as_json: bool, **choices: Any) -> None:
     help="Which settings see the test split.  [validation's winner]",
 )
 @click.option(
-    "--compare",
-    nargs=2,
-    multiple=True,
-    metavar="A B",
-    help="Two settings, such as depth=3 depth=1. Repeatable.",
+    "--compare", nargs=2, multiple=True, metavar="A B", help="Two settings, such as depth=3 depth=1. Repeatable."
 )
 def report(sources: tuple[Path, ...], out: Path | None, **choices: Any) -> None:
     """Write an HTML page, with Markdown, CSV, LaTeX, PDF and PNG beside it.

@@ -57,6 +57,26 @@ def sweep(cache: Path, out: Path, **choices: Any) -> None:
     click.echo(blocks_text(ranking_blocks(group_runs(runs, Scorer()), test="none")))
 
 
+@click.command()
+@click.argument("dataset", type=options.PATH)
+@options.out("RUN")
+@options.together(options.recipe, options.config, options.device, options.backbone, options.skip_unreadable)
+@options.settings(finetuning=True)
+@options.overwrite
+def finetune(dataset: Path, out: Path, **choices: Any) -> None:
+    """Train the backbone and a head together, from the photos.
+
+    Running it again resumes, from within an epoch.
+
+    \b
+    Example: pairspace finetune data/ut-zappos --out runs/tuned --recipe paper --start runs/kgsp --unfreeze 2
+    """
+    from pairspace.report.text import evaluation_text
+    from pairspace.train import evaluate_run, finetune
+
+    click.echo(evaluation_text(evaluate_run(finetune(dataset, out, **options.given(choices)), "val")))
+
+
 @click.group()
 def ablate() -> None:
     """Run one of the paper's ablations, ending in a table and a plot."""
@@ -94,6 +114,23 @@ def masking(cache: Path, out: Path, seed: tuple[str, ...], **choices: Any) -> No
     from pairspace.train import ablate_masking
 
     _show(ablate_masking(cache, out, **options.given({"seeds": seed, **choices})))
+
+
+@ablate.command()
+@cache_argument
+@options.out("DIR")
+@options.training
+@options.stack
+@options.settings(several=["seed"], without=["pseudo_labels"])
+def pseudo_labels(cache: Path, out: Path, seed: tuple[str, ...], **choices: Any) -> None:
+    """Each way of guessing missing labels, over seeds 0, 1 and 2 (table 5).
+
+    \b
+    Example: pairspace ablate pseudo-labels caches/ut-zappos.zarr --out runs/pl --partial half --feasibility scores.csv
+    """
+    from pairspace.train import ablate_pseudo_labels
+
+    _show(ablate_pseudo_labels(cache, out, **options.given({"seeds": seed, **choices})))
 
 
 def _show(ablation: "Sweep") -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pairspace.errors import look_up
+from pairspace.errors import PairspaceError, look_up
 
 SPLITS = ("train", "val", "test")
 UNKNOWN = -1  # in place of a state or an object that was not labelled
@@ -39,6 +39,19 @@ class Dataset:
     splits: np.ndarray  # [images] int8, an index into SPLITS
     pairs: np.ndarray  # [splits, states, objects] bool: the pairs listed for each split
 
+    def __post_init__(self) -> None:
+        for name, labels, count in zip(
+            ("state", "object"), (self.states, self.objects), self.vocabulary.shape, strict=True
+        ):
+            if len(labels) != len(self) or len(self.splits) != len(self):
+                raise PairspaceError(f"Give one {name} and one split for each of the {len(self):,} images.")
+            bad = (labels >= count) | (labels < np.where(self.splits == 0, UNKNOWN, 0))
+            if bad.any():
+                raise PairspaceError(
+                    f"{self.images[bad.argmax()]} has {name} number {labels[bad.argmax()]}. Give 0 to {count - 1}, "
+                    f"or for a training image {UNKNOWN} if it is unknown."
+                )
+
     def __len__(self) -> int:
         return len(self.images)
 
@@ -50,6 +63,20 @@ class Dataset:
     def rows(self, split: str) -> np.ndarray:
         return np.flatnonzero(self.splits == split_index(split))
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether some training image lacks its state or its object. Other splits have both."""
+        return bool((self.states == UNKNOWN).any() or (self.objects == UNKNOWN).any())
+
+    def labels(self, split: str) -> tuple[np.ndarray, np.ndarray]:
+        rows = self.rows(split)
+        return self.states[rows], self.objects[rows]
+
+    def true_pairs(self, split: str) -> np.ndarray:
+        """The pair index of each image of a fully labelled split."""
+        states, objects = self.labels(split)
+        return states.astype(np.int64) * len(self.vocabulary.objects) + objects
+
     def closed_world(self, split: str) -> np.ndarray:
         """[states, objects] bool: the training pairs and those of `split`."""
         return self.seen | self.pairs[split_index(split)]
@@ -58,11 +85,7 @@ class Dataset:
         """These images alone, under the same vocabulary and pair lists."""
         images = tuple(self.images[row] for row in rows)
         return replace(
-            self,
-            images=images,
-            states=self.states[rows],
-            objects=self.objects[rows],
-            splits=self.splits[rows],
+            self, images=images, states=self.states[rows], objects=self.objects[rows], splits=self.splits[rows]
         )
 
     def digest(self) -> str:

@@ -1,6 +1,6 @@
 """How much of a difference between two settings could be luck."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -8,10 +8,14 @@ from pairspace.errors import PairspaceError
 from pairspace.eval.curves import Outcomes
 
 
+def _auc(outcomes: Outcomes) -> float:
+    return outcomes.published().auc
+
+
 def paired_bootstrap(
     first: Sequence[Outcomes],
     second: Sequence[Outcomes],
-    figure: str = "auc",
+    value: Callable[[Outcomes], float] = _auc,
     resamples: int = 1000,
     seed: int = 0,
 ) -> tuple[float, float, float]:
@@ -19,7 +23,7 @@ def paired_bootstrap(
 
     Each side has one `Outcomes` for each seed, in the same order and over the same images. A resample
     draws seeds, seen images and unseen images with replacement, and gives both sides the same draw.
-    `figure` is one of the published figures, or "hm" for the harmonic mean at zero bias.
+    `value` computes the figure, by default the published AUC.
     """
     if not first or len(first) != len(second):
         raise PairspaceError("A paired comparison needs the same seeds on both sides. Train the missing ones.")
@@ -27,19 +31,12 @@ def paired_bootstrap(
     if not all(np.array_equal(outcomes.is_seen, is_seen) for outcomes in (*first, *second)):
         raise PairspaceError("A paired comparison needs the same images on both sides. Evaluate one split.")
 
-    def value(outcomes: Outcomes) -> float:
-        return outcomes.at(0.0).hm if figure == "hm" else getattr(outcomes.published(), figure)
-
     rng, kinds = np.random.default_rng(seed), (np.flatnonzero(is_seen), np.flatnonzero(~is_seen))
     differences = []
     for _ in range(resamples):
-        rows = np.concatenate([rng.choice(kind, len(kind)) for kind in kinds])
+        rows = np.concatenate([rng.choice(kind, len(kind)) for kind in kinds if len(kind)])
         drawn, counts = np.unique(rng.integers(len(first), size=len(first)), return_counts=True)
         each = [value(first[index].take(rows)) - value(second[index].take(rows)) for index in drawn]
         differences.append(np.dot(each, counts) / len(first))
     low, high = np.quantile(differences, [0.025, 0.975])
-    return (
-        float(np.mean([value(a) - value(b) for a, b in zip(first, second, strict=True)])),
-        float(low),
-        float(high),
-    )
+    return (float(np.mean([value(a) - value(b) for a, b in zip(first, second, strict=True)])), float(low), float(high))

@@ -183,16 +183,7 @@ def best_pairs(probs: tuple[np.ndarray, np.ndarray], groups: tuple[Group, Group]
         best_state, best_object = int(np.argmax(state_probs)), int(np.argmax(object_probs))
         scores[:], pairs[:] = -np.inf, NO_PAIR
         for side in range(2):
-            _search(
-                state_probs,
-                object_probs,
-                best_state,
-                best_object,
-                groups[side],
-                scores[side],
-                pairs[side],
-                -1,
-            )
+            _search(state_probs, object_probs, best_state, best_object, groups[side], scores[side], pairs[side], -1)
         seen = unseen = 0
         for place in range(min(k, np.sum(pairs != NO_PAIR))):
             # The bias is compared with a difference, as thresholds are: adding it would round small scores away.

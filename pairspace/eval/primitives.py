@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,14 +36,21 @@ class Result:
         return self.outcomes.at(bias)
 
 
+class Ranking(NamedTuple):
+    outcomes: Outcomes
+    state_accuracy: float
+    object_accuracy: float
+
+    def result(self) -> Result:
+        inputs.require_both_kinds(self.outcomes.is_seen)
+        published = self.outcomes.published()
+        curves = (published, self.outcomes.exact())
+        headline = (published.best_seen, published.best_unseen, published.best_hm, published.auc)
+        return Result(*headline, *curves, self.state_accuracy, self.object_accuracy, self.outcomes)
+
+
 def evaluate(
-    state_probs: Any,
-    object_probs: Any,
-    states: Any,
-    objects: Any,
-    seen: Any,
-    candidates: Any = None,
-    topk: int = 1,
+    state_probs: Any, object_probs: Any, states: Any, objects: Any, seen: Any, candidates: Any = None, topk: int = 1
 ) -> Result:
     """Evaluate predictions by the seen/unseen protocol. Arguments are NumPy arrays or torch tensors.
 
@@ -52,6 +59,13 @@ def evaluate(
     seen: [states, objects] bool, the training pairs.
     candidates: [states, objects] bool, the pairs that may be predicted. None is the open world.
     """
+    return rank(state_probs, object_probs, states, objects, seen, candidates, topk).result()
+
+
+def rank(
+    state_probs: Any, object_probs: Any, states: Any, objects: Any, seen: Any, candidates: Any = None, topk: int = 1
+) -> Ranking:
+    """The part of `evaluate` that needs no curve, and so works on images of one kind too."""
     probs = inputs.as_probabilities(state_probs, object_probs)
     images, shape = len(probs[0]), (probs[0].shape[1], probs[1].shape[1])
     states = inputs.as_labels(states, "states", images, shape[0])
@@ -61,14 +75,8 @@ def evaluate(
     k = inputs.as_topk(topk, seen.size)
     true_pairs = states * shape[1] + objects
     is_seen = seen.take(true_pairs)
-    inputs.require_both_kinds(is_seen)
 
-    labels = (
-        states,
-        objects,
-        is_seen,
-        np.ones(images, bool) if candidates is None else candidates.take(true_pairs),
-    )
+    labels = (states, objects, is_seen, np.ones(images, bool) if candidates is None else candidates.take(true_pairs))
     bits = (probs[0].view(f"i{probs[0].itemsize}"), probs[1].view(f"i{probs[1].itemsize}"))
     groups = _groups(seen, candidates)
     outcomes = Outcomes(is_seen, np.full(images, np.nan), np.zeros(images, bool), np.full(images, np.nan))
@@ -77,28 +85,16 @@ def evaluate(
 
     step = max(1, _VALUES_PER_PART // sum(shape))
 
-    def rank(start: int) -> float:
-        scratch = (
-            np.empty(k + 16)[:k],
-            np.empty(k + 16, np.int64)[:k],
-        )  # padded: threads share no cache line
+    def rank_part(start: int) -> float:
+        scratch = (np.empty(k + 16)[:k], np.empty(k + 16, np.int64)[:k])  # padded: threads share no cache line
         return rank_true_pairs(probs, bits, labels, groups, scratch, (start, min(start + step, images)), out)
 
-    largest = np.max(quick_map(rank, range(0, images, step)))
+    largest = np.max(quick_map(rank_part, range(0, images, step)))
     if np.isnan(largest):
         inputs.require_valid(*probs)
     if largest > 1.01:
         log.warning(f"A probability is {largest:g}. The published protocol takes probabilities: apply softmax.")
-
-    published = outcomes.published()
-    return Result(
-        **published.figures(),
-        published=published,
-        exact=outcomes.exact(),
-        state_accuracy=float(primitive_hits[0].mean()),
-        object_accuracy=float(primitive_hits[1].mean()),
-        outcomes=outcomes,
-    )
+    return Ranking(outcomes, *primitive_hits.mean(axis=1).tolist())
 
 
 def top_pairs(

@@ -18,6 +18,7 @@ from pairspace.files import PathLike
 log = logging.getLogger(__name__)
 
 DEFAULT_BACKBONE = "resnet18.a1_in1k"
+FINE_TUNED_FILE = "backbone.safetensors"
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,12 @@ class Backbone:
 
 
 def load_backbone(name: str | None = None, weights: PathLike | None = None) -> Backbone:
-    """A timm model with its published weights, or with those in the file `weights`."""
+    """A timm model with its published weights, or with those in the file `weights`.
+
+    `name` may also be a weights file, or a fine-tuned run.
+    """
+    if name and Path(name, FINE_TUNED_FILE).is_file():  # a run
+        name = str(Path(name, FINE_TUNED_FILE))
     if name and not weights and Path(name).is_file():
         name, weights = None, name
     if weights is None:
@@ -48,8 +54,8 @@ def load_backbone(name: str | None = None, weights: PathLike | None = None) -> B
         return Backbone(full_name, full_name, None, model)
 
     path = Path(weights).resolve()
-    state, stated_architecture = _read_weights(path)
-    architecture = name or stated_architecture or "resnet18"
+    state, notes = _read_weights(path)
+    architecture = name or notes.get("architecture") or "resnet18"
     model = _create(architecture, pretrained=False)
     classifier = model.pretrained_cfg.get("classifier") or ()
     prefixes = tuple(f"{part}." for part in ([classifier] if isinstance(classifier, str) else classifier))
@@ -63,7 +69,7 @@ def load_backbone(name: str | None = None, weights: PathLike | None = None) -> B
             "Name the file's architecture with --backbone, beside --weights."
         )
     model.load_state_dict(state, strict=False)
-    return Backbone(f"{architecture.split('.')[0]} ({path.name})", architecture, path, model)
+    return Backbone(notes.get("name") or f"{architecture.split('.')[0]} ({path.name})", architecture, path, model)
 
 
 def _create(name: str, pretrained: bool) -> Any:
@@ -84,14 +90,14 @@ def _create(name: str, pretrained: bool) -> Any:
         ) from error
 
 
-def _read_weights(path: Path) -> tuple[dict[str, torch.Tensor], str | None]:
-    """The tensors in a file, and the architecture if the file states it."""
+def _read_weights(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """The tensors in a file, and its notes: a fine-tuned backbone states its name and architecture."""
     if not path.is_file():
         raise PairspaceError(f"There is no weights file {path}. Check the path.")
     if path.suffix == ".safetensors":
         try:
             with safe_open(path, "pt") as file:
-                return load_file(path), (file.metadata() or {}).get("architecture")
+                return load_file(path), file.metadata() or {}
         except SafetensorError as error:
             raise PairspaceError(f"{path} is damaged ({first_line(error)}). Get it again.") from error
     state = load_torch(path)
@@ -99,4 +105,4 @@ def _read_weights(path: Path) -> tuple[dict[str, torch.Tensor], str | None]:
         state = state.get("state_dict", state.get("model", state))
     if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
         raise PairspaceError(f"{path} holds no weights. Save them with torch.save(model.state_dict(), FILE).")
-    return {str(key).removeprefix("module."): tensor for key, tensor in state.items()}, None
+    return {str(key).removeprefix("module."): tensor for key, tensor in state.items()}, {}

@@ -45,6 +45,7 @@ class Extractor:
         return {
             "backbone": self.backbone.name,
             "architecture": self.backbone.architecture,
+            **({"weights_file": str(self.backbone.weights_file)} if self.backbone.weights_file else {}),
             "weights_sha256": self.backbone.weights_hash(),
             "preprocessing": {key: list(value) if isinstance(value, tuple) else value for key, value in fields},
             "precision": self.precision,

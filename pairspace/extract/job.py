@@ -13,7 +13,7 @@ from pairspace.data import Dataset, read_dataset
 from pairspace.errors import PairspaceError, some
 from pairspace.extract.backbone import load_backbone
 from pairspace.extract.extractor import Extractor
-from pairspace.extract.images import UnreadablePhoto, fingerprint, recipe_preprocessing
+from pairspace.extract.images import UnreadablePhoto, fingerprint, open_rgb, recipe_preprocessing
 from pairspace.features.cache import Cache, chunk_rows
 from pairspace.features.writer import hold_cache_folder, write_rows
 from pairspace.files import PathLike
@@ -84,6 +84,14 @@ def update_cache(
         return folder.finish(cache, dataset.root, skipped)
 
 
+def readable_part(dataset: Dataset, skip_unreadable: bool) -> tuple[Dataset, list[str]]:
+    """The photos that can be read, with their hashes. Only to skip the others is each decoded in full."""
+    fingerprints, problems = _fingerprint_all(dataset, decode=skip_unreadable)
+    _report_unreadable(dataset, problems, skip_unreadable)
+    kept = np.setdiff1d(np.arange(len(dataset)), list(problems))
+    return dataset.subset(kept), [fingerprints[row] for row in kept]
+
+
 def _fill(cache: Cache, root: Path, lenders: Sequence[Cache], extractor: Extractor) -> dict[int, str]:
     """Write every chunk that lacks rows. Returns the rows whose photos cannot be read."""
     sources = [cache, *lenders]
@@ -139,7 +147,7 @@ def _batches(rows: np.ndarray, size: int) -> list[np.ndarray]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
-def _fingerprint_all(dataset: Dataset) -> tuple[list[str], dict[int, str]]:
+def _fingerprint_all(dataset: Dataset, decode: bool = False) -> tuple[list[str], dict[int, str]]:
     """Each file's hash, and the rows whose files are missing or are not images."""
     fingerprints, problems = [""] * len(dataset), {}
 
@@ -147,6 +155,8 @@ def _fingerprint_all(dataset: Dataset) -> tuple[list[str], dict[int, str]]:
         for row in rows.tolist():
             try:
                 fingerprints[row] = fingerprint(dataset.root / dataset.images[row])
+                if decode:
+                    open_rgb(dataset.root / dataset.images[row], draft_side=64)
             except UnreadablePhoto as error:
                 problems[row] = str(error)
         return len(rows)
@@ -161,7 +171,8 @@ def _require_same_source(
     cache: Cache, record: dict[str, Any], fingerprints: Sequence[str], any_precision: bool
 ) -> dict[str, Any]:
     """The record to go on under, if the cache is an earlier state of the one asked for."""
-    ignored = {"backbone", "precision"} if any_precision else {"backbone"}  # a weights file may be renamed
+    ignored = {"backbone", "architecture", "weights_file"}  # the same weights may come under another name
+    ignored |= {"precision"} if any_precision else set()
     differences = [key for key in record if key not in ignored and cache.extraction.get(key) != record[key]]
     if differences:
         raise _conflict(cache, differences, record)

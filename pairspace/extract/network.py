@@ -32,13 +32,13 @@ class Normalise(nn.Module):
         return rows.view(pixels.shape).permute(0, 3, 1, 2)
 
 
-def pooled_stages(model: Any, images: Tensor) -> list[Tensor]:
+def pooled_stages(model: Any, images: Tensor, earlier: bool = True) -> list[Tensor]:
     """The mean of each of a timm model's last stages. The last is the model's own pooled feature."""
-    if not hasattr(model, "forward_intermediates"):
+    if not earlier or not hasattr(model, "forward_intermediates"):
         return [model(images).float()]
     final, maps = model.forward_intermediates(images)
-    earlier = [feature_map.float().mean((2, 3)) for feature_map in maps[-STAGES:-1]]
-    return [*earlier, model.forward_head(final, pre_logits=True).float()]
+    means = [feature_map.float().mean((2, 3)) for feature_map in maps[-STAGES:-1]]
+    return [*means, model.forward_head(final, pre_logits=True).float()]
 
 
 def plain_network(model: Any, preprocessing: Preprocessing) -> Network:

@@ -15,15 +15,7 @@ from zarr.codecs import Crc32cCodec, ZstdCodec
 from pairspace import __version__
 from pairspace.data.dataset import SPLITS, Dataset
 from pairspace.errors import PairspaceError
-from pairspace.features.cache import (
-    CHUNK_ROWS,
-    FORMAT_VERSION,
-    MARKER,
-    Cache,
-    DamagedCache,
-    cache_identity,
-    chunk_rows,
-)
+from pairspace.features.cache import CHUNK_ROWS, FORMAT_VERSION, MARKER, Cache, DamagedCache, cache_identity, chunk_rows
 from pairspace.files import PathLike, is_vacant, require_ours, sole_writer
 
 _DRAFT = ".pairspace-draft-"
@@ -56,11 +48,7 @@ class CacheFolder:
         return found
 
     def begin(
-        self,
-        dataset: Dataset,
-        fingerprints: Sequence[str],
-        extraction: dict[str, Any],
-        widths: Mapping[str, int],
+        self, dataset: Dataset, fingerprints: Sequence[str], extraction: dict[str, Any], widths: Mapping[str, int]
     ) -> Cache:
         """The cache to fill: one already begun for these contents, or else an empty one."""
         identity = cache_identity(dataset, fingerprints, extraction)

@@ -4,9 +4,6 @@ from pairspace.heads.base import Batch, Head, Task
 from pairspace.heads.kgsp import KGSP
 from pairspace.heads.visprod import VisProd
 
-HEADS: dict[str, type[Head]] = {
-    "kgsp": KGSP,
-    "visprod": VisProd,
-}
+HEADS: dict[str, type[Head]] = {"kgsp": KGSP, "visprod": VisProd}
 
 __all__ = ["HEADS", "Batch", "Head", "Task"]

@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 
 from pairspace.heads.noise import Noise
 from pairspace.settings import Settings
+
+NO_LABEL = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,13 +17,14 @@ class Task:
     width: int  # of a feature
     states: int
     objects: int
+    feasibility: np.ndarray | None = None  # [states, objects] scores; NaN where there is none
 
 
 class Batch(NamedTuple):
     """Leading dimensions, written `...`, are empty for one head and count the heads of a stack."""
 
     features: Tensor  # [..., images, width]
-    states: Tensor  # [..., images]
+    states: Tensor  # [..., images], NO_LABEL where it is unknown
     objects: Tensor  # [..., images]
 
 

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from pairspace.heads.base import Batch, Head, Task
 from pairspace.heads.layers import Dropout, LayerNorm, Linear, cross_entropy
+from pairspace.heads.pseudo_labels import PseudoLabels
 from pairspace.settings import Settings
 
 
@@ -14,10 +15,12 @@ class KGSP(Head):
         super().__init__(task, settings)
         self.states = self._classifier(task.width, task.states, settings)
         self.objects = self._classifier(task.width, task.objects, settings)
+        self.pseudo_labels = PseudoLabels(task, settings, self.noise)
 
     def loss(self, batch: Batch) -> Tensor:
         state_logits, object_logits = self.states(batch.features), self.objects(batch.features)
-        return cross_entropy(state_logits, batch.states) + cross_entropy(object_logits, batch.objects)
+        states, objects = self.pseudo_labels(state_logits, object_logits, batch.states, batch.objects)
+        return cross_entropy(state_logits, states) + cross_entropy(object_logits, objects)
 
     def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
         return self.states(features).softmax(-1), self.objects(features).softmax(-1)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pairspace.hardware import default_products_are_slow
+from pairspace.heads.base import NO_LABEL
 from pairspace.heads.noise import LEVELS, Noise
 from pairspace.heads.products import OneDnnLinear
 
@@ -52,7 +53,6 @@ class Dropout(nn.Module):
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """[..., images, classes] and [..., images] -> [...], the mean over images."""
-    if logits.ndim == 2:
-        return F.cross_entropy(logits, labels)
-    return F.cross_entropy(logits.mT, labels, reduction="none").mean(-1)
+    """[..., images, classes] and [..., images] -> [...], the mean over images. NO_LABEL counts as zero."""
+    classes_second = logits if logits.ndim == 2 else logits.mT
+    return F.cross_entropy(classes_second, labels, ignore_index=NO_LABEL, reduction="none").mean(-1)

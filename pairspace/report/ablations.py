@@ -6,10 +6,11 @@ import numpy as np
 
 from pairspace.feasibility import Mask
 from pairspace.report import plots
-from pairspace.report.document import Block, Cell, Note, Plot, Section, Table, figure_cells
+from pairspace.report.document import SPLIT_NAMES, Block, Cell, Note, Plot, Section, Table, figure_cells
 from pairspace.report.groups import Scorer, Setting, difference, group_runs
 from pairspace.report.ranking import INTERVAL, figures_table
-from pairspace.report.text import conditions_text, removal_text
+from pairspace.report.text import conditions_text, protocol_text, removal_text
+from pairspace.settings import STRATEGIES
 from pairspace.train import Evaluation, Sweep
 from pairspace.train.ablations import ablation_masks, scan_thresholds
 
@@ -18,16 +19,29 @@ _HEAD_NAMES = {"visprod": "VisProd", "kgsp": "KG-SP"}
 
 def depth_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
     ranked = group_runs(ablation.runs, scorer)
-    settings = sorted(ranked, key=_depth)
+    return _one_setting("depth", "Layers in each classifier", ranked, sorted(ranked, key=_depth), splits)
+
+
+def pseudo_labels_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
+    ranked = group_runs(ablation.runs, scorer)
+    in_order = sorted(ranked, key=lambda setting: STRATEGIES.index(setting.first.settings.pseudo_labels))
+    return _one_setting("pseudo_labels", "Pseudo-labels", ranked, in_order, splits)
+
+
+def _one_setting(
+    name: str, title: str, ranked: Sequence[Setting], settings: Sequence[Setting], splits: Sequence[str]
+) -> Section:
+    """Tables and a plot of the figures against the values of one setting."""
     for setting in settings:
-        setting.values = {"depth": str(_depth(setting))}
-    blocks: list[Block] = [
-        figures_table(f"depth-{split}", "Depth of the classifiers", settings, split) for split in splits
-    ]
-    blocks.append(Note(f"Validation AUC is best at depth {_depth(ranked[0])}."))
-    scores = {_depth(setting): setting.scores("val") for setting in settings if setting.runs}
-    caption = f"AUC against depth, mean ± sd with a dot for each seed: {conditions_text(ranked[0].evaluations('val'))}."
-    return Section("Ablation: depth", [*blocks, Plot("depth", caption, plots.against_depth(scores))])
+        setting.values = {name: str(getattr(setting.first.settings, name))}
+    stem, best, finished = name.replace("_", "-"), ranked[0], [setting for setting in settings if setting.runs]
+    blocks: list[Block] = [figures_table(f"{stem}-{split}", title, settings, split) for split in splits]
+    blocks.append(Note(f"Validation {best.criterion} is best at {best.label}."))
+    scores = {SPLIT_NAMES[split]: {each.values[name]: each.scores(split) for each in finished} for split in splits}
+    conditions = conditions_text(evaluation for split in splits for evaluation in best.evaluations(split))
+    figure = plots.against_setting(scores, title, best.criterion, ordered=name == "depth")
+    blocks.append(Plot(stem, f"Mean ± sd, with a small dot for each seed: {conditions}.", figure))
+    return Section(f"Ablation: {stem}", blocks)
 
 
 def masking_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
@@ -57,17 +71,19 @@ def masking_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> S
             blocks.append(Note(removal_text(untuned) + span, urgent=True))
     if scans:
         caption = (
-            "AUC against the threshold, mean ± sd over seeds, with a star at the tuned threshold, and below it the "
-            f"share of all pairs removed: validation split, {scorer.world} world, top-{scorer.topk}, "
+            f"{heads[0].criterion} against the threshold, mean ± sd over seeds, with a star at the tuned "
+            f"threshold, and below it the share of all pairs removed: validation split, "
+            f"{scorer.world} world, top-{scorer.topk}, "
             f"backbone {heads[0].runs[0].extraction['backbone']}."
         )
-        blocks.append(Plot("masking", caption, plots.against_threshold(scans)))
+        blocks.append(Plot("masking", caption, plots.against_threshold(scans, heads[0].criterion)))
     return Section("Ablation: masking", blocks)
 
 
 SECTIONS: dict[str, Callable[[Sweep, Scorer, Sequence[str]], Section]] = {
     "depth": depth_section,
     "masking": masking_section,
+    "pseudo-labels": pseudo_labels_section,
 }
 
 
@@ -87,13 +103,14 @@ def _masking_table(variants: Sequence[tuple[Setting, Mask | None, str | None]], 
                 "Removed": removed["pairs"],
                 "True removed": removed["true_pairs"],
                 **figure_cells([evaluation.figures() for evaluation in evaluations]),
-                "AUC gain": gain,
+                f"{head.criterion} gain": gain,
             }
         )
         every += evaluations
     seeds = " and ".join(dict.fromkeys(head.seeds for head, _, _ in variants))
     caption = (
-        f"Feasibility masks: {conditions_text(every)}. Published protocol, in percent, mean ± sd over seeds {seeds}. "
+        f"Feasibility masks: {conditions_text(every)}. {protocol_text(every[0])}, in percent, "
+        f"mean ± sd over seeds {seeds}. "
         f"Removed counts pairs, of {removed['of_pairs']:,} candidates and {removed['of_true_pairs']:,} true pairs. "
         f"The gain over no mask has a {INTERVAL}. Thresholds are tuned on validation"
         + (", which flatters them here." if split == "val" else ".")
@@ -102,7 +119,7 @@ def _masking_table(variants: Sequence[tuple[Setting, Mask | None, str | None]], 
 
 
 def _depth(setting: Setting) -> int:
-    return (setting.runs or setting.failed)[0].settings.depth
+    return setting.first.settings.depth
 
 
 def _head_name(setting: Setting) -> str:

@@ -1,8 +1,5 @@
 """Putting a report together, and writing its files."""
 
-import io
-import logging
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,23 +8,19 @@ import matplotlib
 
 from pairspace.errors import PairspaceError, look_up
 from pairspace.features import Cache, open_cache
-from pairspace.files import PathLike, atomic, read_manifest, require_ours, write_manifest
-from pairspace.report import formats
+from pairspace.files import PathLike, require_ours
 from pairspace.report.ablations import SECTIONS
 from pairspace.report.details import details_section
-from pairspace.report.document import Block, Cell, Note, Plot, Section, Table
+from pairspace.report.document import Block, Cell, Note, Section, Table
 from pairspace.report.groups import Scorer, Setting, group_runs, select
 from pairspace.report.plots import STYLE
 from pairspace.report.ranking import ranking_section
-from pairspace.settings import FILE_SETTINGS, show_setting
+from pairspace.report.writer import MANIFEST, write_files
+from pairspace.settings import FILE_SETTINGS, FINETUNE_SETTINGS, show_setting
 from pairspace.train import Run, Sweep, open_run, open_sweep
 from pairspace.train.ablations import read_ablation
 from pairspace.train.sweep import MANIFEST as SWEEP_MANIFEST
 
-log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
-MANIFEST = "report.json"
 Source = PathLike | Run | Sweep
 
 
@@ -73,11 +66,7 @@ def write_report(
         ranking = ranking_section(settings, test or "winner", pairs)
         details = details_section(winner, "val" if test == "none" else "test")
         sections = [*ablations, ranking, details, _provenance(winner)]
-        _write(
-            folder,
-            f"pairspace report: {', '.join(source.path.resolve().name for source in opened)}",
-            sections,
-        )
+        write_files(folder, f"pairspace report: {', '.join(source.path.resolve().name for source in opened)}", sections)
     return Report(folder / "report.html", sections, [block for part in ablations or [ranking] for block in part.blocks])
 
 
@@ -106,9 +95,11 @@ def _provenance(setting: Setting) -> Section:
     run = setting.runs[0]
     values = {name: show_setting(value) for name, value in run.settings.as_dict().items()} | {"seed": setting.seeds}
     values |= {name: Path(values[name]).name for name in FILE_SETTINGS}
+    values = {name: value for name, value in values.items() if run.record["finetuned"] or name not in FINETUNE_SETTINGS}
+    extraction = {key: _plain(value) for key, value in run.extraction.items() if key != "weights_file"}
     sources = {
         "Settings": values | {"epochs kept": ", ".join(str(each.best_epoch) for each in setting.runs)},
-        "Features": {"cache": run.key["cache"][:16]} | {key: _plain(value) for key, value in run.extraction.items()},
+        "Features": {"cache": run.record["cache"]["identity"][:16]} | extraction,
         "Trained with": run.record["environment"] | run.record["versions"],
     }
     rows: list[dict[str, Cell]] = [
@@ -124,42 +115,3 @@ def _plain(value: object) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key} {show_setting(item)}" for key, item in value.items())
     return str(value)
-
-
-def _write(folder: Path, title: str, sections: Sequence[Section]) -> None:
-    texts = {
-        "report.md": formats.to_markdown(title, sections),
-        "report.tex": formats.to_latex(title, sections),
-    }
-    files: dict[str, bytes] = {}
-    pngs = {}
-    for block in (block for section in sections for block in section.blocks):
-        if isinstance(block, Table):
-            files[f"tables/{block.name}.csv"] = formats.table_to_csv(block).encode("utf-8")
-            texts[f"tables/{block.name}.tex"] = formats.table_to_latex(block)
-        elif isinstance(block, Plot):
-            files[f"figures/{block.name}.pdf"] = _render(block, "pdf")
-            files[f"figures/{block.name}.png"] = pngs[block.name] = _render(block, "png")
-    texts["report.html"] = formats.to_html(title, sections, pngs)
-    files |= {name: text.encode("utf-8") for name, text in texts.items()}
-
-    earlier = (
-        read_manifest(folder / MANIFEST, "report", FORMAT_VERSION)["files"] if (folder / MANIFEST).exists() else []
-    )
-    for path in [*folder.glob("tables/*"), *folder.glob("figures/*")]:
-        if (name := path.relative_to(folder).as_posix()) in earlier and name not in files:
-            path.unlink()  # or it could pass for part of this report
-    write_manifest(folder / MANIFEST, "report", FORMAT_VERSION, {"files": sorted(files)})
-    for name, content in files.items():
-        with atomic(folder / name, durable=False) as temporary:
-            temporary.write_bytes(content)
-
-
-def _render(plot: Plot, extension: str) -> bytes:
-    buffer = io.BytesIO()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.filterwarnings("always", "Glyph")
-        plot.figure.savefig(buffer, format=extension, dpi=formats.DPI)
-    if extension == "png" and any("Glyph" in str(warning.message) for warning in caught):
-        log.warning(f"The figure {plot.name} has characters that its font lacks. Set font.family in matplotlibrc.")
-    return buffer.getvalue()

@@ -22,21 +22,20 @@ _THUMBNAIL_SIDE = 144
 def details_section(setting: Setting, split: str) -> Section:
     evaluations = setting.evaluations(split)
     dataset, seen = evaluations[0].predictions.dataset, setting.runs[0].seen
-    rows, conditions = dataset.rows(split), conditions_text(evaluations)
-    truth = np.ravel_multi_index((dataset.states[rows], dataset.objects[rows]), seen.shape)
-    hits = np.array([each.result.outcomes.hits(each.deployed.bias) for each in evaluations])  # [seeds, images]
+    truth, conditions, partial = dataset.true_pairs(split), conditions_text(evaluations), setting.first.is_partial
+    hits = np.array([each.outcomes.hits(each.bias) for each in evaluations])  # [seeds, images]
     predicted = np.array([each.predicted_pairs() for each in evaluations])
-    at_bias = f"at validation's bias, over seeds {setting.seeds}: {conditions}"
+    bias = "zero bias" if partial else "the bias chosen on validation"
+    at_bias = f"at {bias}, over seeds {setting.seeds}: {conditions}"
 
-    curves = {f"seed {each.predictions.run.settings.seed}": (each.result, each.deployed) for each in evaluations}
-    blocks: list[Block] = [
-        Plot(
-            "curves",
+    blocks: list[Block] = []
+    if setting.first.criterion != "accuracy":
+        curves = {f"seed {each.run.settings.seed}": (each.result, each.deployed) for each in evaluations}
+        caption = (
             "Seen against unseen accuracy as the bias varies. Lines are exact, dots are the published protocol's "
-            f"samples, and a star marks the bias chosen on validation: {conditions}.",
-            plots.seen_unseen_curves(curves),
+            f"samples, and a star marks {bias}: {conditions}."
         )
-    ]
+        blocks.append(Plot("curves", caption, plots.seen_unseen_curves(curves)))
     pairs, image_pair, counts = np.unique(truth, return_inverse=True, return_counts=True)
     accuracy = np.array([np.bincount(image_pair, seed_hits) / counts for seed_hits in hits])  # [seeds, pairs]
     tally = maps.PairAccuracy(dataset.vocabulary, pairs, counts, accuracy.mean(axis=0), seen.take(pairs))
@@ -70,10 +69,7 @@ def _pairs_table(tally: maps.PairAccuracy, accuracy: np.ndarray, at_bias: str) -
 def _confusions_table(
     confusions: Counter[tuple[int, int]], tally: maps.PairAccuracy, seeds: int, at_bias: str
 ) -> Table:
-    images, name = (
-        dict(zip(tally.pairs.tolist(), tally.counts.tolist(), strict=True)),
-        tally.vocabulary.pair_name,
-    )
+    images, name = (dict(zip(tally.pairs.tolist(), tally.counts.tolist(), strict=True)), tally.vocabulary.pair_name)
     rows: list[dict[str, Cell]] = [
         {
             "True pair": name(true),
@@ -103,7 +99,7 @@ def _gallery(
     ]
     if commonest and not thumbnails:
         return Note(f"No thumbnails: the photos that were extracted are not in {dataset.root}.")
-    seed = evaluation.predictions.run.settings.seed
+    seed = evaluation.run.settings.seed
     absent = (
         f" {len(commonest) - len(thumbnails)} more are missing or changed." if len(thumbnails) < len(commonest) else ""
     )

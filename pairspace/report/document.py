@@ -18,6 +18,7 @@ TITLES = {
     "seen": "Seen",
     "unseen": "Unseen",
     "hm": "HM",
+    "accuracy": "Accuracy",
 }
 SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 

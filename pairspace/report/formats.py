@@ -88,13 +88,7 @@ def table_to_latex(table: Table) -> str:
     """A booktabs tabular, under its caption as a comment."""
     header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in (table.columns, *table.text_rows()))
     aligns = "".join("r" if table.is_numeric(column) else "l" for column in table.columns)
-    lines = [
-        f"% {_latex(table.caption)}",
-        rf"\begin{{tabular}}{{{aligns}}}",
-        r"\toprule",
-        header,
-        r"\midrule",
-    ]
+    lines = [f"% {_latex(table.caption)}", rf"\begin{{tabular}}{{{aligns}}}", r"\toprule", header, r"\midrule"]
     return "\n".join([*lines, *rows, r"\bottomrule", r"\end{tabular}%"]) + "\n"
 
 

@@ -12,9 +12,10 @@ from pairspace.errors import PairspaceError, some
 from pairspace.eval import paired_bootstrap
 from pairspace.feasibility import Mask
 from pairspace.features import Cache
-from pairspace.report.document import Difference
+from pairspace.report.document import TITLES, Difference
 from pairspace.settings import FILE_SETTINGS, parse_setting, show_setting
 from pairspace.train import Evaluation, Run
+from pairspace.train.criteria import figures
 from pairspace.train.scoring import Predictions
 
 
@@ -32,7 +33,7 @@ class Scorer:
         return self._predictions[run.path]
 
     def cache(self, run: Run) -> Cache:
-        identity = run.key["cache"]
+        identity = run.record["cache"]["identity"]
         if identity not in self._caches:
             cache = run.cache(self._given)
             for other in self._caches.values():
@@ -57,14 +58,23 @@ class Setting:
     _evaluations: dict[str, list[Evaluation]] = field(default_factory=dict)
 
     @property
+    def first(self) -> Run:
+        return (self.runs or self.failed)[0]
+
+    @property
     def label(self) -> str:
         values = ", ".join(f"{name}={value}" for name, value in self.values.items())
-        return values or (self.runs or self.failed)[0].settings.head
+        return values or self.first.settings.head
 
     @property
     def seeds(self) -> str:
         failed = [f"{run.settings.seed} failed" for run in self.failed]
         return ", ".join([*(str(run.settings.seed) for run in self.runs), *failed])
+
+    @property
+    def criterion(self) -> str:
+        """The title of the figure that runs are chosen by."""
+        return TITLES[self.first.criterion]
 
     def evaluations(self, split: str) -> list[Evaluation]:
         if split not in self._evaluations:
@@ -73,13 +83,17 @@ class Setting:
 
     def scores(self, split: str) -> list[float]:
         """Each seed's value of the figure that runs are chosen by."""
-        return [evaluation.figures()["auc"] for evaluation in self.evaluations(split)]
+        return [evaluation.score for evaluation in self.evaluations(split)]
 
 
 def group_runs(runs: Sequence[Run], scorer: Scorer) -> list[Setting]:
     """The settings, best on validation first. One with a failed seed comes after all that have none."""
     if all(run.status == "failed" for run in runs):
         raise PairspaceError(f"Every run failed, as {runs[0].path} did: {runs[0].failure}. Try a lower --lr.")
+    if len({run.criterion for run in runs}) > 1:
+        raise PairspaceError(
+            "Full and partial labels are scored in different ways, and cannot share a table. Make a report for each."
+        )
     groups: dict[tuple[Any, ...], dict[int, Run]] = defaultdict(dict)
     for run in runs:
         groups[tuple(sorted((run.key | {"seed": None}).items()))].setdefault(run.settings.seed, run)
@@ -104,7 +118,7 @@ def select(settings: Sequence[Setting], selector: str) -> Setting:
     ]
 
     def fits(setting: Setting, name: str, text: str) -> bool:
-        if setting.values.get(name) == text or name in ("backbone", "cache"):
+        if setting.values.get(name) == text or name in ("backbone", "source"):
             return setting.values.get(name) == text
         return parse_setting(name, text) == getattr(setting.runs[0].settings, name)
 
@@ -119,11 +133,12 @@ def select(settings: Sequence[Setting], selector: str) -> Setting:
 
 def difference(first: Sequence[Evaluation], second: Sequence[Evaluation]) -> Difference | None:
     """First minus second over the seeds that both have, or None if they share none."""
-    sides = [{each.predictions.run.settings.seed: each.result.outcomes for each in side} for side in (first, second)]
+    sides = [{each.run.settings.seed: each.outcomes for each in side} for side in (first, second)]
     seeds = sorted(sides[0].keys() & sides[1].keys())
     if not seeds:
         return None
-    return Difference(*paired_bootstrap([sides[0][seed] for seed in seeds], [sides[1][seed] for seed in seeds]))
+    criterion, (ours, theirs) = first[0].run.criterion, ([side[seed] for seed in seeds] for side in sides)
+    return Difference(*paired_bootstrap(ours, theirs, lambda outcomes: figures(outcomes, criterion)[criterion]))
 
 
 def _differences(runs: Sequence[Run]) -> list[dict[str, str]]:
@@ -131,10 +146,10 @@ def _differences(runs: Sequence[Run]) -> list[dict[str, str]]:
     shown = [
         {name: show_setting(value) for name, value in run.settings.as_dict().items() if name != "seed"}
         | {name: Path(str(getattr(run.settings, name) or "none")).name for name in FILE_SETTINGS}
-        | {"backbone": run.extraction["backbone"], "cache": Path(run.record["cache"]["path"]).name}
+        | {"backbone": run.extraction["backbone"], "source": Path(run.record["cache"]["path"]).name}
         for run in runs
     ]
-    for name in (*FILE_SETTINGS, "cache"):  # these count by their contents, which a name may not tell apart
+    for name in ("feasibility", "partial", "source"):  # these count by their contents, which a name may not tell apart
         names = {run.key[name]: values[name] for run, values in zip(runs, shown, strict=True)}
         for run, values in zip(runs, shown, strict=True):
             digest = run.key[name]

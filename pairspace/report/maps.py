@@ -40,11 +40,7 @@ def accuracy_maps(tally: PairAccuracy) -> list[tuple[str, str, Figure]]:
     height, width = tally.vocabulary.shape
     if max(height, width) <= _NAMED:
         return [
-            (
-                "map",
-                "Accuracy of each pair that has images",
-                _named_map(tally, np.arange(height), np.arange(width)),
-            )
+            ("map", "Accuracy of each pair that has images", _named_map(tally, np.arange(height), np.arange(width)))
         ]
     states, objects = (_commonest_first(index, tally.counts) for index in (tally.states, tally.objects))
     return [
@@ -114,8 +110,7 @@ def _overview(tally: PairAccuracy, states: np.ndarray, objects: np.ndarray) -> F
     axes.plot([0.6, right, right], [bottom, bottom, 0.6], "--", color="black", lw=0.8)
     axes.set(xlim=(0.6, columns.max() + 0.4), ylim=(rows.max() + 0.4, 0.6))
     axes.set(
-        xlabel=f"{len(objects)} objects, commonest first (rank)",
-        ylabel=f"{len(states)} states, commonest first (rank)",
+        xlabel=f"{len(objects)} objects, commonest first (rank)", ylabel=f"{len(states)} states, commonest first (rank)"
     )
     figure.colorbar(marks, ax=axes, label="Accuracy (%)", shrink=0.5)
     _legend(figure, "upper right")
@@ -126,14 +121,7 @@ def _scatter(axes: Axes, tally: PairAccuracy, rows: np.ndarray, columns: np.ndar
     for kind, marker in _MARKERS.items():
         own = (tally.is_seen == (kind == "seen")) & (rows >= 0) & (columns >= 0)
         marks = axes.scatter(
-            columns[own],
-            rows[own],
-            sizes[own],
-            100 * tally.accuracy[own],
-            marker=marker,
-            vmin=0,
-            vmax=100,
-            lw=0,
+            columns[own], rows[own], sizes[own], 100 * tally.accuracy[own], marker=marker, vmin=0, vmax=100, lw=0
         )
     return marks
 

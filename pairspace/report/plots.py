@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from pairspace.eval import Point, Result
+from pairspace.report.document import TITLES
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -41,62 +42,58 @@ def seen_unseen_curves(results: Mapping[str, tuple[Result, Point]]) -> Figure:
     axes = figure.subplots()
     for index, (label, (result, chosen)) in enumerate(results.items()):
         colour, exact, sampled = _colour(index), result.exact, result.published
-        axes.plot(
-            100 * exact.unseen,
-            100 * exact.seen,
-            color=colour,
-            lw=1.2,
-            label=f"{label}, bias {chosen.bias:.3g}",
-        )
+        axes.plot(100 * exact.unseen, 100 * exact.seen, color=colour, lw=1.2, label=f"{label}, bias {chosen.bias:.3g}")
         axes.plot(100 * sampled.unseen, 100 * sampled.seen, ".", color=colour, ms=4, clip_on=False)
         axes.plot(
-            100 * chosen.unseen,
-            100 * chosen.seen,
-            "*",
-            color=colour,
-            ms=13,
-            mec="white",
-            zorder=3,
-            clip_on=False,
+            100 * chosen.unseen, 100 * chosen.seen, "*", color=colour, ms=13, mec="white", zorder=3, clip_on=False
         )
     axes.set(xlabel="Unseen accuracy (%)", ylabel="Seen accuracy (%)", xlim=(0, None), ylim=(0, None))
     axes.legend(loc="lower left")
     return figure
 
 
-def learning_curves(histories: Mapping[str, Sequence[tuple[Sequence[Mapping[str, float]], int]]]) -> Figure:
+def learning_curves(
+    histories: Mapping[str, Sequence[tuple[Sequence[Mapping[str, float]], int]]], criterion: str
+) -> Figure:
     """`histories` maps a label to each seed's history and kept epoch."""
     figure = new_figure(8, 3.2 + 0.1 * len(histories))
     losses, scores = figure.subplots(1, 2)
     for index, (label, seeds) in enumerate(histories.items()):
         for number, (history, kept) in enumerate(seeds):
-            epochs, line = (
-                [entry["epoch"] for entry in history],
-                {"color": _colour(index), "lw": 1, "alpha": 0.8},
-            )
+            epochs, line = ([entry["epoch"] for entry in history], {"color": _colour(index), "lw": 1, "alpha": 0.8})
             named = {"label": textwrap.fill(label, 60)} if number == 0 else {}
             losses.plot(epochs, [entry["loss"] for entry in history], marker="." * (len(epochs) == 1), **line | named)
-            scores.plot(epochs, [100 * entry["auc"] for entry in history], **line)
-            scores.plot(kept, 100 * history[kept - 1]["auc"], "o", color=_colour(index), ms=5, mec="white", zorder=3)
-    for axes, name in ((losses, "Training loss"), (scores, "Validation AUC (%)")):
+            scores.plot(epochs, [100 * entry[criterion] for entry in history], **line)
+            scores.plot(
+                kept, 100 * history[kept - 1][criterion], "o", color=_colour(index), ms=5, mec="white", zorder=3
+            )
+    for axes, name in ((losses, "Training loss"), (scores, f"Validation {TITLES[criterion]} (%)")):
         axes.set(xlabel="Epoch", ylabel=name)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.legend(loc="outside lower center", ncols=5 if max(map(len, histories)) < 16 else 2)
     return figure
 
 
-def against_depth(scores: Mapping[int, Sequence[float]]) -> Figure:
+def against_setting(
+    scores: Mapping[str, Mapping[str, Sequence[float]]], setting: str, figure_name: str, ordered: bool
+) -> Figure:
+    """`scores` maps a split to each value of the setting to each seed's score. Ordered values are joined."""
     figure = new_figure(4.8, 3.2)
     axes = figure.subplots()
-    means, spreads = zip(*(_mean_and_sd(np.array(seeds)) for seeds in scores.values()), strict=True)
-    axes.errorbar(list(scores), means, spreads, color=COLOURS[0], marker="o", ms=4, capsize=3)
-    for depth, seeds in scores.items():
-        axes.plot([depth + 0.08] * len(seeds), 100 * np.array(seeds), ".", color=COLOURS[-1], ms=4)
-    axes.set(xlabel="Layers in each classifier", ylabel="Validation AUC (%)", xticks=list(scores))
+    for index, (split, by_value) in enumerate(scores.items()):
+        places = np.arange(len(by_value)) + 0.16 * (index - (len(scores) - 1) / 2)
+        means, spreads = zip(*(_mean_and_sd(np.array(seeds)) for seeds in by_value.values()), strict=True)
+        line = "-" if ordered else ""
+        axes.errorbar(places, means, spreads, color=_colour(index), marker="o", ms=4, capsize=3, ls=line, label=split)
+        for place, seeds in zip(places, by_value.values(), strict=True):
+            axes.plot([place + 0.06] * len(seeds), 100 * np.array(seeds), ".", color=_colour(index), ms=3, alpha=0.5)
+        axes.set_xticks(range(len(by_value)), list(by_value))
+    axes.set(xlabel=setting, ylabel=f"{figure_name} (%)")
+    axes.legend()
     return figure
 
 
-def against_threshold(scans: Mapping[str, Scan]) -> Figure:
+def against_threshold(scans: Mapping[str, Scan], figure_name: str) -> Figure:
     figure = new_figure(0.8 + 4 * len(scans), 4.2)
     grid = figure.subplots(2, len(scans), sharex="col", sharey="row", squeeze=False, height_ratios=(3, 1))
     for (above, below), (source, scan) in zip(grid.T, scans.items(), strict=True):
@@ -108,7 +105,7 @@ def against_threshold(scans: Mapping[str, Scan]) -> Figure:
         above.set_title(source)
         below.plot(scan.thresholds, 100 * np.array(scan.removed), color=COLOURS[-1])
         below.set_xlabel("Threshold")
-    grid[0, 0].set_ylabel("Validation AUC (%)")
+    grid[0, 0].set_ylabel(f"Validation {figure_name} (%)")
     grid[1, 0].set_ylabel("Removed (%)")
     grid[0, 0].legend()
     return figure

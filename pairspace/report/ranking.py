@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pairspace.report import plots
 from pairspace.report.document import SPLIT_NAMES, Block, Cell, Note, Plot, Section, Table, figure_cells
 from pairspace.report.groups import Setting, difference
-from pairspace.report.text import conditions_text, removal_text
+from pairspace.report.text import conditions_text, protocol_text, removal_text
 
 INTERVAL = "95% paired bootstrap interval, from 1,000 resamples of seeds and images"
 _RIVALS = 3
@@ -25,14 +25,18 @@ def figures_table(name: str, title: str, settings: Sequence[Setting], split: str
             row |= figure_cells([evaluation.figures() for evaluation in setting.evaluations(split)])
         rows.append(row)
     spread = ", mean ± sd over seeds" if any(len(setting.runs) > 1 for setting in settings) else ""
-    return Table(name, f"{title}: {conditions_text(evaluations)}. Published protocol, in percent{spread}.", rows)
+    return Table(
+        name, f"{title}: {conditions_text(evaluations)}. {protocol_text(evaluations[0])}, in percent{spread}.", rows
+    )
 
 
 def ranking_blocks(settings: Sequence[Setting], test: str) -> list[Block]:
     """`test` says who sees the test split: the validation "winner", "all" or "none"."""
     several = len(settings) > 1
     blocks: list[Block] = [
-        figures_table("validation", "Ranked by validation AUC" if several else "Validation", settings, "val")
+        figures_table(
+            "validation", f"Ranked by validation {settings[0].criterion}" if several else "Validation", settings, "val"
+        )
     ]
     if test == "all" or (test == "winner" and not several):
         blocks.append(figures_table("test", "In validation's order" if several else "Test", settings, "test"))
@@ -61,7 +65,9 @@ def ranking_section(settings: Sequence[Setting], test: str, compared: Sequence[t
         "Validation split, open world, top-1, under each run's own mask."
     )
     histories = {setting.label: [(run.history, run.best_epoch or 1) for run in setting.runs] for setting in shown}
-    return Section("Results", [*blocks, Plot("learning", caption, plots.learning_curves(histories))])
+    return Section(
+        "Results", [*blocks, Plot("learning", caption, plots.learning_curves(histories, shown[0].runs[0].criterion))]
+    )
 
 
 def differences_table(name: str, pairs: Sequence[tuple[Setting, Setting]], splits: Sequence[str]) -> Table:
@@ -77,7 +83,7 @@ def differences_table(name: str, pairs: Sequence[tuple[Setting, Setting]], split
         each for pair in pairs for setting in pair for split in splits for each in setting.evaluations(split)
     ]
     caption = (
-        f"Differences in AUC over shared seeds, in points, with a {INTERVAL}: {conditions_text(evaluations)}. "
-        "On validation, a setting that was chosen there is flattered."
+        f"Differences in {pairs[0][0].criterion} over shared seeds, in points, with a {INTERVAL}: "
+        f"{conditions_text(evaluations)}. On validation, a setting that was chosen there is flattered."
     )
     return Table(name, caption, rows)

@@ -31,21 +31,29 @@ def table_text(table: Table) -> str:
     return "\n".join([_wrap(table.caption), *lines])
 
 
-def evaluation_text(evaluation: Evaluation) -> str:
-    result, run, deployed = evaluation.result, evaluation.predictions.run, evaluation.deployed
-    at_bias = {"seen": deployed.seen, "unseen": deployed.unseen, "hm": deployed.hm}
-    rows: list[dict[str, Cell]] = [
-        {"": "published protocol (best)", **figure_cells([result.published.figures()])},
-        {"": "exact curve (best)", **figure_cells([result.exact.figures()])},
-        {"": f"at validation's bias, {deployed.bias:.3g}", **figure_cells([at_bias])},
-    ]
-    is_seen = result.outcomes.is_seen
+def evaluation_text(evaluation: Evaluation, biased: bool = False) -> str:
+    """`biased` adds the curve's figures for a run on partial labels, which has them only on request."""
+    run, ranking, is_seen = evaluation.run, evaluation.ranking, evaluation.outcomes.is_seen
+    figures = {"at zero bias": evaluation.figures()} if run.is_partial else {}
+    if biased or not run.is_partial:
+        figures["published protocol (best)"] = evaluation.result.published.figures()
+        figures["exact curve (best)"] = evaluation.result.exact.figures()
+    if not run.is_partial:
+        bias, seen, unseen, hm = evaluation.deployed
+        figures[f"at validation's bias, {bias:.3g}"] = {"seen": seen, "unseen": unseen, "hm": hm}
+    rows: list[dict[str, Cell]] = [{"": name, **figure_cells([values])} for name, values in figures.items()]
     lines = [
         table_text(Table("", f"{run.path}, epoch {run.best_epoch}: {conditions_text([evaluation])}", rows)),
-        f"State accuracy {Percent([result.state_accuracy])}, object accuracy {Percent([result.object_accuracy])}, "
+        f"State accuracy {Percent([ranking.state_accuracy])}, object accuracy {Percent([ranking.object_accuracy])}, "
         f"over {is_seen.sum():,} seen and {(~is_seen).sum():,} unseen images.",
     ]
+    if biased and run.is_partial:
+        lines.append("The curves use the list of seen pairs, which a model trained on partial labels lacks.")
     return "\n".join(lines + ([_wrap(removal_text(evaluation))] if evaluation.mask else []))
+
+
+def protocol_text(evaluation: Evaluation) -> str:
+    return "Partial labels, at zero bias" if evaluation.run.is_partial else "Published protocol"
 
 
 def conditions_text(evaluations: Iterable[Evaluation]) -> str:

@@ -1,18 +1,27 @@
-"""Training heads on a cache, one at a time or in sweeps, and scoring the runs."""
+"""Training heads, alone, in sweeps or with their backbone, and using the runs."""
 
-from pairspace.train.ablations import ablate_depth, ablate_masking
+from typing import TYPE_CHECKING
+
+from pairspace.lazy import lazy_names
+from pairspace.train.ablations import ablate_depth, ablate_masking, ablate_pseudo_labels
 from pairspace.train.run import Run, open_run
 from pairspace.train.scoring import Evaluation, evaluate_run
 from pairspace.train.single import train
 from pairspace.train.sweep import Sweep, open_sweep, sweep
 
+if TYPE_CHECKING:
+    from pairspace.train.finetuning import finetune
+
+__getattr__ = lazy_names(__name__, finetune="finetuning")  # it needs timm
 __all__ = [
     "Evaluation",
     "Run",
     "Sweep",
     "ablate_depth",
     "ablate_masking",
+    "ablate_pseudo_labels",
     "evaluate_run",
+    "finetune",
     "open_run",
     "open_sweep",
     "sweep",

@@ -13,7 +13,8 @@ from pairspace.errors import PairspaceError
 from pairspace.feasibility import Feasibility, Mask, read_feasibility
 from pairspace.features import Cache, open_cache
 from pairspace.files import PathLike, read_manifest, write_manifest
-from pairspace.settings import parse_setting, read_config
+from pairspace.settings import STRATEGIES, parse_setting, read_config
+from pairspace.train.plan import blind_mask
 from pairspace.train.scoring import Evaluation, Predictions
 from pairspace.train.sweep import ABLATION, Sweep, sweep
 from pairspace.train.tensors import load_tensors, save_tensors
@@ -69,6 +70,15 @@ def ablate_masking(
     return _noted(finished, kind="masking", sources=names, checksum=checksum, threshold=threshold, mask_seen=mask_seen)
 
 
+def ablate_pseudo_labels(cache: PathLike | Cache, out: PathLike, seeds: Sequence[int] = SEEDS, **options: Any) -> Sweep:
+    """Each way of guessing missing labels, as in table 5. `options` are those of `sweep`, `partial` among them."""
+    guided = (read_config(options.get("config"))[0] | options).get("feasibility") not in (None, "none")
+    if not guided:
+        log.warning("No scores were given, so knowledge-guided sampling is left out. Add --feasibility FILE.")
+    grid = {"pseudo_labels": [name for name in STRATEGIES if guided or name != "knowledge"], "seed": seeds}
+    return _noted(_sweep("pseudo-labels", cache, out, grid, options), kind="pseudo-labels")
+
+
 def read_ablation(folder: Path) -> dict[str, Any]:
     """The note of an ablation's folder, or nothing for a plain sweep."""
     return read_manifest(folder / ABLATION, "ablation", FORMAT_VERSION) if (folder / ABLATION).exists() else {}
@@ -82,13 +92,15 @@ def ablation_masks(ablation: Sweep) -> list[Mask]:
     sources = (
         Feasibility(name, vocabulary, scores[str(number)].numpy()) for number, name in enumerate(note["sources"])
     )
-    return [Mask(source, note["threshold"], note["mask_seen"]) for source in sources]
+    masks = [Mask(source, note["threshold"], note["mask_seen"]) for source in sources]
+    finished = next(run for run in ablation.runs if run.status == "finished")
+    return [blind_mask(mask, finished.seen) if finished.is_partial else mask for mask in masks]
 
 
 def scan_thresholds(
     seeds: Sequence[Predictions], mask: Mask, world: str = "open", topk: int = 1
 ) -> tuple[list[Mask], np.ndarray]:
-    """Masks that go from removing nothing to removing nearly all, and [masks, seeds] validation AUC."""
+    """Masks that go from removing nothing to removing nearly all, and [masks, seeds] validation scores."""
     removable = np.isfinite(mask.feasibility.scores) & (mask.mask_seen | ~seeds[0].run.seen)
     scores = np.unique(mask.feasibility.scores[removable])
     if len(scores) < 2:
@@ -98,9 +110,7 @@ def scan_thresholds(
         # Rounded, so that a threshold can be typed back exactly as it is printed.
         thresholds = np.unique((scores[0] + step * np.arange(-1, _THRESHOLDS)).round(1 - int(np.floor(np.log10(step)))))
     masks = [replace(mask, threshold=float(threshold)) for threshold in thresholds]
-    return masks, np.array(
-        [[Evaluation(seed, "val", world, each, topk).result.auc for seed in seeds] for each in masks]
-    )
+    return masks, np.array([[Evaluation(seed, "val", world, each, topk).score for seed in seeds] for each in masks])
 
 
 def _sweep(kind: str, cache: PathLike | Cache, out: PathLike, grid: dict[str, Any], options: dict[str, Any]) -> Sweep:

@@ -9,11 +9,12 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from pairspace.hardware import choose_device, training_precision
+from pairspace.features import Cache
+from pairspace.hardware import choose_device
 from pairspace.progress import progress
 from pairspace.train.examples import Examples, load_examples
-from pairspace.train.plan import Plan, run_key
-from pairspace.train.run import MANIFEST, Run, begin_run, build_head
+from pairspace.train.plan import Plan
+from pairspace.train.run import build_head
 from pairspace.train.stack import Stack
 from pairspace.train.trainee import Trainee
 
@@ -37,6 +38,7 @@ _STACK_PARAMETERS = {"cpu": 1_000_000, "gpu": 64_000_000}
 
 
 def fit(
+    cache: Cache,
     plans: Mapping[Path, Plan],
     device: str = "auto",
     cuda_graph: bool = True,
@@ -45,15 +47,17 @@ def fit(
 ) -> None:
     """Train each plan into its folder, going on from a checkpoint of the same plan if one is there."""
     place = choose_device(device)
-    by_layers = defaultdict(list)
+    by_examples = defaultdict(list)
     for folder, plan in plans.items():
-        by_layers[plan.settings.layers].append(folder)
+        by_examples[plan.settings.layers, plan.inputs.get("partial")].append(folder)
 
     with progress("Training", sum(plan.settings.epochs for plan in plans.values()), "epoch") as bar:
-        for folders in by_layers.values():
-            examples = load_examples(plans[folders[0]], place)
+        for folders in by_examples.values():
+            examples = load_examples(cache, plans[folders[0]], place)
             for group in _stacks({folder: plans[folder] for folder in folders}, place, stack):
-                trainees = [_enrol(plans[folder], folder, place, resume) for folder in group]
+                trainees = [Trainee(plans[folder], folder, place) for folder in group]
+                for trainee in trainees:
+                    trainee.begin(resume)
                 _shorten(bar, sum(trainee.epoch for trainee in trainees))
                 _train_together(trainees, examples, cuda_graph, bar)
 
@@ -72,16 +76,6 @@ def _stacks(plans: Mapping[Path, Plan], device: torch.device, stack: bool) -> It
         yield from (folders[start : start + size] for start in range(0, len(folders), size))
 
 
-def _enrol(plan: Plan, folder: Path, device: torch.device, resume: bool) -> Trainee:
-    trainee = Trainee(plan, folder, device)
-    if resume and (folder / MANIFEST).exists() and Run(folder).key == run_key(plan.settings, plan.inputs()):
-        trainee.load_checkpoint()
-    if not trainee.epoch:
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        begin_run(folder, plan, {"device": name, "precision": training_precision(plan.settings.precision, device)})
-    return trainee
-
-
 def _train_together(trainees: Sequence[Trainee], examples: Examples, cuda_graph: bool, bar: tqdm) -> None:
     saved = time.monotonic()
     while trainees:
@@ -93,8 +87,8 @@ def _train_together(trainees: Sequence[Trainee], examples: Examples, cuda_graph:
                 saved = time.monotonic()
             for trainee, loss in zip(stack.trainees, stack.train_epoch().tolist(), strict=True):
                 trainee.close_epoch(loss, examples.val_features)
-            best = max((entry["auc"] for trainee in trainees for entry in trainee.history), default=0)
-            bar.set_postfix_str(f"best val AUC {100 * best:.1f}", refresh=False)
+            best = max((score for trainee in trainees for score in trainee.scores), default=0)
+            bar.set_postfix_str(f"best val {trainees[0].plan.criterion} {100 * best:.1f}", refresh=False)
             bar.update(len(trainees))
         for trainee in trainees:
             if trainee.done:

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -22,18 +22,19 @@ from pairspace.features import Cache, open_cache
 from pairspace.files import PathLike, read_manifest, write_manifest
 from pairspace.heads import HEADS, Head, Task
 from pairspace.settings import Settings
-from pairspace.train.plan import Plan, run_key
+from pairspace.train.plan import Plan, Source, run_key
 from pairspace.train.tensors import load_tensors, save_tensors
+
+if TYPE_CHECKING:
+    from pairspace.extract.backbone import Backbone
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-MANIFEST, WEIGHTS, PAIRS, CHECKPOINT = (
-    "run.json",
-    "weights.safetensors",
-    "pairs.safetensors",
-    "checkpoint.safetensors",
-)
+MANIFEST = "run.json"
+WEIGHTS = "weights.safetensors"
+PAIRS = "pairs.safetensors"
+CHECKPOINT = "checkpoint.safetensors"
 _RETRAIN = "Restore it, or train the run again with --overwrite."
 
 
@@ -47,7 +48,8 @@ class Run:
             self.status: str = record["status"]
             self.settings = Settings(**record["settings"])
             self.key = run_key(self.settings, record["inputs"])
-            self.task = Task(**record["task"])
+            self.criterion: str = record["criterion"]
+            self.width: int = record["feature_width"]
             self.vocabulary = Vocabulary(tuple(record["states"]), tuple(record["objects"]))
             self.extraction: dict[str, Any] = record["cache"]["extraction"]
             self.history: list[dict[str, float]] = record["history"]
@@ -64,6 +66,10 @@ class Run:
         return self.history[self.best_epoch - 1] if self.best_epoch else {}
 
     @property
+    def is_partial(self) -> bool:
+        return self.criterion != "auc"
+
+    @property
     def seen(self) -> np.ndarray:
         return self._pairs["seen"].numpy()
 
@@ -76,14 +82,35 @@ class Run:
         return Mask(scores, self.settings.threshold, self.settings.mask_seen)
 
     def head(self) -> Head:
-        head = build_head(self.task, self.settings)
+        scores = self.mask.feasibility.scores if self.mask else None
+        head = build_head(Task(self.width, *self.vocabulary.shape, scores), self.settings)
         head.load_state_dict(self._tensors(WEIGHTS))
         return head.eval()
+
+    def backbone(self, weights: PathLike | None = None) -> "Backbone":
+        """The very network that made the run's features. `weights` is where its file lies now, if it has moved."""
+        from pairspace.extract.backbone import FINE_TUNED_FILE, load_backbone
+
+        if "weights_sha256" not in self.extraction:
+            raise PairspaceError(
+                f"{self.path} was trained on features made elsewhere, by {self.extraction['backbone']}, so it cannot "
+                "read photos. Train on a cache from `pairspace extract`."
+            )
+        own = self.path / FINE_TUNED_FILE if self.record["finetuned"] else self.extraction.get("weights_file")
+        if own and not weights and not Path(own).is_file():
+            raise PairspaceError(f"The backbone of {self.path} is no longer at {own}. Say where with --weights.")
+        backbone = load_backbone(self.extraction["architecture"], weights or own)
+        if backbone.weights_hash() != self.extraction["weights_sha256"]:
+            raise PairspaceError(
+                f"{weights or own or backbone.name} does not have the weights that {self.path} was trained with. "
+                "Pass the original file with --weights."
+            )
+        return backbone
 
     def cache(self, given: PathLike | Cache | None = None) -> Cache:
         """The cache that the run was trained on, or another that was made in the same way."""
         cache = open_cache(self._find_cache() if given is None else given)
-        if cache.identity == self.record["inputs"]["cache"]:
+        if cache.identity == self.record["cache"]["identity"]:
             return cache
         if given is None:
             raise PairspaceError(
@@ -93,7 +120,7 @@ class Run:
         compared = ("weights_sha256", "preprocessing") if "weights_sha256" in self.extraction else ("backbone",)
         differences = [key for key in compared if cache.extraction.get(key) != self.extraction[key]]
         differences += ["vocabulary"] * (cache.dataset.vocabulary != self.vocabulary)
-        differences += ["width"] * (sum(cache.widths.get(name, 0) for name in self.settings.layers) != self.task.width)
+        differences += ["width"] * (sum(cache.widths.get(name, 0) for name in self.settings.layers) != self.width)
         if differences:
             raise PairspaceError(
                 f"{cache.path} differs in {' and '.join(differences)} from the cache that {self.path} was "
@@ -138,26 +165,21 @@ def build_head(task: Task, settings: Settings) -> Head:
 def begin_run(folder: Path, plan: Plan, environment: Mapping[str, str]) -> None:
     """Mark the folder as an unfinished run of this plan, in place of any run that was there."""
     (folder / CHECKPOINT).unlink(missing_ok=True)
-    cache, versions = (
-        plan.cache.path.resolve(),
-        {"pairspace": __version__, "python": platform.python_version()},
-    )
+    versions = {"pairspace": __version__, "python": platform.python_version()}
     record = {
         "status": "training",
         "settings": plan.settings.as_dict(),
-        "inputs": plan.inputs(),
-        "cache": {
-            "path": str(cache),
-            "relative_path": _relative(cache, folder),
-            "extraction": plan.cache.extraction,
-        },
+        "inputs": plan.inputs,
+        "cache": cache_record(plan.source, folder),
+        "finetuned": False,
         "versions": versions | {name: metadata.version(name) for name in ("torch", "numpy", "numba", "zarr")},
         "environment": dict(environment),
-        "task": asdict(plan.task),
+        "feature_width": plan.task.width,
+        "criterion": plan.criterion,
         "best_epoch": None,
         "failure": None,
         "history": [],
-        **asdict(plan.cache.dataset.vocabulary),
+        **asdict(plan.dataset.vocabulary),
     }
     write_manifest(folder / MANIFEST, "run", FORMAT_VERSION, record)
     (folder / WEIGHTS).unlink(missing_ok=True)
@@ -167,7 +189,7 @@ def end_run(folder: Path, plan: Plan, weights: Mapping[str, Tensor] | None, **ou
     """Store the kept weights, or None for a failed run. The manifest is written last."""
     record = Run(folder).record | outcome | {"status": "failed"}
     if weights is not None:
-        pairs = {"seen": torch.tensor(plan.cache.dataset.seen)}
+        pairs = {"seen": torch.tensor(plan.dataset.seen)}
         if plan.feasibility:
             pairs["feasibility"] = torch.tensor(plan.feasibility.scores)
         files = {WEIGHTS: weights, PAIRS: pairs}
@@ -175,6 +197,16 @@ def end_run(folder: Path, plan: Plan, weights: Mapping[str, Tensor] | None, **ou
         record["status"] = "finished"
     write_manifest(folder / MANIFEST, "run", FORMAT_VERSION, record)
     (folder / CHECKPOINT).unlink(missing_ok=True)
+
+
+def cache_record(cache: Source, folder: Path) -> dict[str, Any]:
+    path = cache.path.resolve()
+    return {
+        "identity": cache.identity,
+        "path": str(path),
+        "relative_path": _relative(path, folder),
+        "extraction": cache.extraction,
+    }
 
 
 def _relative(path: Path, start: Path) -> str:

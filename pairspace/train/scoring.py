@@ -8,12 +8,15 @@ import numpy as np
 import torch
 
 from pairspace.errors import PairspaceError, look_up
-from pairspace.eval import Point, Result, evaluate, top_pairs
+from pairspace.eval import Outcomes, Point, Result, top_pairs
+from pairspace.eval.primitives import Ranking, rank
 from pairspace.feasibility import Mask, read_feasibility
 from pairspace.features import Cache
 from pairspace.files import PathLike
 from pairspace.settings import parse_setting
-from pairspace.train.examples import predict_probabilities, require_both_kinds
+from pairspace.train.criteria import figures, require_both_kinds
+from pairspace.train.examples import predict_probabilities
+from pairspace.train.plan import blind_mask
 from pairspace.train.run import Run, open_run
 
 
@@ -26,7 +29,10 @@ class Predictions:
 
     def probabilities(self, split: str) -> tuple[np.ndarray, np.ndarray]:
         if split not in self._splits:
-            features = self.cache.features(self.run.settings.layers, self.dataset.rows(split))
+            rows = self.dataset.rows(split)
+            if not len(rows):
+                raise PairspaceError(f"{self.cache.path} has no {split} images. Choose another --split.")
+            features = self.cache.features(self.run.settings.layers, rows)
             self._splits[split] = predict_probabilities(self.run.head(), torch.from_numpy(features))
         return self._splits[split]
 
@@ -39,34 +45,59 @@ class Evaluation:
     mask: Mask | None = None
     topk: int = 1
 
-    @cached_property
-    def result(self) -> Result:
-        dataset, seen = self.predictions.dataset, self.predictions.run.seen
-        require_both_kinds(dataset, self.split)
-        rows, candidates = dataset.rows(self.split), self.candidates
-        probabilities = self.predictions.probabilities(self.split)
-        return evaluate(*probabilities, dataset.states[rows], dataset.objects[rows], seen, candidates, self.topk)
+    @property
+    def run(self) -> Run:
+        return self.predictions.run
 
     @cached_property
+    def ranking(self) -> Ranking:
+        dataset, probabilities = self.predictions.dataset, self.predictions.probabilities(self.split)
+        if self.run.criterion != "accuracy":
+            require_both_kinds(dataset, self.split)
+        return rank(*probabilities, *dataset.labels(self.split), self.run.seen, self.candidates, self.topk)
+
+    @property
+    def outcomes(self) -> Outcomes:
+        return self.ranking.outcomes
+
+    @cached_property
+    def result(self) -> Result:
+        """The curves over the bias. For a run on partial labels they assume what it was not told: the seen pairs."""
+        return self.ranking.result()
+
+    def figures(self) -> dict[str, float]:
+        """The headline figures, as fractions: the published four, or with partial labels those at zero bias."""
+        return figures(self.outcomes, self.run.criterion)
+
+    @property
+    def score(self) -> float:
+        """The figure that runs are chosen by."""
+        return self.figures()[self.run.criterion]
+
+    @cached_property
+    def bias(self) -> float:
+        """The bias to deploy: that of the best harmonic mean on validation, or zero with partial labels."""
+        if self.run.is_partial:
+            return 0.0
+        return (self if self.split == "val" else replace(self, split="val")).outcomes.best_bias()
+
+    @property
     def deployed(self) -> Point:
-        """The hit rates at the bias of best harmonic mean on validation, which a deployed model would use."""
-        validation = self if self.split == "val" else replace(self, split="val")
-        return self.result.at(validation.result.outcomes.best_bias())
+        return self.result.at(self.bias)
 
     @property
     def candidates(self) -> np.ndarray:
         """[states, objects] bool."""
-        return self._unmasked & self.mask.kept(self.predictions.run.seen) if self.mask else self._unmasked
+        return self._unmasked & self.mask.kept(self.run.seen) if self.mask else self._unmasked
 
     @property
     def _unmasked(self) -> np.ndarray:
-        closed = self.predictions.dataset.closed_world(self.split) | self.predictions.run.seen
+        closed = self.predictions.dataset.closed_world(self.split) | self.run.seen
         return look_up({"open": np.ones_like(closed), "closed": closed}, self.world, "world")
 
     def predicted_pairs(self) -> np.ndarray:
         """[images] the first pair predicted for each image of the split, at the deployed bias."""
-        probabilities = self.predictions.probabilities(self.split)
-        return top_pairs(*probabilities, self.predictions.run.seen, self.candidates, self.deployed.bias)[:, 0]
+        return top_pairs(*self.predictions.probabilities(self.split), self.run.seen, self.candidates, self.bias)[:, 0]
 
     def conditions(self) -> dict[str, Any]:
         """Figures are comparable only where all of these are equal."""
@@ -76,13 +107,12 @@ class Evaluation:
             "mask": str(self.mask) if self.mask else None,
             "topk": self.topk,
             "backbone": self.predictions.cache.backbone,
+            "labels": "partial" if self.run.is_partial else "full",
         }
 
     def removed(self) -> dict[str, int]:
         """What the mask takes from the candidates. True pairs are those of this split's images."""
-        dataset, gone = self.predictions.dataset, self._unmasked & ~self.candidates
-        rows = dataset.rows(self.split)
-        true = np.ravel_multi_index((dataset.states[rows], dataset.objects[rows]), gone.shape)
+        true, gone = self.predictions.dataset.true_pairs(self.split), self._unmasked & ~self.candidates
         return {
             "pairs": int(gone.sum()),
             "of_pairs": int(self._unmasked.sum()),
@@ -91,24 +121,22 @@ class Evaluation:
             "images": int(gone.take(true).sum()),
         }
 
-    def figures(self) -> dict[str, float]:
-        """The headline figures, as fractions."""
-        return self.result.published.figures()
-
     def as_dict(self) -> dict[str, Any]:
-        is_seen = self.result.outcomes.is_seen
+        curves: dict[str, Any] = {}
+        if self.run.criterion != "accuracy":
+            curves = {**self.result.published.figures(), "exact": self.result.exact.figures()}
+            curves["deployed"] = self.deployed._asdict()
         return {
             **self.figures(),
-            "exact": self.result.exact.figures(),
-            "at_validation_bias": self.deployed._asdict(),
-            "state_accuracy": self.result.state_accuracy,
-            "object_accuracy": self.result.object_accuracy,
+            **curves,
+            "state_accuracy": self.ranking.state_accuracy,
+            "object_accuracy": self.ranking.object_accuracy,
             **self.conditions(),
             "mask_removed": self.removed() if self.mask else None,
-            "seen_images": int(is_seen.sum()),
-            "unseen_images": int((~is_seen).sum()),
-            "run": str(self.predictions.run.path),
-            "epoch": self.predictions.run.best_epoch,
+            "seen_images": int(self.outcomes.is_seen.sum()),
+            "unseen_images": int((~self.outcomes.is_seen).sum()),
+            "run": str(self.run.path),
+            "epoch": self.run.best_epoch,
         }
 
 
@@ -125,6 +153,8 @@ def evaluate_run(
 ) -> Evaluation:
     """Score a run under its own mask, if it has one. `feasibility` is another file of scores, or "none"."""
     run = open_run(run)
+    if split == "train":
+        raise PairspaceError("The training split has no unseen images. Evaluate val or test.")
     mask = choose_mask(run, feasibility, threshold, mask_seen)
     evaluation = Evaluation(Predictions(run, run.cache(cache)), split, world, mask, topk)
     evaluation.figures()  # bad arguments fail here, and not at first use
@@ -132,10 +162,7 @@ def evaluate_run(
 
 
 def choose_mask(
-    run: Run,
-    feasibility: PathLike | None = None,
-    threshold: float | None = None,
-    mask_seen: bool | None = None,
+    run: Run, feasibility: PathLike | None = None, threshold: float | None = None, mask_seen: bool | None = None
 ) -> Mask | None:
     mask = run.mask
     if feasibility is not None:
@@ -146,4 +173,6 @@ def choose_mask(
         return None
     if threshold is not None:
         mask = replace(mask, threshold=parse_setting("threshold", threshold))
+    if run.is_partial:
+        return blind_mask(mask, run.seen, mask_seen)
     return mask if mask_seen is None else replace(mask, mask_seen=mask_seen)

@@ -7,11 +7,10 @@ from typing import Any
 from pairspace.errors import PairspaceError
 from pairspace.features import Cache, open_cache
 from pairspace.files import PathLike, require_ours, sole_writer
-from pairspace.settings import read_config, show_setting
-from pairspace.train.examples import require_trainable
+from pairspace.settings import FILE_SETTINGS, read_config, show_setting
 from pairspace.train.loop import fit
-from pairspace.train.plan import Plan, Planner, run_key
-from pairspace.train.run import MANIFEST, Run, open_run
+from pairspace.train.plan import Plan, Planner
+from pairspace.train.run import CHECKPOINT, MANIFEST, Run, open_run
 
 log = logging.getLogger(__name__)
 
@@ -27,45 +26,45 @@ def train(
     overwrite: bool = False,
     **settings: Any,
 ) -> Run:
-    """Train a head into the folder `out`, keeping the epoch with the best validation AUC.
+    """Train a head into the folder `out`, keeping the epoch with the best validation AUC (HM with partial labels).
 
     `settings` are fields of `Settings`; they beat the TOML file `config`, which beats the recipe.
     The same call resumes an unfinished run, and leaves a finished one as it is.
     """
     cache, folder = open_cache(cache), Path(out)
-    from_file, grid = read_config(config)
-    if grid:
-        raise PairspaceError(f"{config} has a [grid] of many runs. Use `pairspace sweep` for it.")
-    plan = Planner(cache, recipe).plan(from_file | settings)
-    require_trainable(cache.dataset)
+    plan = Planner(cache, recipe).plan(given_settings(config, settings))
     require_ours(folder, MANIFEST, "run")
     with sole_writer(folder):
         if overwrite or needs_training(folder, plan):
-            fit({folder: plan}, device, cuda_graph, resume=not overwrite)
+            fit(cache, {folder: plan}, device, cuda_graph, resume=not overwrite)
     return open_run(folder)
 
 
+def given_settings(config: PathLike | None, flags: dict[str, Any]) -> dict[str, Any]:
+    from_file, grid = read_config(config)
+    if grid:
+        raise PairspaceError(f"{config} has a [grid] of many runs. Use `pairspace sweep` for it.")
+    return from_file | flags
+
+
 def needs_training(folder: Path, plan: Plan) -> bool:
-    """Whether the folder lacks this plan's finished run. Another finished run there is an error."""
+    """Whether the folder lacks this plan's finished run. Other work that is stored there is an error."""
     if not (folder / MANIFEST).exists():
         return True
-    run, key = Run(folder), run_key(plan.settings, plan.inputs())
-    if run.key == key and run.status == "finished":
-        run.head()
-        log.info(f"{folder} already holds this run: nothing to train.")
-        return False
-    if run.key != key and run.status == "finished":
-        changes = "".join(
-            f"\n  {name}: "
-            + (
-                "other contents"
-                if name in plan.inputs()
-                else f"{show_setting(run.key[name])} there, {show_setting(value)} now"
-            )
-            for name, value in key.items()
-            if run.key.get(name) != value
-        )
+    run = Run(folder)
+    changed = [name for name, value in plan.key.items() if run.key.get(name) != value]
+    if changed and (run.status == "finished" or (folder / CHECKPOINT).exists()):
+        changes = "".join(f"\n  {_change(name, run.key.get(name), plan.key[name])}" for name in changed)
         raise PairspaceError(
             f"{folder} holds another run:{changes}\nChoose another --out, or pass --overwrite to replace it."
         )
-    return True
+    if run.status == "finished":
+        run.head()  # fails if the weights are damaged
+        log.info(f"{folder} already holds this run: nothing to train.")
+    return run.status != "finished"
+
+
+def _change(name: str, old: Any, new: Any) -> str:
+    if name == "source":
+        return "its photos, labels or backbone differ"
+    return f"{name} differs" if name in FILE_SETTINGS else f"{name}: {show_setting(old)} there, {show_setting(new)} now"

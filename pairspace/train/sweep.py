@@ -12,9 +12,8 @@ from pairspace.features import Cache, open_cache
 from pairspace.files import PathLike, read_manifest, require_ours, sole_writer, write_manifest
 from pairspace.heads import HEADS
 from pairspace.settings import FILE_SETTINGS, Settings, parse_setting, read_config, show_setting
-from pairspace.train.examples import require_trainable
 from pairspace.train.loop import fit
-from pairspace.train.plan import Plan, Planner, run_key
+from pairspace.train.plan import Plan, Planner
 from pairspace.train.run import MANIFEST as RUN_MANIFEST
 from pairspace.train.run import Run
 
@@ -59,8 +58,9 @@ class Sweep:
             for run in self.runs
         ]
         table = pd.DataFrame(rows)
-        if "val_auc" in table:
-            table = table.sort_values("val_auc", ascending=False, kind="stable", ignore_index=True)
+        criterion = f"val_{self.runs[0].criterion}"
+        if criterion in table:
+            table = table.sort_values(criterion, ascending=False, kind="stable", ignore_index=True)
         return table
 
 
@@ -98,12 +98,13 @@ def sweep(
         axes[name] = [parse_setting(name, value) for value in values]
     planner = Planner(cache, recipe)
     plans = {_hashable(plan): plan for plan in map(planner.plan, _combinations(axes))}
-    require_trainable(cache.dataset)
+    if len({plan.criterion for plan in plans.values()}) > 1:
+        raise PairspaceError("Full and partial labels are scored in different ways. Make a sweep for each.")
     require_ours(folder, MANIFEST, "sweep")
 
     with sole_writer(folder):
         existing = [Run(path.parent) for path in sorted(folder.glob(f"runs/*/{RUN_MANIFEST}"))]
-        if any(run.key["cache"] != cache.identity for run in existing):
+        if any(run.key["source"] != cache.identity for run in existing):
             raise PairspaceError(
                 f"The runs in {folder} were trained on another cache, or on an earlier state of {cache.path}. "
                 "Choose another --out."
@@ -116,7 +117,7 @@ def sweep(
         log.info(f"{len(places)} runs in the grid: {len(places) - len(todo)} already done, {len(todo)} to train.")
         if ended - set(places):
             log.info(f"{len(ended - set(places))} other runs stay in {folder / 'runs'}, outside this grid's results.")
-        fit(todo, device, cuda_graph, stack)
+        fit(cache, todo, device, cuda_graph, stack)
     finished = open_sweep(folder)
     for run in finished.runs:
         if run.status == "failed":
@@ -137,7 +138,7 @@ def _combinations(axes: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]
 
 
 def _hashable(plan: Plan) -> tuple[Any, ...]:
-    return tuple(sorted(run_key(plan.settings, plan.inputs()).items()))
+    return tuple(sorted(plan.key.items()))
 
 
 def _place(

@@ -4,16 +4,19 @@ import json
 import logging
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pairspace.errors import PairspaceError
-from pairspace.eval import evaluate
+from pairspace.eval.primitives import rank
+from pairspace.hardware import training_precision
+from pairspace.train.criteria import figures
 from pairspace.train.examples import predict_probabilities
 from pairspace.train.plan import Plan
-from pairspace.train.run import CHECKPOINT, build_head, end_run
+from pairspace.train.run import CHECKPOINT, MANIFEST, Run, begin_run, build_head, end_run
 from pairspace.train.tensors import load_tensors, save_tensors
 
 log = logging.getLogger(__name__)
@@ -22,15 +25,16 @@ _CHANCE_CHECK_EPOCH = 5
 
 
 class Trainee:
-    def __init__(self, plan: Plan, folder: Path, device: torch.device) -> None:
-        self.plan, self.settings, self.folder = plan, plan.settings, folder
+    def __init__(self, plan: Plan, folder: Path, device: torch.device, backbone: nn.Module | None = None) -> None:
+        self.plan, self.settings, self.folder, self.device = plan, plan.settings, folder, device
         self.head = build_head(plan.task, plan.settings).to(device)
-        self.means = [torch.zeros_like(weight) for weight in self.head.parameters()]  # Adam's two moments
-        self.squares = [torch.zeros_like(weight) for weight in self.head.parameters()]
-        self.best = {name: tensor.clone() for name, tensor in self.head.state_dict().items()}
+        self.parts = nn.ModuleDict({"head": self.head} | ({"backbone": backbone} if backbone else {}))
+        self.means = [torch.zeros_like(weight) for weight in self.parts.parameters()]  # Adam's two moments
+        self.squares = [torch.zeros_like(weight) for weight in self.parts.parameters()]
+        self.best = {name: tensor.clone() for name, tensor in self.parts.state_dict().items()}
         self.history: list[dict[str, float]] = []
         self.failure: str | None = None
-        self._candidates = plan.mask.kept(plan.cache.dataset.seen) if plan.mask else None
+        self._candidates = plan.mask.kept(plan.dataset.seen) if plan.mask else None
 
     @property
     def epoch(self) -> int:
@@ -38,8 +42,13 @@ class Trainee:
         return len(self.history)
 
     @property
+    def scores(self) -> list[float]:
+        """Each epoch's value of the criterion."""
+        return [entry[self.plan.criterion] for entry in self.history]
+
+    @property
     def best_epoch(self) -> int:
-        return 1 + int(np.argmax([entry["auc"] for entry in self.history]))
+        return 1 + int(np.argmax(self.scores))
 
     @property
     def done(self) -> bool:
@@ -48,9 +57,21 @@ class Trainee:
         return self.failure is not None or stalled or self.epoch >= self.settings.epochs
 
     def epoch_seeds(self) -> tuple[int, int]:
-        """For the coming epoch's batches and for its noise. With these, resuming needs no random state."""
-        order, noise = np.random.SeedSequence([self.settings.seed, self.epoch]).generate_state(2, np.uint64)
-        return int(order), int(noise)
+        """For the coming epoch's batches and for its noise."""
+        return derive_seeds(self.settings.seed, self.epoch)
+
+    def begin(self, resume: bool) -> dict[str, Any]:
+        """Go on from a checkpoint of this very plan and return its notes, or else start the folder afresh."""
+        if resume and (self.folder / CHECKPOINT).exists() and (self.folder / MANIFEST).exists():
+            try:
+                if Run(self.folder).key == self.plan.key:
+                    return self._load_checkpoint()
+            except PairspaceError as error:
+                log.warning(error)
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
+        precision = training_precision(self.settings.precision, self.device)
+        begin_run(self.folder, self.plan, {"device": name, "precision": precision})
+        return {}
 
     def close_epoch(self, loss: float, val_features: Tensor) -> None:
         """Validate, and keep the weights if they are the best so far."""
@@ -58,42 +79,43 @@ class Trainee:
         if not math.isfinite(loss) or not all(np.isfinite(part).all() for part in probabilities):
             self.failure = f"it diverged in epoch {self.epoch + 1}"
             return
-        dataset = self.plan.cache.dataset
-        states, objects = dataset.states[dataset.rows("val")], dataset.objects[dataset.rows("val")]
-        result = evaluate(*probabilities, states, objects, dataset.seen, self._candidates)
-        accuracies = {"state_accuracy": result.state_accuracy, "object_accuracy": result.object_accuracy}
-        self.history.append({"epoch": self.epoch + 1, "loss": loss, **result.published.figures(), **accuracies})
+        dataset = self.plan.dataset
+        states, objects = dataset.labels("val")
+        ranking = rank(*probabilities, states, objects, dataset.seen, self._candidates)
+        accuracies = {"state_accuracy": ranking.state_accuracy, "object_accuracy": ranking.object_accuracy}
+        headline = figures(ranking.outcomes, self.plan.criterion)
+        self.history.append({"epoch": self.epoch + 1, "loss": loss, **headline, **accuracies})
         if self.best_epoch == self.epoch:
-            for name, tensor in self.head.state_dict().items():
+            for name, tensor in self.parts.state_dict().items():
                 self.best[name].copy_(tensor)
         if self.epoch == _CHANCE_CHECK_EPOCH or (self.done and self.epoch < _CHANCE_CHECK_EPOCH):
             self._warn_if_at_chance({"state": states, "object": objects})
 
-    def finish(self) -> None:
+    def best_weights(self, part: str) -> dict[str, Tensor]:
+        return {name.removeprefix(f"{part}."): tensor for name, tensor in self.best.items() if name.startswith(part)}
+
+    def finish(self, **record: Any) -> None:
         if self.failure:
             end_run(self.folder, self.plan, None, history=self.history, failure=self.failure)
         else:
-            end_run(self.folder, self.plan, self.best, history=self.history, best_epoch=self.best_epoch)
+            weights = self.best_weights("head")
+            end_run(self.folder, self.plan, weights, history=self.history, best_epoch=self.best_epoch, **record)
 
-    def save_checkpoint(self) -> None:
-        save_tensors(self.folder / CHECKPOINT, self._state(), history=json.dumps(self.history))
+    def save_checkpoint(self, **notes: Any) -> None:
+        save_tensors(self.folder / CHECKPOINT, self._state(), notes=json.dumps({"history": self.history, **notes}))
 
-    def load_checkpoint(self) -> None:
-        if not (self.folder / CHECKPOINT).exists():
-            return
-        try:
-            tensors, notes = load_tensors(self.folder / CHECKPOINT, "The run starts again from its first epoch.")
-        except PairspaceError as error:
-            log.warning(error)
-            return
+    def _load_checkpoint(self) -> dict[str, Any]:
+        tensors, texts = load_tensors(self.folder / CHECKPOINT, "The run starts again from its first epoch.")
         for name, tensor in self._state().items():
             tensor.copy_(tensors[name])
-        self.history = json.loads(notes["history"])
-        log.info(f"Resuming {self.folder.name} after epoch {self.epoch}.")
+        notes = json.loads(texts["notes"])
+        self.history = notes["history"]
+        log.info(f"Resuming {self.folder.name} in epoch {self.epoch + 1}.")
+        return notes
 
     def _state(self) -> dict[str, Tensor]:
         parts = {
-            "head": self.head.state_dict().items(),
+            "now": self.parts.state_dict().items(),
             "best": self.best.items(),
             "mean": enumerate(self.means),
             "square": enumerate(self.squares),
@@ -104,10 +126,8 @@ class Trainee:
         """Chance is always naming the commonest class, give or take two standard errors."""
         findings = []
         for kind, values in labels.items():
-            best, share = (
-                max(entry[f"{kind}_accuracy"] for entry in self.history),
-                np.bincount(values).max() / len(values),
-            )
+            best = max(entry[f"{kind}_accuracy"] for entry in self.history)
+            share = np.bincount(values).max() / len(values)
             if best > share + 2 * math.sqrt(share * (1 - share) / len(values)):
                 return
             findings.append(f"{kind} accuracy {best:.1%}, against {share:.1%} for the commonest {kind}")
@@ -115,3 +135,9 @@ class Trainee:
             f"{self.folder.name}: validation is still at chance after epoch {self.epoch} ({'; '.join(findings)}). "
             "Check that the labels belong to the photos, or try another --lr."
         )
+
+
+def derive_seeds(*position: int) -> tuple[int, int]:
+    """Two seeds for a point in a run. Since all randomness comes from these, resuming needs no random state."""
+    first, second = np.random.SeedSequence(position).generate_state(2, np.uint64)
+    return int(first), int(second)

@@ -116,8 +116,7 @@ def test_only_what_the_archives_lack_is_fetched(publish, server, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"),
-    [({"images": (3, 1, 1)}, "2 train images, not 3"), ({"drop_photo": True}, "dry_cat/0.jpg")],
+    ("fault", "message"), [({"images": (3, 1, 1)}, "2 train images, not 3"), ({"drop_photo": True}, "dry_cat/0.jpg")]
 )
 def test_a_wrong_edition_is_refused(publish, tmp_path, fault, message):
     publish("cgqa", **fault)

@@ -223,7 +223,7 @@ def test_bootstrap_is_paired_and_covers_a_known_difference():
         return evaluate(np.eye(2)[guess], np.eye(2)[objects], states, objects, seen).outcomes
 
     assert paired_bootstrap([outcomes(0.6)], [outcomes(0.6)], resamples=50) == (0, 0, 0)
-    value, low, high = paired_bootstrap([outcomes(0.7)], [outcomes(0.6)], "hm")
+    value, low, high = paired_bootstrap([outcomes(0.7)], [outcomes(0.6)], lambda each: each.at(0).hm)
     assert low < value < high
     assert low < 0.1 < high
     assert high - low == pytest.approx(2 * 1.96 * np.sqrt(0.1 * 0.9 / 800), rel=0.25)  # unpaired would be twice this

@@ -140,7 +140,7 @@ def test_depth_ablation(cache, tmp_path):
     assert [row["depth"] for row in rows(report, "depth-val")] == list("12345")
     expected = [100 * run.validation["auc"] for run in ablation.runs]
     assert [float(row["AUC"]) for row in rows(report, "depth-val")] == pytest.approx(expected)
-    assert Note(f"Validation AUC is best at depth {1 + np.argmax(expected)}.") in report.headline
+    assert Note(f"Validation AUC is best at depth={1 + np.argmax(expected)}.") in report.headline
     assert (tmp_path / "report/figures/depth.png").exists()
 
 

@@ -82,9 +82,9 @@ def test_an_interrupted_run_resumes_to_the_same_result(cache, tmp_path, monkeypa
 def test_a_flag_beats_a_file_which_beats_the_recipe(cache, tmp_path):
     (tmp_path / "c.toml").write_text("epochs = 2\nbatch-size = 99\ndepth = 2\n")
     run = train(cache, tmp_path / "r", recipe="paper", config=tmp_path / "c.toml", depth=1)
-    assert run.settings == Settings(epochs=2, batch_size=99, depth=1, layers=("features",))
+    assert run.settings == Settings(epochs=2, batch_size=99, depth=1, layers=("features",), pseudo_labels="none")
     record = json.loads((run.path / "run.json").read_text())
-    assert (record["format_version"], record["inputs"]["cache"]) == (1, cache.identity)
+    assert (record["format_version"], record["cache"]["identity"]) == (1, cache.identity)
     assert record["versions"]["torch"] in torch.__version__
 
 

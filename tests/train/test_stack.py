@@ -20,7 +20,7 @@ def stack_of(cache, heads, device="cpu", cuda_graph=True):
     base = {name: value for name, value in SMALL.items() if name != "device"}
     plans = [Planner(cache, "paper").plan(base | settings) for settings in heads]
     trainees = [Trainee(plan, cache.path, torch.device(device)) for plan in plans]
-    return trainees, Stack(trainees, load_examples(plans[0], torch.device(device)), cuda_graph)
+    return trainees, Stack(trainees, load_examples(cache, plans[0], torch.device(device)), cuda_graph)
 
 
 def trained(cache, heads, device="cpu", cuda_graph=True, epochs=3):

@@ -1,0 +1,67 @@
+"""Fine-tuning's batches of pixels. Each is a pure function of its place in the run."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torchvision.transforms import RandomResizedCrop
+
+from pairspace.data.dataset import Dataset
+from pairspace.extract.images import Preprocessing, UnreadablePhoto, load_pixels, open_rgb
+from pairspace.settings import Settings
+from pairspace.train.trainee import derive_seeds
+
+_AREAS, _ASPECTS = [0.08, 1.0], [3 / 4, 4 / 3]  # of a random crop, as in ImageNet's training
+
+
+class PhotoBatch(NamedTuple):
+    pixels: Tensor  # [images, crop, crop, 3] uint8
+    states: Tensor
+    objects: Tensor
+    problem: str  # an exception from a worker process would come wrapped in its traceback
+
+
+class PhotoBatches(torch.utils.data.Dataset):
+    """Each epoch's training batches and then its validation batches, so that decoding never pauses."""
+
+    def __init__(self, dataset: Dataset, settings: Settings, preprocessing: Preprocessing) -> None:
+        self.dataset, self.settings, self.preprocessing = dataset, settings, preprocessing
+        self.train_rows, self.val_rows = dataset.rows("train"), dataset.rows("val")
+        self.train_steps, self.val_steps = (
+            -(-len(rows) // settings.batch_size) for rows in (self.train_rows, self.val_rows)
+        )
+        self.per_epoch = self.train_steps + self.val_steps
+
+    def __len__(self) -> int:
+        return self.settings.epochs * self.per_epoch
+
+    def __getitem__(self, index: int) -> PhotoBatch:
+        epoch, step = divmod(index, self.per_epoch)
+        size, seed, training = self.settings.batch_size, self.settings.seed, step < self.train_steps
+        if training:
+            rows = np.random.default_rng(derive_seeds(seed, epoch)[0]).permutation(self.train_rows)[step * size :][
+                :size
+            ]
+        else:
+            rows = self.val_rows[(step - self.train_steps) * size :][:size]
+        pixels, problem = np.zeros((len(rows), self.preprocessing.crop, self.preprocessing.crop, 3), np.uint8), ""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seeds(seed, epoch, step + 1)[0])
+            for place, row in enumerate(rows):
+                path = self.dataset.root / self.dataset.images[row]
+                try:
+                    pixels[place] = self._augmented(path) if training else load_pixels(path, self.preprocessing)
+                except UnreadablePhoto as error:
+                    problem = f"{path} cannot be read: {error}"
+        labels = (torch.from_numpy(column[rows]).long() for column in (self.dataset.states, self.dataset.objects))
+        return PhotoBatch(torch.from_numpy(pixels), next(labels), next(labels), problem)
+
+    def _augmented(self, path: Path) -> np.ndarray:
+        side = self.preprocessing.crop
+        image = open_rgb(path, 2 * self.preprocessing.resize if self.preprocessing.draft else None)
+        top, left, height, width = RandomResizedCrop.get_params(image, _AREAS, _ASPECTS)
+        image = image.resize((side, side), Image.Resampling.BILINEAR, (left, top, left + width, top + height))
+        return np.asarray(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if torch.rand(()) < 0.5 else image)

@@ -1,0 +1,124 @@
+"""A ResNet of a few channels on 32-pixel images keeps these quick."""
+
+import shutil
+
+import numpy as np
+import pytest
+import timm
+import torch
+from safetensors.torch import load_file, save_file
+
+from pairspace import PairspaceError
+from pairspace.data import read_dataset
+from pairspace.data.shapes import draw_shapes
+from pairspace.extract import extract, job
+from pairspace.extract.images import Preprocessing
+from pairspace.report import write_report
+from pairspace.settings import Settings
+from pairspace.train import evaluate_run, finetune, finetuning, train, tuner
+from pairspace.train.photos import PhotoBatches
+from tests.helpers import cli
+
+QUICK = {"widths": 16, "batch_size": 20, "epochs": 2, "lr": 1e-3, "precision": "float32", "device": "cpu"}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+@pytest.fixture(autouse=True)
+def small_images(monkeypatch):
+    for module in (job, finetuning):
+        monkeypatch.setattr(module, "recipe_preprocessing", lambda *_: Preprocessing(36, 32))
+
+
+@pytest.fixture(scope="module")
+def shapes(tmp_path_factory):
+    root = tmp_path_factory.mktemp("shapes")
+    draw_shapes(root, train_per_pair=4, held_out_per_pair=2)
+    return root
+
+
+@pytest.fixture(scope="module")
+def backbone(tmp_path_factory):
+    torch.manual_seed(0)
+    path = tmp_path_factory.mktemp("weights") / "tiny.safetensors"
+    save_file(timm.create_model("test_resnet", zero_init_last=False).state_dict(), path)
+    return {"backbone": "test_resnet", "weights": path}
+
+
+def changed(run, backbone):
+    """The top-level parts of the backbone in which any weight or statistic moved."""
+    before, after = load_file(backbone["weights"]), load_file(run.path / "backbone.safetensors")
+    return {name.split(".")[0] for name in after if not torch.equal(before[name], after[name])}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_fine_tuned_run_evaluates_and_lends_its_backbone(shapes, backbone, tmp_path, device):
+    run = finetune(shapes, tmp_path / "r", **backbone, **QUICK | {"device": device, "backbone_lr": 1e-3})
+    assert changed(run, backbone) == {"conv1", "bn1", "layer1", "layer2", "layer3", "layer4"}
+    evaluation = evaluate_run(run, "val")
+    assert evaluation.conditions()["backbone"] == "test_resnet (tiny.safetensors), fine-tuned"
+    assert evaluation.ranking.state_accuracy == pytest.approx(run.validation["state_accuracy"], abs=0.03)
+    again = extract(shapes, tmp_path / "c", backbone=str(run.path), device=device)
+    np.testing.assert_allclose(again.features(), run.cache().features(), atol=1e-5)
+    assert evaluate_run(shutil.move(run.path, tmp_path / "moved"), "val").figures() == evaluation.figures()
+
+
+def test_starting_from_a_frozen_run_with_the_last_stages_unfrozen(shapes, backbone, tmp_path):
+    frozen = train(extract(shapes, tmp_path / "c", **backbone, device="cpu"), tmp_path / "f", **QUICK | {"depth": 2})
+    options = {"start": frozen.path, "unfreeze": 2, "epochs": 1, "lr": 1e-9, "device": "cpu"}
+    runs = [finetune(shapes, tmp_path / f"r{seed}", **options, seed=seed) for seed in (0, 1)]
+    assert changed(runs[0], backbone) == {"layer3", "layer4"}
+    torch.testing.assert_close(runs[0].head().state_dict(), frozen.head().state_dict())
+    ranked = next(block for block in write_report([frozen, *runs]).headline if block.name == "validation")
+    assert sorted(row["Seeds"] for row in ranked.rows) == ["0", "0, 1"]
+    for change, message in (
+        ({"depth": 3}, "differ in depth"),
+        ({"partial": "half"}, "saw both"),
+        ({"unfreeze": 5}, "4 stages"),
+    ):
+        with pytest.raises(PairspaceError, match=message):
+            finetune(shapes, tmp_path / "bad", **options | change)
+
+
+@pytest.mark.parametrize("stop_at", [3, 5, 7])
+def test_resuming_within_an_epoch_gives_the_uninterrupted_result(shapes, backbone, tmp_path, monkeypatch, stop_at):
+    options, step, steps = backbone | QUICK | {"partial": "half", "pseudo_labels": "gumbel"}, tuner.Tuner._step, []
+    whole = finetune(shapes, tmp_path / "whole", **options)
+
+    def interrupt_once(self, *arguments):
+        steps.append(1)
+        if len(steps) == stop_at:
+            raise KeyboardInterrupt
+        return step(self, *arguments)
+
+    monkeypatch.setattr(tuner, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(tuner.Tuner, "_step", interrupt_once)
+    with pytest.raises(KeyboardInterrupt):
+        finetune(shapes, tmp_path / "cut", **options)
+    resumed = finetune(shapes, tmp_path / "cut", **options)
+    finetune(shapes, tmp_path / "cut", **options)
+    assert len(steps) == 2 * 4 + 1
+    assert (resumed.history, resumed.record["checksums"]) == (whole.history, whole.record["checksums"])
+    assert resumed.extraction["weights_sha256"] == whole.extraction["weights_sha256"]
+
+
+def test_each_epoch_has_every_image_once_under_new_crops(shapes):
+    dataset = read_dataset(shapes)
+    batches = PhotoBatches(dataset, Settings(batch_size=50, epochs=2), Preprocessing(36, 32))
+    assert (batches.train_steps, batches.val_steps) == (2, 1)
+    for start in (0, 3):
+        pairs = torch.cat([6 * batches[index].states + batches[index].objects for index in (start, start + 1)])
+        assert sorted(pairs.tolist()) == sorted(dataset.true_pairs("train"))
+    assert torch.equal(batches[0].pixels, batches[0].pixels)
+    assert torch.equal(batches[2].pixels, batches[5].pixels)
+    sums = [{int(image.sum()) for index in epoch for image in batches[index].pixels} for epoch in ((0, 1), (3, 4))]
+    assert len(sums[0] & sums[1]) < 20
+
+
+def test_an_unreadable_photo_is_named_or_skipped(shapes, backbone, tmp_path):
+    root = shutil.copytree(shapes, tmp_path / "data")
+    photo = root / "images/red_circle/train-0.jpg"
+    photo.write_bytes(photo.read_bytes()[:700])
+    flags = ("--backbone", backbone["backbone"], "--weights", backbone["weights"], "--epochs", 1, "--widths", 8)
+    assert "train-0.jpg cannot be read" in cli("finetune", root, "--out", tmp_path / "r", *flags, fails=True).stderr
+    assert "fine-tuned" in cli("finetune", root, "--out", tmp_path / "r", *flags, "--skip-unreadable").stdout
+    assert list(evaluate_run(tmp_path / "r").predictions.cache.skipped) == ["red_circle/train-0.jpg"]
