@@ -53,7 +53,7 @@ def into_cache(extractor: Extractor, dataset: Dataset, out: Path) -> None:
 
 def small_photos(bench: Bench) -> None:
     on_cpu = bench.device.type == "cpu"
-    dataset = zappos_photos(bench.scratch / "photos", 256 * core_count() if on_cpu else 29_126)
+    dataset = zappos_photos(bench.scratch / "photos", 256 * core_count() if on_cpu else 16_384)
     ours = _ours(bench, Preprocessing())
     best = next(iter(ours.values()))
     rivals = rival_extractors(best, bench.scratch) if on_cpu else {}
@@ -67,7 +67,7 @@ def small_photos(bench: Bench) -> None:
 
 
 def large_photos(bench: Bench) -> None:
-    dataset = phone_photos(bench.scratch / "photos", (32 if bench.device.type == "cpu" else 128) * core_count())
+    dataset = phone_photos(bench.scratch / "photos", 32 * core_count())
     draft, paths = Preprocessing(draft=True), [dataset.root / name for name in dataset.images]
     limit = {"decoding alone": lambda: list(ordered_map(lambda path: load_pixels(path, draft), paths, core_count()))}
     title = f"Extract {len(dataset):,} synthetic 12-megapixel photos of {paths[0].stat().st_size / 1e6:.1f} MB"
@@ -86,7 +86,7 @@ def _compare(
     model, on_cpu = load_backbone().model.to(bench.device), bench.device.type == "cpu"
     sample = dataset.subset(np.arange(len(dataset) // 4))
     options = [(batch, workers) for batch in (4, 16, 64) for workers in (0, core_count())]
-    options = options if on_cpu else [(batch, core_count()) for batch in (16, 64, 256)]
+    options = options if on_cpu else [(batch, core_count()) for batch in (32, 128)]
     plain_loop(model, sample.subset(np.arange(4)), bench.device, 4, 0)
     batch, workers = min(
         options, key=lambda option: bench.seconds(partial(plain_loop, model, sample, bench.device, *option))
@@ -96,7 +96,7 @@ def _compare(
     outs = {name: bench.scratch / f"cache{index}" for index, name in enumerate(extractors)}
     jobs: dict[str, Job] = {f"plain torchvision loop, at its best: batch {batch}, {workers} workers": plain}
     jobs |= {name: partial(into_cache, extractor, dataset, outs[name]) for name, extractor in extractors.items()}
-    show(title, bench.race(jobs | limit), "img/s", lambda seconds: len(dataset) / seconds)
+    show(title, bench.race(jobs | limit, min(bench.repeats, 3)), "img/s", lambda seconds: len(dataset) / seconds)
     reference = plain()
     for name, out in outs.items():
         cosine = torch.cosine_similarity(reference.double(), torch.from_numpy(open_cache(out).features()).double())

@@ -2,13 +2,17 @@
 
 import ctypes
 import gc
+import multiprocessing
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -36,6 +40,8 @@ class Bench:
 
     def peak_memory(self, job: Job) -> str:
         """What the job adds to this process's resident memory, and to the GPU's, at its peak."""
+        if isinstance(job, Apart):
+            return job.ask(_measure_held, self)
         gc.collect()
         on_cuda, before, held = self.device.type == "cuda", None, 0
         if on_cuda:
@@ -61,6 +67,37 @@ class Bench:
     def _wait(self) -> None:
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
+
+
+class Apart:
+    """A job that lives in a process of its own, which nothing that pairspace does to ours can affect."""
+
+    def __init__(self, bench: Bench, make: Callable[[], Job]) -> None:
+        self.bench, self.process = bench, ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.ask(_hold, make)
+
+    def __call__(self) -> None:
+        self.ask(_run_held, self.bench)
+
+    def ask(self, work: Callable[..., Any], argument: object) -> Any:
+        return self.process.submit(work, argument).result()
+
+
+_held: list[Job] = []  # in the process of an Apart
+
+
+def _hold(make: Callable[[], Job]) -> None:
+    if sys.platform == "linux":
+        multiprocessing.set_start_method("fork", force=True)  # as a DataLoader has it in a user's script
+    _held.append(make())
+
+
+def _run_held(bench: Bench) -> None:
+    bench.seconds(_held[0])
+
+
+def _measure_held(bench: Bench) -> str:
+    return bench.peak_memory(_held[0])
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.harness import Bench, Job, number, show
+from benchmarks.harness import Apart, Bench, Job, number, show
 from benchmarks.inputs import feature_cache
 from pairspace.eval import evaluate
-from pairspace.features import Cache
+from pairspace.features import Cache, open_cache
 from pairspace.hardware import PRECISIONS, has_bfloat16, training_precision
 from pairspace.train import sweep
 from pairspace.train.examples import Examples, load_examples
@@ -47,6 +48,12 @@ def plain_epoch(pair: nn.ModuleList, examples: Examples, lr: float = 5e-5, tuned
     return epoch
 
 
+def _plain_kgsp(path: Path, device: torch.device, tuned: bool) -> Job:
+    cache = open_cache(path)
+    examples = load_examples(cache, Planner(cache, "paper").plan({}), device)
+    return plain_epoch(nn.ModuleList(map(plain_mlp, _CGQA)), examples, tuned=tuned)
+
+
 def our_epoch(bench: Bench, cache: Cache, heads: list[dict[str, Any]], cuda_graph: bool = True) -> Job:
     plans = [Planner(cache, "paper").plan(settings) for settings in heads]
     trainees = [Trainee(plan, bench.scratch, bench.device) for plan in plans]
@@ -54,15 +61,14 @@ def our_epoch(bench: Bench, cache: Cache, heads: list[dict[str, Any]], cuda_grap
 
 
 def step(bench: Bench) -> None:
-    steps, on_cuda = (20, False) if bench.device.type == "cpu" else (200, bench.device.type == "cuda")
+    steps, on_cuda = (40, False) if bench.device.type == "cpu" else (200, bench.device.type == "cuda")
     cache, auto = (
         feature_cache(bench.scratch / "cache", _CGQA, 256 * steps, 256),
         training_precision("auto", bench.device),
     )
-    examples = load_examples(cache, Planner(cache, "paper").plan({}), bench.device)
     usual = "plain, with fused Adam" + " and autocast" * has_bfloat16(bench.device)
     jobs: dict[str, Job] = {
-        name: plain_epoch(nn.ModuleList(map(plain_mlp, _CGQA)), examples, tuned=tuned)
+        name: Apart(bench, partial(_plain_kgsp, cache.path, bench.device, tuned))
         for name, tuned in (("plain float32 loop", False), (usual, True))
     }
     for precision in (auto, "float32"):
@@ -71,7 +77,7 @@ def step(bench: Bench) -> None:
         jobs[f"pairspace, {auto}, --no-cuda-graph"] = our_epoch(bench, cache, [{}], cuda_graph=False)
     show(
         "Train step: KG-SP, batch 256, 413 + 674 classes",
-        bench.race(jobs, 3 * bench.repeats),
+        bench.race(jobs, 2 * bench.repeats),
         "ms",
         lambda seconds: 1000 * seconds / steps,
     )

@@ -70,6 +70,14 @@ def training_precision(name: str, device: torch.device) -> str:
     return name
 
 
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each step's tensors to the system, only to fault their pages in again.
+
+    It keeps freed memory up to twice the largest block, under 32 MB, that it has ever released.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8)
+
+
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()

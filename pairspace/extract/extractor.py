@@ -18,7 +18,14 @@ from pairspace.extract.backbone import Backbone
 from pairspace.extract.convolutions import CPU_BATCH
 from pairspace.extract.images import Photo, Preprocessing, UnreadablePhoto, load_pixels
 from pairspace.extract.network import Network, plain_network, tuned_network
-from pairspace.hardware import PRECISIONS, choose_device, inference_precision, torch_threads, true_float32
+from pairspace.hardware import (
+    PRECISIONS,
+    choose_device,
+    inference_precision,
+    keep_freed_memory,
+    torch_threads,
+    true_float32,
+)
 
 MIN_COSINE = 0.998  # between a feature from the tuned network and the plain float32 one
 GPU_BATCH = 64
@@ -97,6 +104,7 @@ class Extractor:
             pixels, problems = decoder[index]
             return network(pixels), problems
 
+        keep_freed_memory()
         with torch_threads(1):
             yield from ordered_map(work, range(len(batches)), core_count())
 

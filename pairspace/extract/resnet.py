@@ -48,7 +48,9 @@ class FoldedResNet:
 
     def __call__(self, images: Tensor) -> list[Tensor]:
         """[batch, 3, side, side] -> each stage's mean, [batch, channels] float32."""
-        x = F.max_pool2d(self.stem(images), kernel_size=3, stride=2, padding=1)
+        # The stem's output is the largest tensor. Two images' worth stays in a CPU's cache until it is pooled.
+        parts = [F.max_pool2d(self.stem(part), 3, 2, 1) for part in images.split(2 if images.is_cpu else len(images))]
+        x = torch.cat(parts) if len(parts) > 1 else parts[0]
         pooled = []
         for stage in self.stages:
             for convolutions, shortcut in stage:

@@ -2,17 +2,17 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pairspace.hardware import PRECISIONS, training_precision
+from pairspace.hardware import PRECISIONS, keep_freed_memory, training_precision
 from pairspace.heads import Head
 from pairspace.train.examples import Examples
-from pairspace.train.graphs import GraphedStep
+from pairspace.train.graphs import Graphs
 from pairspace.train.trainee import Trainee
 
 
@@ -20,6 +20,7 @@ class Stack:
     """Each head keeps its own batches, noise and optimiser settings, and learns what it would alone."""
 
     def __init__(self, trainees: Sequence[Trainee], examples: Examples, cuda_graph: bool = True) -> None:
+        keep_freed_memory()
         self.trainees = sorted(trainees, key=Trainee.epoch_seeds)  # those with the same batches side by side
         self.examples, self.device = examples, examples.val_features.device
         settings = self.trainees[0].settings
@@ -28,9 +29,7 @@ class Stack:
         self.head = _stacked([trainee.head for trainee in self.trainees])
         self.adam = _Adam(self.head, self.trainees, steps_per_epoch=-(-len(examples) // self.batch_size))
         self.loss_sums = torch.zeros(len(trainees), device=self.device)
-        self.step: Callable[[Tensor], None] = self._step
-        if cuda_graph and self.device.type == "cuda":
-            self.step = GraphedStep(self._step, self.head.noise, self.device)
+        self.graphs = Graphs(self.head.noise, self.device) if cuda_graph and self.device.type == "cuda" else None
 
     def train_epoch(self) -> Tensor:
         """Each head's mean loss, in the order of `self.trainees`. Nothing here waits for the device."""
@@ -38,7 +37,10 @@ class Stack:
         self.head.train().noise.seed(noise_seeds, self.device)
         self.loss_sums.zero_()
         for rows in self._orders(order_seeds).split(self.batch_size, dim=-1):
-            self.step(rows)
+            if self.graphs:
+                self.graphs.run(self.step, rows)
+            else:
+                self.step(rows)
         return self.loss_sums / len(self.examples)
 
     def _orders(self, seeds: Sequence[int]) -> Tensor:
@@ -52,7 +54,7 @@ class Stack:
         orders = orders.to(self.device, non_blocking=self.device.type == "cuda")
         return orders[0] if len(seeds) == 1 else orders
 
-    def _step(self, rows: Tensor) -> None:
+    def step(self, rows: Tensor) -> None:
         batch = self.examples.batch(rows)
         if rows.ndim == 2:  # a shared batch's features stay shared; its labels are repeated for each head
             repeats = len(self.trainees) // len(rows)

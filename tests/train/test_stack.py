@@ -122,4 +122,4 @@ def test_an_epoch_never_waits_for_the_gpu(cache, count, cuda_graph):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert (losses[2] < losses[0]).all()
-    assert len(getattr(stack.step, "graphs", ())) == (2 if cuda_graph else 0)
+    assert (len(stack.graphs.captured) == 2) if cuda_graph else (stack.graphs is None)
