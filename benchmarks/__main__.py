@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 import torch
 
-from benchmarks import evaluation, extraction, scaling, training
+from benchmarks import evaluation, extraction, finetuning, scaling, training
 from benchmarks.harness import Bench
 from pairspace.cores import core_count
 from pairspace.hardware import choose_device, cpu_name, has_bfloat16
@@ -22,6 +22,7 @@ ON_ANY_DEVICE = {
     "step": training.step,
     "sweep": training.linear_sweep,
     "stack": training.stacking,
+    "finetune": finetuning.epoch,
 }
 ON_THE_CPU = {
     "evaluate": evaluation.against_one_read,

@@ -1,8 +1,10 @@
 """From JPEG files to a finished cache."""
 
 import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,11 +27,12 @@ from pairspace.hardware import PRECISIONS, torch_threads
 _RESNET18_FLOPS = 3.63e9  # for each image, by direct convolution
 
 
-class _Photos(torch.utils.data.Dataset):
-    def __init__(self, dataset: Dataset) -> None:
+class Photos(torch.utils.data.Dataset):
+    def __init__(self, dataset: Dataset, steps: list[Callable[..., Any]]) -> None:
         self.paths, paper = [dataset.root / name for name in dataset.images], Preprocessing()
-        steps = [transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor()]
-        self.transform = transforms.Compose([*steps, transforms.Normalize(paper.mean, paper.std)])
+        self.transform = transforms.Compose(
+            [*steps, transforms.ToTensor(), transforms.Normalize(paper.mean, paper.std)]
+        )
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -42,7 +45,12 @@ class _Photos(torch.utils.data.Dataset):
 def plain_loop(
     model: torch.nn.Module, dataset: Dataset, device: torch.device, batch: int, workers: int
 ) -> torch.Tensor:
-    loader = DataLoader(_Photos(dataset), batch, num_workers=workers, pin_memory=device.type == "cuda")
+    loader = DataLoader(
+        Photos(dataset, [transforms.Resize(256), transforms.CenterCrop(224)]),
+        batch,
+        num_workers=workers,
+        pin_memory=device.type == "cuda",
+    )
     return torch.cat([model(images.to(device)).cpu() for images in loader])
 
 

@@ -14,6 +14,7 @@ from pairspace.errors import PairspaceError, first_line
 
 PathLike = str | os.PathLike[str]
 LOCK_NAME = ".lock"
+FINE_TUNED_FILE = "backbone.safetensors"  # in a run's folder
 _TEMPORARY = ".pairspace-tmp-"
 
 
@@ -100,3 +101,17 @@ def sole_writer(folder: Path, lock: Path | None = None) -> Iterator[None]:
         ) from None
     with held:
         yield
+
+
+def require_new(path: Path, overwrite: bool) -> None:
+    """Refuse to replace a file that someone may have edited."""
+    if path.is_dir() or (path.exists() and not overwrite):
+        raise PairspaceError(f"{path} already exists. Choose another --out, or pass --overwrite to replace a file.")
+
+
+def relative_path(path: Path, start: Path) -> str:
+    """With forward slashes; absolute if the two are on different drives."""
+    try:
+        return Path(os.path.relpath(path, start.resolve())).as_posix()
+    except ValueError:
+        return path.as_posix()

@@ -86,7 +86,7 @@ class Settings:
     so they never change: a recipe overrides them.
     """
 
-    head: str = _setting("kgsp", _text(), "NAME", "The method: kgsp or visprod.")
+    head: str = _setting("kgsp", _text(), "NAME", "The method: kgsp, visprod or knn.")
     depth: int = _setting(3, _whole(1), "N", "Linear layers in each classifier. Depth 1 is VisProd.")
     widths: tuple[int, ...] = _setting(
         (768, 1024), _several(_whole(1)), "N+N", "Hidden widths. A deeper head repeats the first."
@@ -120,6 +120,8 @@ class Settings:
         "For missing labels: none, confident, gumbel or knowledge. auto is knowledge if there is --feasibility.",
     )
     confidence: float = _setting(0.95, _FRACTION, "P", "The probability that a confident pseudo-label must exceed.")
+    neighbors: int = _setting(20, _whole(1), "N", "How many training photos vote in the knn head.")
+    allow_leaks: bool = _setting(False, _switch, "BOOL", "Train although a training photo is in another split too.")
     backbone_lr: float = _setting(5e-6, _POSITIVE, "X", "The backbone's learning rate.")
     unfreeze: int | None = _setting(None, _optional(_whole(1)), "N", "Train only the backbone's last N stages.")
     start: str | None = _setting(None, _optional(_text()), "RUN", "Start from this run's heads and backbone.")

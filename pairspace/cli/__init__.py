@@ -3,7 +3,7 @@
 import click
 
 from pairspace import __version__
-from pairspace.cli import data, results, training
+from pairspace.cli import data, feasibility, photos, results, training
 from pairspace.cli.group import Commands
 
 
@@ -16,7 +16,8 @@ def main() -> None:
     """
 
 
-main.add_section("Data", data.download, data.extract)
-main.add_section("Training", training.train, training.sweep, training.ablate, training.finetune)
-main.add_section("Results", results.evaluate, results.report)
 main.add_section("First steps", results.demo)
+main.add_section("Data", data.download, data.split, data.check, feasibility.feasibility)
+main.add_section("Features", data.extract, data.import_, data.export)
+main.add_section("Training", training.train, training.sweep, training.ablate, training.finetune)
+main.add_section("Results", results.evaluate, results.report, photos.predict, photos.neighbors)

@@ -28,6 +28,7 @@ def download(name: str, out: Path, archives: tuple[Path, ...]) -> None:
 @click.command()
 @click.argument("dataset", type=options.PATH)
 @options.out("CACHE")
+@options.layout
 @options.recipe
 @options.backbone
 @options.device
@@ -39,15 +40,103 @@ def download(name: str, out: Path, archives: tuple[Path, ...]) -> None:
 )
 @options.skip_unreadable
 @options.overwrite
-def extract(dataset: Path, out: Path, **choices: Any) -> None:
+def extract(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -> None:
     """Run a frozen backbone over a data set, into a cache.
 
+    DATASET is a benchmark's folder, a table of photos, or folders with --pattern.
     Running it again resumes, repairs, or extracts only what is new.
 
     \b
     Example: pairspace extract data/ut-zappos --out caches/ut-zappos.zarr --recipe paper
     """
+    from pairspace.data import read_dataset
     from pairspace.extract import extract
 
-    cache = extract(dataset, out, **choices)
+    cache = extract(read_dataset(dataset, **layout), out, **choices)
     click.echo(f"{out}: {cache.dataset.summary()}; {cache.backbone} in {cache.extraction['precision']}")
+
+
+@click.command()
+@click.argument("dataset", type=options.PATH)
+@click.option("--out", required=True, type=options.PATH, metavar="CSV", help="The table to write.")
+@options.layout
+@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="[0]")
+@click.option("--unseen", default=0.3, metavar="SHARE", help="Of the pairs, for val and test together.  [0.3]")
+@click.option("--held-out", default=0.3, metavar="SHARE", help="Of each seen pair's photos, likewise.  [0.3]")
+@options.overwrite
+def split(dataset: Path, out: Path, layout: dict[str, Any], overwrite: bool, **choices: Any) -> None:
+    """Make a seeded compositional split, as a table that other commands take.
+
+    \b
+    Example: pairspace split photos --pattern '{object}/{state}' --out photos.csv
+    """
+    from pairspace.data import read_dataset, split_dataset, write_photo_table
+    from pairspace.report.checking import split_tables
+    from pairspace.report.text import blocks_text
+
+    result = split_dataset(read_dataset(dataset, split=False, **layout), **choices)
+    write_photo_table(result, out, overwrite)
+    click.echo(f"{blocks_text(split_tables(result))}\n\nWritten to {out}.")
+
+
+@click.command()
+@click.argument("data", type=options.PATH)
+@options.layout
+@click.option("--near", default=0.98, metavar="COSINE", help="In a cache, what counts as a near-duplicate.  [0.98]")
+def check(data: Path, layout: dict[str, Any], near: float) -> None:
+    """Show the counts of a data set or a cache, and look for leaks and gaps.
+
+    It fails if it finds what would stop extraction or training.
+
+    \b
+    Example: pairspace check photos.csv
+    """
+    from pairspace.report import check
+    from pairspace.report.document import Note
+    from pairspace.report.text import blocks_text
+
+    result = check(data, near=near, **layout)
+    lines = [*(f"Problem: {text}" for text in result.errors), *(f"Warning: {text}" for text in result.warnings)]
+    click.echo(blocks_text([*result.tables, *map(Note, [*(lines or ["No problem found."]), *result.notes])]))
+    if result.errors:
+        raise click.ClickException("Mend the problems above before training.")
+
+
+@click.command("import")
+@click.argument("features", type=options.FILE)
+@click.argument("dataset", type=options.PATH)
+@options.out("CACHE")
+@options.layout
+@click.option("--backbone", metavar="NAME", help="What made the features, to label results with.")
+@options.overwrite
+def import_(features: Path, dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -> None:
+    """Make a cache from features made elsewhere.
+
+    FEATURES is a .npy in the order of a table's rows, or a .npz or torch-saved {features, files}.
+
+    \b
+    Example: pairspace import resnet18_featurers.t7 data/ut-zappos --out caches/theirs.zarr
+    """
+    from pairspace.data import read_dataset
+    from pairspace.features import import_features
+
+    if features.suffix.lower() == ".npy" and not dataset.is_file():
+        raise click.ClickException(f"{features} has no names, so only a table can say which row is which. Give one.")
+    cache = import_features(features, read_dataset(dataset, **layout), out, **choices)
+    click.echo(f"{out}: {cache.dataset.summary()}; {cache.backbone}")
+
+
+@click.command()
+@click.argument("cache", type=options.PATH)
+@click.option("--out", required=True, type=options.PATH, metavar="NPZ", help="The file to write.")
+@options.overwrite
+def export(cache: Path, out: Path, overwrite: bool) -> None:
+    """Write a cache's features and labels as a .npz.
+
+    \b
+    Example: pairspace export caches/ut-zappos.zarr --out ut-zappos.npz
+    """
+    from pairspace.features import export_features
+
+    export_features(cache, out, overwrite)
+    click.echo(f"Written to {out}.")

@@ -1,5 +1,6 @@
 """Options that several commands share, so that one idea has one flag."""
 
+import functools
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -61,13 +62,34 @@ scoring = together(
 )
 
 
+def layout(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The options that describe a user's own data, handed to the command as one dict, `layout`."""
+
+    @click.option("--pattern", metavar="TEXT", help="For folders: where the labels are, as in '{object}/{state}'.")
+    @click.option(
+        "--column",
+        multiple=True,
+        metavar="NAME=HEADER",
+        help="For a table: its header for image, state, object, split or group.",
+    )
+    @click.option("--images", type=PATH, metavar="DIR", help="For a table: where its paths start.  [beside the table]")
+    @functools.wraps(command)
+    def gathered(*, pattern: str | None, column: tuple[str, ...], images: Path | None, **others: Any) -> Any:
+        if not all("=" in text for text in column):
+            raise click.BadParameter("give it as in state=Condition.", param_hint="--column")
+        columns = dict(text.split("=", 1) for text in column)
+        return command(layout={"pattern": pattern, "columns": columns, "images": images}, **others)
+
+    return gathered
+
+
 def settings(several: Collection[str] = (), without: Collection[str] = (), finetuning: bool = False) -> Decorator:
     """A flag for each field of `Settings`. Those in `several` take values apart by commas, or repeated."""
     flags = []
     for name, field in FIELDS.items():
         flag, metavar, many = f"--{name.replace('_', '-')}", field.metadata["metavar"], name in several
         usual = "" if field.default in (None, ()) or metavar == "BOOL" or many else f"  [{show_setting(field.default)}]"
-        usual = "  [50; 200 for MIT-States; 80 for C-GQA]" if name == "epochs" and usual else usual
+        usual = "  [the recipe's]" if name == "epochs" and usual else usual
         if name in without or (name in FINETUNE_SETTINGS and not finetuning):
             continue
         if metavar == "BOOL" and not many:

@@ -61,9 +61,10 @@ def sweep(cache: Path, out: Path, **choices: Any) -> None:
 @click.argument("dataset", type=options.PATH)
 @options.out("RUN")
 @options.together(options.recipe, options.config, options.device, options.backbone, options.skip_unreadable)
+@options.layout
 @options.settings(finetuning=True)
 @options.overwrite
-def finetune(dataset: Path, out: Path, **choices: Any) -> None:
+def finetune(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -> None:
     """Train the backbone and a head together, from the photos.
 
     Running it again resumes, from within an epoch.
@@ -71,10 +72,12 @@ def finetune(dataset: Path, out: Path, **choices: Any) -> None:
     \b
     Example: pairspace finetune data/ut-zappos --out runs/tuned --recipe paper --start runs/kgsp --unfreeze 2
     """
+    from pairspace.data import read_dataset
     from pairspace.report.text import evaluation_text
     from pairspace.train import evaluate_run, finetune
 
-    click.echo(evaluation_text(evaluate_run(finetune(dataset, out, **options.given(choices)), "val")))
+    run = finetune(read_dataset(dataset, **layout), out, **options.given(choices))
+    click.echo(evaluation_text(evaluate_run(run, "val")))
 
 
 @click.group()

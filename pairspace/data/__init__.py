@@ -3,5 +3,16 @@
 from pairspace.data.dataset import SPLITS, UNKNOWN, Dataset, Vocabulary
 from pairspace.data.download import download
 from pairspace.data.layouts import read_dataset
+from pairspace.data.photo_table import write_photo_table
+from pairspace.data.splitting import split_dataset
 
-__all__ = ["SPLITS", "UNKNOWN", "Dataset", "Vocabulary", "download", "read_dataset"]
+__all__ = [
+    "SPLITS",
+    "UNKNOWN",
+    "Dataset",
+    "Vocabulary",
+    "download",
+    "read_dataset",
+    "split_dataset",
+    "write_photo_table",
+]

@@ -38,6 +38,7 @@ class Dataset:
     objects: np.ndarray  # [images] int32
     splits: np.ndarray  # [images] int8, an index into SPLITS
     pairs: np.ndarray  # [splits, states, objects] bool: the pairs listed for each split
+    groups: tuple[str, ...] | None = None  # photos of one named group belong in one split
 
     def __post_init__(self) -> None:
         for name, labels, count in zip(
@@ -84,8 +85,14 @@ class Dataset:
     def subset(self, rows: np.ndarray) -> "Dataset":
         """These images alone, under the same vocabulary and pair lists."""
         images = tuple(self.images[row] for row in rows)
+        groups = self.groups and tuple(self.groups[row] for row in rows)
         return replace(
-            self, images=images, states=self.states[rows], objects=self.objects[rows], splits=self.splits[rows]
+            self,
+            groups=groups,
+            images=images,
+            states=self.states[rows],
+            objects=self.objects[rows],
+            splits=self.splits[rows],
         )
 
     def digest(self) -> str:
@@ -107,3 +114,10 @@ class Dataset:
 
 def split_index(split: str) -> int:
     return look_up({name: index for index, name in enumerate(SPLITS)}, split, "split")
+
+
+def listed_pairs(vocabulary: Vocabulary, states: np.ndarray, objects: np.ndarray, splits: np.ndarray) -> np.ndarray:
+    """[splits, states, objects] bool: the pairs of each split's fully labelled images."""
+    pairs, full = np.zeros((len(SPLITS), *vocabulary.shape), bool), (states != UNKNOWN) & (objects != UNKNOWN)
+    pairs[splits[full], states[full], objects[full]] = True
+    return pairs

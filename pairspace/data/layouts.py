@@ -1,17 +1,55 @@
 """Reading a data set in whichever layout it has."""
 
+import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 from pairspace.data.dataset import Dataset
-from pairspace.data.standard import read_standard
+from pairspace.data.folders import read_folders
+from pairspace.data.photo_table import read_photo_table
+from pairspace.data.splitting import split_dataset
+from pairspace.data.standard import METADATA, PAIR_LISTS, read_standard
 from pairspace.errors import PairspaceError
 from pairspace.files import PathLike
 
+log = logging.getLogger(__name__)
 
-def read_dataset(source: PathLike | Dataset) -> Dataset:
+
+def read_dataset(
+    source: PathLike | Dataset,
+    *,
+    pattern: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    images: PathLike | None = None,
+    split: bool = True,
+) -> Dataset:
+    """Read a benchmark's folder, a table of photos, or folders named after their labels.
+
+    pattern: for folders, such as "{object}/{state}".
+    columns: for a table, its own headers, such as {"state": "condition"}.
+    images: for a table, the folder that its paths start from, if not its own.
+    split: whether data that has no split gets the default one. If not, it is all left in training.
+    """
     if isinstance(source, Dataset):
         return source
     path = Path(source).resolve()
     if not path.exists():
         raise PairspaceError(f"There is no data set at {source}. Check the path, or run `pairspace download`.")
-    return read_standard(path)
+    if path.is_dir() and (columns or images):
+        raise PairspaceError(f"{source} is a folder, and --column and --images describe a table. Leave them out.")
+    if path.is_file() and pattern:
+        raise PairspaceError(f"{source} is a file, and --pattern describes folders. Unpack it if it is an archive.")
+
+    if path.is_file():
+        dataset = read_photo_table(path, columns or {}, Path(images).resolve() if images else None)
+    elif pattern is None and any((path / name).exists() for name in (METADATA, *PAIR_LISTS)):
+        return read_standard(path)
+    else:
+        dataset = read_folders(path, pattern)
+    if split and not dataset.splits.any():
+        dataset = split_dataset(dataset)
+        log.warning(
+            f"{source} has no validation or test photos, so it gets a compositional split with seed 0, which will "
+            "change whenever the photos or labels do. `pairspace split` writes one to keep."
+        )
+    return dataset

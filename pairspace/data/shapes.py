@@ -1,7 +1,5 @@
 """A small synthetic data set: shapes, drawn in colours and textures."""
 
-import csv
-import io
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,7 +7,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from pairspace.data.standard import write_standard
-from pairspace.files import atomic, write_text
+from pairspace.data.tables import write_csv
+from pairspace.files import atomic
 
 _SIDE = 128
 _TURN = np.linspace(0, 2 * np.pi, 60, endpoint=False)
@@ -47,13 +46,11 @@ def draw_shapes(root: Path, train_per_pair: int = 40, held_out_per_pair: int = 1
 
     The scores are synthetic too: noisy, and lower on average for the pairs that never occur.
     """
-    rng, rows, scores = np.random.default_rng(seed), [], io.StringIO()
-    table = csv.writer(scores, lineterminator="\n")
-    table.writerow(("state", "object", "score"))
+    rng, rows, scores = np.random.default_rng(seed), [], []
     for state in STATES:
         for shape in SHAPES:
             role = pair_role(state, shape)
-            table.writerow((state, shape, f"{rng.normal(-0.2 if role == 'never' else 0.4, 0.15):.3f}"))
+            scores.append((state, shape, round(rng.normal(-0.2 if role == "never" else 0.4, 0.15), 3)))
             seen = {"train": train_per_pair, "val": held_out_per_pair // 2, "test": held_out_per_pair // 2}
             counts = {"train": seen, "never": {}}.get(role, {role: 2 * held_out_per_pair})
             for split, count in counts.items():
@@ -62,7 +59,7 @@ def draw_shapes(root: Path, train_per_pair: int = 40, held_out_per_pair: int = 1
                     with atomic(root / "images" / name, durable=False) as temporary:
                         _draw(state, shape, rng).save(temporary, quality=90)
                     rows.append({"image": name, "attr": state, "obj": shape, "set": split})
-    write_text(root / "feasibility.csv", scores.getvalue())
+    write_csv(root / "feasibility.csv", ("state", "object", "score"), scores)
     write_standard(root, rows)
 
 

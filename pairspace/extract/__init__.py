@@ -1,5 +1,12 @@
-"""From photos to cached features, through a frozen backbone."""
+"""From photos to features, through a frozen backbone."""
 
-from pairspace.extract.job import extract
+from typing import TYPE_CHECKING
 
-__all__ = ["extract"]
+from pairspace.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from pairspace.extract.job import extract
+    from pairspace.extract.reuse import neighbors
+
+__getattr__ = lazy_names(__name__, extract="job", neighbors="reuse")  # they need timm; decoding does not
+__all__ = ["extract", "neighbors"]

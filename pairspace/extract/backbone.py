@@ -13,12 +13,11 @@ from safetensors.torch import load_file
 
 from pairspace.data.pickles import load_torch
 from pairspace.errors import PairspaceError, first_line, some
-from pairspace.files import PathLike
+from pairspace.files import FINE_TUNED_FILE, PathLike
 
 log = logging.getLogger(__name__)
 
 DEFAULT_BACKBONE = "resnet18.a1_in1k"
-FINE_TUNED_FILE = "backbone.safetensors"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """From an image file to the uint8 pixels that a network reads."""
 
-import hashlib
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,19 +8,14 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from pairspace.errors import PairspaceError, first_line, look_up
+from pairspace.data.fingerprints import NOT_AN_IMAGE, UnreadablePhoto
+from pairspace.errors import first_line, look_up
 
 MAX_PIXELS = 150_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF")
-_SIGNATURES = (b"\xff\xd8", b"\x89PNG", b"RIFF", b"II", b"MM", b"BM", b"GIF8")
 _WIDEST = 50  # times the shorter side
-_NOT_AN_IMAGE = "not a JPEG, PNG, WebP, TIFF, BMP or GIF image"
 
 Photo = Path | Image.Image
-
-
-class UnreadablePhoto(PairspaceError):
-    """Its message is the reason alone, since callers list many photos together."""
 
 
 @dataclass(frozen=True)
@@ -40,23 +34,6 @@ def recipe_preprocessing(recipe: str, config: dict[str, Any]) -> Preprocessing:
     crop = config["input_size"][-1]
     own = Preprocessing(crop * 256 // 224, crop, tuple(config["mean"]), tuple(config["std"]), draft=True)
     return look_up({"default": own, "paper": Preprocessing()}, recipe, "recipe")
-
-
-def fingerprint(path: Path) -> str:
-    """The SHA-256 of an image file. Sizes and dates can stay the same when a photo changes."""
-    try:
-        with path.open("rb", buffering=0) as file:
-            block = file.read(1 << 16)
-            if not block.startswith(_SIGNATURES):
-                raise UnreadablePhoto(_NOT_AN_IMAGE if block else "an empty file")
-            digest = hashlib.sha256(block)
-            while block := file.read(1 << 16):
-                digest.update(block)
-    except FileNotFoundError:
-        raise UnreadablePhoto("missing") from None
-    except OSError as error:
-        raise UnreadablePhoto(error.strerror or first_line(error)) from error
-    return digest.hexdigest()
 
 
 def load_pixels(photo: Photo, preprocessing: Preprocessing) -> np.ndarray:
@@ -95,11 +72,16 @@ def open_rgb(photo: Photo, draft_side: int | None = None) -> Image.Image:
     except Image.DecompressionBombError:
         raise UnreadablePhoto(f"larger than the limit of {MAX_PIXELS // 10**6} megapixels") from None
     except Image.UnidentifiedImageError:
-        raise UnreadablePhoto(_NOT_AN_IMAGE) from None
+        raise UnreadablePhoto(NOT_AN_IMAGE) from None
     except FileNotFoundError:
         raise UnreadablePhoto("missing") from None
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files
         raise UnreadablePhoto(first_line(error)) from error
+
+
+def try_decoding(path: Path) -> None:
+    """Raises UnreadablePhoto for what only decoding reveals, such as a file cut short."""
+    open_rgb(path, draft_side=32)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

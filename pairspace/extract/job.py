@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from pairspace.cores import core_count, ordered_map
 from pairspace.data import Dataset, read_dataset
+from pairspace.data.fingerprints import fingerprint_all
 from pairspace.errors import PairspaceError, some
 from pairspace.extract.backbone import load_backbone
 from pairspace.extract.extractor import Extractor
-from pairspace.extract.images import UnreadablePhoto, fingerprint, open_rgb, recipe_preprocessing
+from pairspace.extract.images import recipe_preprocessing, try_decoding
 from pairspace.features.cache import Cache, chunk_rows
 from pairspace.features.writer import hold_cache_folder, write_rows
 from pairspace.files import PathLike
@@ -57,7 +57,7 @@ def update_cache(
     """With `any_precision`, a cache of another precision stands as long as no row has to be computed."""
     with hold_cache_folder(out, overwrite) as folder:
         record = extractor.record()
-        fingerprints, problems = _fingerprint_all(dataset)
+        fingerprints, problems = fingerprint_all(dataset)
         if folder.current and not overwrite:
             record = _require_same_source(folder.current, record, fingerprints, any_precision)
             known = folder.current.skipped
@@ -86,7 +86,7 @@ def update_cache(
 
 def readable_part(dataset: Dataset, skip_unreadable: bool) -> tuple[Dataset, list[str]]:
     """The photos that can be read, with their hashes. Only to skip the others is each decoded in full."""
-    fingerprints, problems = _fingerprint_all(dataset, decode=skip_unreadable)
+    fingerprints, problems = fingerprint_all(dataset, try_decoding if skip_unreadable else None)
     _report_unreadable(dataset, problems, skip_unreadable)
     kept = np.setdiff1d(np.arange(len(dataset)), list(problems))
     return dataset.subset(kept), [fingerprints[row] for row in kept]
@@ -145,26 +145,6 @@ def _locate_rows(cache: Cache, lenders: Sequence[Cache]) -> tuple[np.ndarray, np
 
 def _batches(rows: np.ndarray, size: int) -> list[np.ndarray]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
-
-
-def _fingerprint_all(dataset: Dataset, decode: bool = False) -> tuple[list[str], dict[int, str]]:
-    """Each file's hash, and the rows whose files are missing or are not images."""
-    fingerprints, problems = [""] * len(dataset), {}
-
-    def work(rows: np.ndarray) -> int:
-        for row in rows.tolist():
-            try:
-                fingerprints[row] = fingerprint(dataset.root / dataset.images[row])
-                if decode:
-                    open_rgb(dataset.root / dataset.images[row], draft_side=64)
-            except UnreadablePhoto as error:
-                problems[row] = str(error)
-        return len(rows)
-
-    with progress("Checking files", len(dataset), "img") as bar:
-        for count in ordered_map(work, chunk_rows(len(dataset)), min(core_count(), 2)):  # more fight for the GIL
-            bar.update(count)
-    return fingerprints, problems
 
 
 def _require_same_source(

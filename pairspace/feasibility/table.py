@@ -1,9 +1,10 @@
 """Tables of state × object scores, and their files."""
 
+import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
 
@@ -11,10 +12,10 @@ import numpy as np
 
 from pairspace.data.dataset import Vocabulary
 from pairspace.data.pickles import load_pickle
-from pairspace.data.tables import OBJECT_HEADERS, STATE_HEADERS, inert, parse_number, read_table
+from pairspace.data.tables import OBJECT_HEADERS, STATE_HEADERS, parse_number, read_table, write_csv
 from pairspace.data.text import name_key
 from pairspace.errors import PairspaceError, some
-from pairspace.files import PathLike
+from pairspace.files import PathLike, require_new
 
 log = logging.getLogger(__name__)
 
@@ -28,15 +29,35 @@ class Feasibility:
     vocabulary: Vocabulary
     scores: np.ndarray  # [states, objects] float64; NaN where the source has no score, which no mask removes
 
+    def save(self, out: PathLike, overwrite: bool = False) -> None:
+        """Write a state,object,score table that people can edit. A pair with no score has an empty cell."""
+        require_new(Path(out), overwrite)
+        pairs = itertools.product(self.vocabulary.states, self.vocabulary.objects)
+        scores = (None if math.isnan(score) else float(f"{score:.6g}") for score in self.scores.ravel().tolist())
+        write_csv(Path(out), list(_COLUMNS), ((*pair, score) for pair, score in zip(pairs, scores, strict=True)))
 
-def read_feasibility(file: PathLike, vocabulary: Vocabulary) -> Feasibility:
-    """Read a state,object,score table, or a `.npy` of {object: {state: score}} as the paper's authors give."""
+
+def distinct_names(sources: Sequence[Feasibility]) -> list[Feasibility]:
+    """Files of one name, from different folders, are numbered."""
+    names = [source.name for source in sources]
+    return [
+        source if names.count(source.name) == 1 else replace(source, name=f"{source.name} ({number})")
+        for number, source in enumerate(sources, 1)
+    ]
+
+
+def read_feasibility(file: PathLike, vocabulary: Vocabulary | None = None) -> Feasibility:
+    """Read a state,object,score table, or a `.npy` of {object: {state: score}} as the paper's authors give.
+
+    Without a vocabulary, the file's own names make one.
+    """
     path = Path(file)
     if not path.is_file():
         raise PairspaceError(f"There is no feasibility file {path}. Check the path.")
     entries = list(_dict_entries(path) if path.suffix.lower() == ".npy" else _table_entries(path))
-    state_index = _match_names({entry[1] for entry in entries}, vocabulary.states)
-    object_index = _match_names({entry[2] for entry in entries}, vocabulary.objects)
+    states, objects = {entry[1] for entry in entries}, {entry[2] for entry in entries}
+    vocabulary = vocabulary or Vocabulary(tuple(sorted(states)), tuple(sorted(objects)))
+    state_index, object_index = _match_names(states, vocabulary.states), _match_names(objects, vocabulary.objects)
 
     scores = np.full(vocabulary.shape, np.nan)
     first_given: dict[tuple[int, int], tuple[str, float]] = {}
@@ -75,7 +96,7 @@ def _match_names(given: set[str], names: Sequence[str]) -> dict[str, int]:
         return name_key(name.replace("_", " "))
 
     exact = {name: index for index, name in enumerate(names)}
-    by_key = {loose(spelling): index for name, index in exact.items() for spelling in (inert(name), name)}
+    by_key = {loose(name): index for name, index in exact.items()}
     matches = {name: exact.get(name, by_key.get(loose(name))) for name in given}
     return {name: index for name, index in matches.items() if index is not None}
 

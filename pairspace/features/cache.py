@@ -50,7 +50,10 @@ class Cache:
                 Path(attributes["image_root"]),
                 Vocabulary(*(tuple(self._column(name).tolist()) for name in ("state_name", "object_name"))),
                 tuple(self._column("image").tolist()),
-                *(self._column(name) for name in ("state", "object", "split", "pairs")),
+                self._column("state"),
+                self._column("object"),
+                self._column("split"),
+                self._column("pairs"),
             )
             self.arrays = {layer: self._array(layer) for layer in self.widths}
             if cache_identity(self.dataset, self.fingerprints, self.extraction) != self.identity:

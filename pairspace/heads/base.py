@@ -32,6 +32,7 @@ class Head(nn.Module):
     """A method: its loss and its scores."""
 
     fixed: ClassVar[dict[str, Any]] = {}  # settings that define the method, and cannot be changed
+    learns: ClassVar[bool] = True  # if not, it has `memorise` in place of `loss`
     stackable: ClassVar[bool] = False  # whether `loss` still works when every tensor gains a first dimension
 
     def __init__(self, task: Task, settings: Settings) -> None:
@@ -40,6 +41,10 @@ class Head(nn.Module):
 
     def loss(self, batch: Batch) -> Tensor:
         """[...]: the mean over the batch."""
+        raise NotImplementedError
+
+    def memorise(self, examples: Batch) -> None:
+        """Take in the whole training set at once."""
         raise NotImplementedError
 
     def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:

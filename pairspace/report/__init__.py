@@ -6,6 +6,10 @@ from pairspace.lazy import lazy_names
 
 if TYPE_CHECKING:
     from pairspace.report.build import Report, write_report
+    from pairspace.report.checking import Check, check
+    from pairspace.report.feasibility import compare_sources
 
-__all__ = ["Report", "write_report"]
-__getattr__ = lazy_names(__name__, Report="build", write_report="build")  # they need matplotlib
+__all__ = ["Check", "Report", "check", "compare_sources", "write_report"]
+__getattr__ = lazy_names(
+    __name__, Report="build", write_report="build", Check="checking", check="checking", compare_sources="feasibility"
+)

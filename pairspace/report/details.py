@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from pairspace.data import Dataset
-from pairspace.extract.images import UnreadablePhoto, fingerprint, open_rgb
+from pairspace.data.fingerprints import UnreadablePhoto, fingerprint
+from pairspace.extract.images import open_rgb
 from pairspace.report import maps, plots
 from pairspace.report.document import Block, Cell, Gallery, Note, Percent, Plot, Section, Table, Thumbnail
 from pairspace.report.groups import Setting

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,7 @@ SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 class Percent:
     """A fraction for each seed, shown times 100 as mean ± sample sd."""
 
-    values: Sequence[float]
+    values: Sequence[Any]
     decimals: int = 1
 
     def parts(self) -> dict[str, float | None]:

@@ -1,15 +1,13 @@
 """A report as HTML, Markdown, LaTeX and CSV. Users' text stays text in each."""
 
 import base64
-import csv
-import io
 import re
 from collections.abc import Mapping, Sequence
 from importlib import resources
 
 import jinja2
 
-from pairspace.data.tables import inert
+from pairspace.data.tables import csv_text
 from pairspace.report.document import Cell, Difference, Note, Percent, Plot, Section, Table
 
 DPI = 200
@@ -99,17 +97,13 @@ def table_to_csv(table: Table) -> str:
         for row in table.rows
     ]
     titles = list(dict.fromkeys(title for row in rows for title in row))
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*map(inert, titles), "Conditions"])
-    writer.writerows([*(row.get(title) for title in titles), inert(table.caption)] for row in rows)
-    return text.getvalue()
+    return csv_text([*titles, "Conditions"], ([*(row.get(title) for title in titles), table.caption] for row in rows))
 
 
 def _parts(cell: Cell) -> Mapping[str, object]:
     if isinstance(cell, Percent | Difference):
         return cell.parts()
-    return {"": inert(cell) if isinstance(cell, str) else cell}
+    return {"": cell}
 
 
 def _markdown(text: str) -> str:

@@ -111,6 +111,19 @@ def against_threshold(scans: Mapping[str, Scan], figure_name: str) -> Figure:
     return figure
 
 
+def trade_off(curves: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> Figure:
+    """Each curve is the shares accepted and rejected at rising thresholds, and last of all at zero."""
+    figure = new_figure(4.8, 4.2)
+    axes, lines = figure.subplots(), []
+    for index, (accepted, rejected) in enumerate(curves.values()):
+        lines += axes.plot(100 * accepted[:-1], 100 * rejected[:-1], color=_colour(index), lw=1.2)
+        axes.plot(100 * accepted[-1], 100 * rejected[-1], "o", color=_colour(index), mec="white", ms=8, zorder=3)
+    axes.plot([0, 100], [100, 0], ":", color=COLOURS[-1], lw=1)
+    axes.set(xlabel="Real pairs accepted (%)", ylabel="Other pairs rejected (%)")
+    axes.legend(lines, list(curves), loc="lower left")
+    return figure
+
+
 def _colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 

@@ -44,6 +44,8 @@ def ranking_blocks(settings: Sequence[Setting], test: str) -> list[Block]:
         blocks.append(figures_table("test", "The setting that validation chose", settings[:1], "test"))
     for setting in settings:
         blocks += [Note(f"{run.path.name} failed: {run.failure}.", urgent=True) for run in setting.failed]
+    if any(setting.first.settings.allow_leaks for setting in settings):
+        blocks.append(Note("Runs with allow_leaks may be scored on photos that they were trained on.", urgent=True))
     masked = {str(each.mask): each for setting in settings for each in setting.evaluations("val") if each.mask}
     for name, each in masked.items():
         idle = not each.removed()["pairs"]

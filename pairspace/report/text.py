@@ -1,10 +1,15 @@
 """Results for a terminal."""
 
+from __future__ import annotations
+
 import textwrap
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from pairspace.report.document import SPLIT_NAMES, Block, Cell, Note, Percent, Table, figure_cells
-from pairspace.train import Evaluation
+
+if TYPE_CHECKING:  # a plain table needs no torch
+    from pairspace.train import Evaluation
 
 _WIDTH = 100
 

@@ -11,10 +11,14 @@ from pairspace.train.sweep import Sweep, open_sweep, sweep
 
 if TYPE_CHECKING:
     from pairspace.train.finetuning import finetune
+    from pairspace.train.prediction import Predictor, predict
 
-__getattr__ = lazy_names(__name__, finetune="finetuning")  # it needs timm
+__getattr__ = lazy_names(
+    __name__, finetune="finetuning", predict="prediction", Predictor="prediction"
+)  # they need timm
 __all__ = [
     "Evaluation",
+    "Predictor",
     "Run",
     "Sweep",
     "ablate_depth",
@@ -24,6 +28,7 @@ __all__ = [
     "finetune",
     "open_run",
     "open_sweep",
+    "predict",
     "sweep",
     "train",
 ]

@@ -11,6 +11,7 @@ import torch
 
 from pairspace.errors import PairspaceError
 from pairspace.feasibility import Feasibility, Mask, read_feasibility
+from pairspace.feasibility.table import distinct_names
 from pairspace.features import Cache, open_cache
 from pairspace.files import PathLike, read_manifest, write_manifest
 from pairspace.settings import STRATEGIES, parse_setting, read_config
@@ -56,9 +57,8 @@ def ablate_masking(
     if not files:
         log.warning("No scores were given, so both heads are shown unmasked only. Add --feasibility FILE.")
     threshold = parse_setting("threshold", threshold)
-    sources = [read_feasibility(file, cache.dataset.vocabulary) for file in files]
+    sources = distinct_names([read_feasibility(file, cache.dataset.vocabulary) for file in files])
     names = [source.name for source in sources]
-    names = [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
     for source in sources:
         Mask(source, threshold, mask_seen).kept(cache.dataset.seen)  # fail before training, not after
 

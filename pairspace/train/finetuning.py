@@ -8,13 +8,14 @@ from typing import Any
 
 from pairspace.data import Dataset, read_dataset
 from pairspace.errors import PairspaceError
-from pairspace.extract.backbone import FINE_TUNED_FILE, Backbone, load_backbone
+from pairspace.extract.backbone import Backbone, load_backbone
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.images import recipe_preprocessing
 from pairspace.extract.job import readable_part, update_cache
+from pairspace.extract.reuse import recorded_backbone
 from pairspace.features.cache import cache_identity
-from pairspace.files import PathLike, require_ours, sole_writer
-from pairspace.heads import Head
+from pairspace.files import FINE_TUNED_FILE, PathLike, require_ours, sole_writer
+from pairspace.heads import HEADS, Head
 from pairspace.train.plan import Plan, Planner
 from pairspace.train.run import MANIFEST, Run, cache_record, open_run
 from pairspace.train.single import given_settings, needs_training
@@ -33,6 +34,7 @@ class _Photos:
     dataset: Dataset
     widths: dict[str, int]
     extraction: dict[str, Any]
+    fingerprints: list[str]
 
 
 def finetune(
@@ -56,22 +58,23 @@ def finetune(
     dataset, folder, given = read_dataset(dataset), Path(out), given_settings(config, settings)
     require_ours(folder, MANIFEST, "run")
     start = open_run(given["start"]) if given.get("start") else None
-    network = start.backbone(weights) if start and not backbone else load_backbone(backbone, weights)
+    network = (
+        recorded_backbone(start.extraction, weights or start.own_backbone)
+        if start and not backbone
+        else load_backbone(backbone, weights)
+    )
     preprocessing = recipe_preprocessing(recipe, network.model.pretrained_cfg)
     initial = Extractor(network, preprocessing, device)
     record = {key: value for key, value in initial.record().items() if key in ("weights_sha256", "preprocessing")}
 
     readable, fingerprints = readable_part(dataset, skip_unreadable)
-    identity = [cache_identity(readable, fingerprints, record), start and start.record["checksums"]]
-    photos = _Photos(
-        folder / "cache",
-        hashlib.sha256(json.dumps(identity).encode()).hexdigest(),
-        readable,
-        initial.widths,
-        initial.record(),
-    )
+    origin = json.dumps([cache_identity(readable, fingerprints, record), start and start.record["checksums"]])
+    identity = hashlib.sha256(origin.encode()).hexdigest()
+    photos = _Photos(folder / "cache", identity, readable, initial.widths, initial.record(), fingerprints)
     inherited = {name: getattr(start.settings, name) for name in _SHAPE} if start else {}
     plan = Planner(photos, recipe, finetuning=True).plan(inherited | given)
+    if not HEADS[plan.settings.head].learns:
+        raise PairspaceError(f"The head {plan.settings.head} has no loss to fine-tune with. Choose another --head.")
     first_head = _starting_head(start, plan) if start else None
 
     with sole_writer(folder):

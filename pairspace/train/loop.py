@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from pairspace.features import Cache
 from pairspace.hardware import choose_device
+from pairspace.heads import HEADS
 from pairspace.progress import progress
 from pairspace.train.examples import Examples, load_examples
 from pairspace.train.plan import Plan
@@ -59,7 +60,10 @@ def fit(
                 for trainee in trainees:
                     trainee.begin(resume)
                 _shorten(bar, sum(trainee.epoch for trainee in trainees))
-                _train_together(trainees, examples, cuda_graph, bar)
+                if trainees[0].head.learns:
+                    _train_together(trainees, examples, cuda_graph, bar)
+                else:
+                    _memorise(trainees[0], examples, bar)
 
 
 def _stacks(plans: Mapping[Path, Plan], device: torch.device, stack: bool) -> Iterator[list[Path]]:
@@ -69,9 +73,9 @@ def _stacks(plans: Mapping[Path, Plan], device: torch.device, stack: bool) -> It
         alike[shape].append(folder)
     for folders in alike.values():
         size = 1
-        if stack and len(folders) > 1:
+        if stack and len(folders) > 1 and HEADS[plans[folders[0]].settings.head].stackable:
             head = build_head(plans[folders[0]].task, plans[folders[0]].settings)
-            room = _STACK_PARAMETERS["cpu" if device.type == "cpu" else "gpu"] * head.stackable
+            room = _STACK_PARAMETERS["cpu" if device.type == "cpu" else "gpu"]
             size = max(1, room // sum(weight.numel() for weight in head.parameters()))
         yield from (folders[start : start + size] for start in range(0, len(folders), size))
 
@@ -96,6 +100,13 @@ def _train_together(trainees: Sequence[Trainee], examples: Examples, cuda_graph:
                 _shorten(bar, trainee.settings.epochs - trainee.epoch - bool(trainee.failure))
         trainees = [trainee for trainee in trainees if not trainee.done]
         del stack  # before the next is built
+
+
+def _memorise(trainee: Trainee, examples: Examples, bar: tqdm) -> None:
+    trainee.head.memorise(examples.train)
+    trainee.close_epoch(0.0, examples.val_features)
+    trainee.finish()
+    bar.update()
 
 
 def _shorten(bar: tqdm, epochs: int) -> None:

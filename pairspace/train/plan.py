@@ -11,12 +11,15 @@ import numpy as np
 
 from pairspace.data.benchmarks import recognise
 from pairspace.data.dataset import Dataset
+from pairspace.data.leaks import guard_against_leaks
 from pairspace.data.partial import hide_labels
 from pairspace.errors import PairspaceError, look_up
 from pairspace.feasibility import Feasibility, Mask, read_feasibility
 from pairspace.heads import HEADS, Task
 from pairspace.settings import FILE_SETTINGS, FINETUNE_SETTINGS, Settings, names_a_file, parse_setting
 from pairspace.train.criteria import choose_criterion
+
+_LEAST_STEPS = 1000
 
 
 class Source(Protocol):
@@ -27,6 +30,7 @@ class Source(Protocol):
     dataset: Dataset
     widths: dict[str, int]
     extraction: dict[str, Any]
+    fingerprints: list[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +93,7 @@ class Planner:
         values |= {name: str(Path(value).resolve()) for name, value in values.items() if names_a_file(name, value)}
 
         dataset, feasibility = self.source.dataset, None
+        self._once(self._guard, values["allow_leaks"])
         if values["partial"]:
             dataset = self._once(hide_labels, dataset, values["partial"], values["partial_seed"])
         if values["feasibility"]:
@@ -103,6 +108,9 @@ class Planner:
             plan.mask.kept(dataset.seen)  # a mask that leaves nothing fails here, before any folder is written
         return plan
 
+    def _guard(self, allow_leaks: bool) -> None:
+        guard_against_leaks(self.source.dataset, self.source.fingerprints, allow_leaks)
+
     def _once(self, read: Any, *arguments: Any) -> Any:
         if (read, *arguments) not in self._read:
             self._read[read, *arguments] = read(*arguments)
@@ -113,7 +121,10 @@ def recipe_settings(recipe: str, dataset: Dataset) -> dict[str, Any]:
     """What a recipe changes from the defaults of `Settings`."""
     benchmark = recognise(dataset)
     paper = {"epochs": benchmark.paper_epochs} if benchmark else {}
-    return look_up({"default": paper, "paper": paper}, recipe, "recipe")
+    # The paper's 50 epochs are 4,500 steps on its smallest benchmark, and far too few on a thousand photos.
+    steps = max(1, -(-len(dataset.rows("train")) // Settings.batch_size))
+    enough = {"epochs": max(Settings.epochs, -(-_LEAST_STEPS // steps))}
+    return look_up({"default": paper or enough, "paper": paper}, recipe, "recipe")
 
 
 def blind_mask(mask: Mask, seen: np.ndarray, mask_seen: bool | None = None) -> Mask:

@@ -1,14 +1,13 @@
 """The run folder. docs/formats.md describes the format."""
 
 import logging
-import os
 import platform
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,14 +18,11 @@ from pairspace.data.dataset import Vocabulary
 from pairspace.errors import PairspaceError, first_line, look_up
 from pairspace.feasibility import Feasibility, Mask
 from pairspace.features import Cache, open_cache
-from pairspace.files import PathLike, read_manifest, write_manifest
+from pairspace.files import FINE_TUNED_FILE, PathLike, read_manifest, relative_path, write_manifest
 from pairspace.heads import HEADS, Head, Task
 from pairspace.settings import Settings
 from pairspace.train.plan import Plan, Source, run_key
 from pairspace.train.tensors import load_tensors, save_tensors
-
-if TYPE_CHECKING:
-    from pairspace.extract.backbone import Backbone
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +69,7 @@ class Run:
     def seen(self) -> np.ndarray:
         return self._pairs["seen"].numpy()
 
-    @property
+    @cached_property
     def mask(self) -> Mask | None:
         """The mask that the run was validated under."""
         if self.settings.feasibility is None:
@@ -87,25 +83,15 @@ class Run:
         head.load_state_dict(self._tensors(WEIGHTS))
         return head.eval()
 
-    def backbone(self, weights: PathLike | None = None) -> "Backbone":
-        """The very network that made the run's features. `weights` is where its file lies now, if it has moved."""
-        from pairspace.extract.backbone import FINE_TUNED_FILE, load_backbone
+    @property
+    def own_backbone(self) -> Path | None:
+        """The weights file of a fine-tuned run."""
+        return self.path / FINE_TUNED_FILE if self.record["finetuned"] else None
 
-        if "weights_sha256" not in self.extraction:
-            raise PairspaceError(
-                f"{self.path} was trained on features made elsewhere, by {self.extraction['backbone']}, so it cannot "
-                "read photos. Train on a cache from `pairspace extract`."
-            )
-        own = self.path / FINE_TUNED_FILE if self.record["finetuned"] else self.extraction.get("weights_file")
-        if own and not weights and not Path(own).is_file():
-            raise PairspaceError(f"The backbone of {self.path} is no longer at {own}. Say where with --weights.")
-        backbone = load_backbone(self.extraction["architecture"], weights or own)
-        if backbone.weights_hash() != self.extraction["weights_sha256"]:
-            raise PairspaceError(
-                f"{weights or own or backbone.name} does not have the weights that {self.path} was trained with. "
-                "Pass the original file with --weights."
-            )
-        return backbone
+    @property
+    def bias(self) -> float:
+        """The bias to deploy: that of the best harmonic mean on validation, or zero with partial labels."""
+        return self.validation["bias"]
 
     def cache(self, given: PathLike | Cache | None = None) -> Cache:
         """The cache that the run was trained on, or another that was made in the same way."""
@@ -204,13 +190,6 @@ def cache_record(cache: Source, folder: Path) -> dict[str, Any]:
     return {
         "identity": cache.identity,
         "path": str(path),
-        "relative_path": _relative(path, folder),
+        "relative_path": relative_path(path, folder),
         "extraction": cache.extraction,
     }
-
-
-def _relative(path: Path, start: Path) -> str:
-    try:
-        return Path(os.path.relpath(path, start.resolve())).as_posix()
-    except ValueError:  # on another drive
-        return str(path)

@@ -77,8 +77,9 @@ class Evaluation:
     @cached_property
     def bias(self) -> float:
         """The bias to deploy: that of the best harmonic mean on validation, or zero with partial labels."""
-        if self.run.is_partial:
-            return 0.0
+        own_cache = self.predictions.cache.identity == self.run.record["cache"]["identity"]
+        if self.run.is_partial or (own_cache and (self.world, self.mask, self.topk) == ("open", self.run.mask, 1)):
+            return self.run.bias
         return (self if self.split == "val" else replace(self, split="val")).outcomes.best_bias()
 
     @property

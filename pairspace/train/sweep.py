@@ -53,7 +53,11 @@ class Sweep:
                 "status": run.status,
                 **run.settings.as_dict(),
                 "best_epoch": run.best_epoch,
-                **{f"val_{name}": value for name, value in run.validation.items() if name not in ("epoch", "loss")},
+                **{
+                    f"val_{name}": value
+                    for name, value in run.validation.items()
+                    if name not in ("epoch", "loss", "bias")
+                },
             }
             for run in self.runs
         ]

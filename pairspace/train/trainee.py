@@ -31,7 +31,7 @@ class Trainee:
         self.parts = nn.ModuleDict({"head": self.head} | ({"backbone": backbone} if backbone else {}))
         self.means = [torch.zeros_like(weight) for weight in self.parts.parameters()]  # Adam's two moments
         self.squares = [torch.zeros_like(weight) for weight in self.parts.parameters()]
-        self.best = {name: tensor.clone() for name, tensor in self.parts.state_dict().items()}
+        self.best = self._copy_weights()
         self.history: list[dict[str, float]] = []
         self.failure: str | None = None
         self._candidates = plan.mask.kept(plan.dataset.seen) if plan.mask else None
@@ -86,8 +86,8 @@ class Trainee:
         headline = figures(ranking.outcomes, self.plan.criterion)
         self.history.append({"epoch": self.epoch + 1, "loss": loss, **headline, **accuracies})
         if self.best_epoch == self.epoch:
-            for name, tensor in self.parts.state_dict().items():
-                self.best[name].copy_(tensor)
+            self.history[-1]["bias"] = ranking.outcomes.best_bias() if self.plan.criterion == "auc" else 0.0
+            self.best = self._copy_weights()
         if self.epoch == _CHANCE_CHECK_EPOCH or (self.done and self.epoch < _CHANCE_CHECK_EPOCH):
             self._warn_if_at_chance({"state": states, "object": objects})
 
@@ -112,6 +112,9 @@ class Trainee:
         self.history = notes["history"]
         log.info(f"Resuming {self.folder.name} in epoch {self.epoch + 1}.")
         return notes
+
+    def _copy_weights(self) -> dict[str, Tensor]:
+        return {name: tensor.clone() for name, tensor in self.parts.state_dict().items()}
 
     def _state(self) -> dict[str, Tensor]:
         parts = {

@@ -19,7 +19,7 @@ def test_help_loads_neither_torch_nor_numba():
     program = """
 import sys
 from pairspace.cli import main
-for words in [[], ["ablate", "depth"], *([name] for name in main.commands)]:
+for words in [[], ["ablate", "depth"], ["feasibility", "build"], *([name] for name in main.commands)]:
     main([*words, "--help"], standalone_mode=False)
 print(sorted({"torch", "numba", "numpy", "zarr", "matplotlib"} & set(sys.modules)))
 """

@@ -32,8 +32,12 @@ def test_kgsp_has_the_papers_layers(depth, hidden):
 @pytest.mark.parametrize("name", HEADS)
 def test_every_head_gives_probabilities_and_trains_every_parameter(name):
     head, features = build_head(TASK, Settings(name, **HEADS[name].fixed)), torch.rand(6, 512)
-    head.loss(Batch(features, torch.arange(6), torch.arange(6))).backward()
-    assert all(weight.grad.any() for weight in head.parameters())
+    batch = Batch(features, torch.arange(6), torch.arange(6))
+    if head.learns:
+        head.loss(batch).backward()
+        assert all(weight.grad.any() for weight in head.parameters())
+    else:
+        head.memorise(batch)
     for probabilities, classes in zip(head.eval().probabilities(features), (16, 12), strict=True):
         assert probabilities.shape == (6, classes)
         torch.testing.assert_close(probabilities.sum(1), torch.ones(6))

@@ -155,9 +155,10 @@ def test_masking_ablation_trains_once_tunes_on_validation_and_flags_an_idle_mask
         write_scores(tmp_path / name, dataset.vocabulary, s)
         for name, s in (("up.csv", scores), ("low.csv", scores - 0.2))
     ]
-    ablate_masking(cache, tmp_path / "m", files[0], seeds=[0], **SMALL)
+    options = SMALL | {"epochs": 8, "lr": 0.02}
+    ablate_masking(cache, tmp_path / "m", files[0], seeds=[0], **options)
     monkeypatch.delattr(Stack, "train_epoch")
-    ablation = ablate_masking(cache, tmp_path / "m", files, seeds=[0], **SMALL)
+    ablation = ablate_masking(cache, tmp_path / "m", files, seeds=[0], **options)
     report = write_report(ablation)
 
     val, test = rows(report, "masking-val"), rows(report, "masking-test")

@@ -1,0 +1,60 @@
+"""An epoch of fine-tuning, on real photos with random labels."""
+
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
+from torchvision import transforms
+
+from benchmarks.extraction import Photos
+from benchmarks.harness import Bench, show
+from benchmarks.inputs import feature_cache, zappos_photos
+from benchmarks.training import plain_mlp
+from pairspace.cores import core_count
+from pairspace.extract.backbone import load_backbone
+from pairspace.extract.images import Preprocessing
+from pairspace.train.plan import Planner
+from pairspace.train.tuner import Tuner
+
+_VAL = 16
+
+
+def epoch(bench: Bench) -> None:
+    """Both sides start their decoding workers. Ours also validates on a few photos, and writes a checkpoint."""
+    images, batch = (96, 32) if bench.device.type == "cpu" else (22_998, 256)
+    photos = zappos_photos(bench.scratch / "photos", images + _VAL)
+    labels = feature_cache(bench.scratch / "labels", (16, 12), images, _VAL).dataset
+    dataset, model = replace(labels, root=photos.root, images=photos.images), load_backbone().model.to(bench.device)
+    heads = nn.ModuleList(map(plain_mlp, (16, 12))).to(bench.device)
+    optimiser = torch.optim.Adam([{"params": model.parameters(), "lr": 5e-6}, {"params": heads.parameters()}], 5e-5)
+    augmented = Photos(
+        dataset.subset(np.arange(images)), [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
+    )
+
+    def plain() -> None:
+        model.train()
+        on_cuda = bench.device.type == "cuda"
+        for pixels in DataLoader(augmented, batch, True, num_workers=core_count() * on_cuda, pin_memory=on_cuda):
+            features, target = model(pixels.to(bench.device)), torch.randint(12, (len(pixels),), device=bench.device)
+            optimiser.zero_grad()
+            sum(F.cross_entropy(head(features), target) for head in heads).backward()
+            optimiser.step()
+
+    source = SimpleNamespace(path=bench.scratch, dataset=dataset, widths={"stage4": 512}, fingerprints=[])
+
+    def ours(network: nn.Module, **settings: object) -> None:
+        plan = Planner(source, "paper", finetuning=True).plan({"epochs": 1, "batch_size": batch, **settings})
+        Tuner(plan, bench.scratch, network, Preprocessing(), bench.device).run()
+
+    jobs = {
+        "plain torchvision loop, float32": plain,
+        "pairspace": partial(ours, load_backbone().model),
+        "pairspace, --unfreeze 1": partial(ours, load_backbone().model, unfreeze=1),
+    }
+    title = f"Fine-tune ResNet18 on {images:,} UT-Zappos photos, batch {batch}"
+    show(title, bench.race(jobs, min(bench.repeats, 3)), "img/s", lambda seconds: images / seconds)

@@ -1,0 +1,49 @@
+"""Functions that take either a data set or a cache of one."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pairspace.data import SPLITS, Dataset, Vocabulary, read_dataset
+from pairspace.data.standard import read_pair_lists
+from pairspace.features.cache import MARKER, Cache, open_cache
+from pairspace.files import PathLike
+from pairspace.nearest import Index
+
+Data = PathLike | Dataset | Cache
+
+
+def is_cache(source: Data) -> bool:
+    return isinstance(source, Cache) or (not isinstance(source, Dataset) and Path(source, MARKER).is_file())
+
+
+def read_either(source: Any, **layout: Any) -> tuple[Dataset, Cache | None]:
+    """`layout` is for `read_dataset`."""
+    cache = open_cache(source) if is_cache(source) else None
+    return cache.dataset if cache else read_dataset(source, **layout), cache
+
+
+def read_pairs(source: Data) -> tuple[Vocabulary, np.ndarray]:
+    """A vocabulary and its [splits, states, objects] pair lists. A folder of the three lists alone will do."""
+    if not isinstance(source, Dataset | Cache):
+        lists = [Path(source, f"{split}_pairs.txt") for split in SPLITS]
+        if all(path.is_file() for path in lists):
+            return read_pair_lists(lists)
+    dataset = read_either(source)[0]
+    return dataset.vocabulary, dataset.pairs
+
+
+def near_duplicates(cache: Cache, least_cosine: float) -> list[tuple[int, int, float]]:
+    """(row, row, cosine), closest first: each held-out photo whose nearest in an earlier split is this close."""
+    dataset = cache.dataset
+    found: list[tuple[int, int, float]] = []
+    for split in (1, 2):
+        own, earlier = np.flatnonzero(dataset.splits == split), np.flatnonzero(dataset.splits < split)
+        if len(own) and len(earlier):
+            cosines, nearest = Index(cache.features(rows=earlier)).search(cache.features(rows=own), 1)
+            close = cosines[:, 0] >= least_cosine
+            found += zip(
+                own[close].tolist(), earlier[nearest[close, 0]].tolist(), cosines[close, 0].tolist(), strict=True
+            )
+    return sorted(found, key=lambda match: -match[2])

@@ -1,0 +1,46 @@
+"""Nearest neighbours: the closest training images vote for a state and for an object. Nothing is trained."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from pairspace.heads.base import NO_LABEL, Batch, Head, Task
+from pairspace.nearest import Index
+from pairspace.settings import Settings
+
+_TEMPERATURE = 0.07  # of the softmax over cosines that weighs the votes
+_FLOOR = 1e-4  # shared among all classes, so that pairs with no vote for one part are ranked by the other
+
+
+class NearestNeighbours(Head):
+    fixed: ClassVar[dict[str, Any]] = {"epochs": 1}
+    learns = False
+    features: Tensor
+    states: Tensor
+    objects: Tensor
+
+    def __init__(self, task: Task, settings: Settings) -> None:
+        super().__init__(task, settings)
+        self.task, self.count = task, settings.neighbors
+        for name in Batch._fields:
+            self.register_buffer(name, torch.empty(0))
+        self.register_load_state_dict_pre_hook(lambda _, state, *__: self.memorise(Batch(**state)))
+
+    def memorise(self, examples: Batch) -> None:
+        self.features, self.states, self.objects = (column.cpu() for column in examples)
+        self.index = Index(self.features.numpy())
+
+    def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        cosines, rows = map(torch.from_numpy, self.index.search(features.cpu().numpy(), self.count))
+        weights = (cosines / _TEMPERATURE).softmax(1)
+        return _votes(weights, self.states[rows], self.task.states), _votes(
+            weights, self.objects[rows], self.task.objects
+        )
+
+
+def _votes(weights: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """[images, neighbours] each -> [images, classes]."""
+    totals = torch.full((len(labels), classes), _FLOOR / classes)
+    totals.scatter_add_(1, labels.clamp(min=0), weights * (labels != NO_LABEL))
+    return totals / totals.sum(1, keepdim=True)

@@ -1,0 +1,131 @@
+"""What is in a data set, and what is wrong with it."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pairspace.data import SPLITS, Dataset
+from pairspace.data.fingerprints import fingerprint_all
+from pairspace.data.leaks import across_splits, leaked_copies, leaked_paths
+from pairspace.errors import PairspaceError, some
+from pairspace.extract.images import try_decoding
+from pairspace.extras import MissingExtra
+from pairspace.features import Cache
+from pairspace.features.inspection import Data, near_duplicates, read_either
+from pairspace.report.document import Cell, Table
+
+_GRID_MOST = (30, 8)  # states and objects that a terminal can show
+
+
+@dataclass(frozen=True)
+class Check:
+    tables: list[Table]
+    errors: list[str]  # these stop extraction or training
+    warnings: list[str]
+    notes: list[str]
+
+
+def check(data: Data, *, near: float = 0.98, **layout: Any) -> Check:
+    """Check a data set and decode its photos, or check a cache and search it for photos with cosine ≥ `near`."""
+    dataset, cache = read_either(data, **layout)
+    result = Check(split_tables(dataset), [], _label_warnings(dataset), [])
+    fingerprints, unreadable = (cache.fingerprints, {}) if cache else fingerprint_all(dataset, try_decoding)
+    if unreadable:
+        lines = (f"{dataset.images[row]} ({reason})" for row, reason in sorted(unreadable.items()))
+        result.errors.append(f"Photos that cannot be read: {len(unreadable):,}: {some(lines, 50)}.")
+    paths, trained_on = leaked_paths(dataset)
+    (result.errors if trained_on else result.warnings).extend(filter(None, [paths]))
+    result.warnings.extend(filter(None, [leaked_copies(dataset, fingerprints)]))
+    for split in SPLITS[1:]:
+        kinds = set(dataset.seen.take(dataset.true_pairs(split)).tolist())
+        if len(kinds) < 2 and not dataset.is_partial:
+            lacking = " and no ".join(kind for kind, seen in (("seen", True), ("unseen", False)) if seen not in kinds)
+            message = (
+                f"The {split} split has no {lacking} photos, so it has no seen/unseen curve. Try `pairspace split`."
+            )
+            (result.errors if split == "val" else result.warnings).append(message)
+    if cache:
+        _search(cache, near, result)
+    else:
+        result.notes.append("To look for near-duplicates across splits, check the cache once it is extracted.")
+    return result
+
+
+def split_tables(dataset: Dataset) -> list[Table]:
+    """Counts by split and, for a small vocabulary, by pair."""
+    rows: list[dict[str, Cell]] = []
+    shape, full = dataset.vocabulary.shape, (dataset.states >= 0) & (dataset.objects >= 0)
+    counts = np.zeros((len(SPLITS), *shape), int)
+    np.add.at(counts, (dataset.splits[full], dataset.states[full], dataset.objects[full]), 1)
+    for split, own in zip(SPLITS, counts, strict=True):
+        rows.append({"Split": split, "Photos": len(dataset.rows(split))})
+        for kind, where in (("Seen", dataset.seen), ("Unseen", ~dataset.seen)):
+            rows[-1] |= {f"{kind} photos": int(own[where].sum()), f"{kind} pairs": int(np.count_nonzero(own[where]))}
+    covered = np.count_nonzero(counts.sum(axis=0))
+    partly = f" {np.sum(~full):,} training photos have one label only." if not full.all() else ""
+    caption = (
+        f"{shape[0]} states × {shape[1]} objects. {covered:,} of the {dataset.seen.size:,} pairs have photos.{partly}"
+    )
+    tables = [Table("splits", caption, rows)]
+    if shape[0] <= _GRID_MOST[0] and shape[1] <= _GRID_MOST[1]:
+        grid: list[dict[str, Cell]] = [{"": state} for state in dataset.vocabulary.states]
+        for (row, column), total in np.ndenumerate(counts.sum(axis=0)):
+            grid[row][dataset.vocabulary.objects[column]] = (
+                "/".join(map(str, counts[:, row, column])) if total else None
+            )
+        tables.append(Table("coverage", "Photos of each pair, as train/val/test.", grid))
+    return tables
+
+
+def _label_warnings(dataset: Dataset) -> list[str]:
+    vocabulary, (states, objects) = dataset.vocabulary, dataset.labels("train")
+    full = (states >= 0) & (objects >= 0)
+    photographed = np.zeros_like(dataset.seen)
+    photographed[states[full], objects[full]] = True
+    labels_of = defaultdict(list)
+    for image, *labels in zip(
+        dataset.images, dataset.splits.tolist(), dataset.states.tolist(), dataset.objects.tolist(), strict=True
+    ):
+        labels_of[image, labels[0]].append(tuple(labels))
+    groups = dataset.groups or ()
+    findings = {
+        "States absent from training": np.delete(vocabulary.states, states[states >= 0]).tolist(),
+        "Objects absent from training": np.delete(vocabulary.objects, objects[objects >= 0]).tolist(),
+        "Seen pairs with no training photo": [
+            *map(vocabulary.pair_name, np.flatnonzero(dataset.seen & ~photographed).tolist())
+        ],
+        "Photos listed twice in one split": [
+            image for (image, _), rows in labels_of.items() if len(rows) > len(set(rows))
+        ],
+        "Photos with two different labels": [image for (image, _), rows in labels_of.items() if len(set(rows)) > 1],
+        "Groups divided between splits": [groups[rows[0]] for rows in across_splits(dataset, groups)],
+    }
+    return [f"{what}: {len(names):,}: {some(names)}." for what, names in findings.items() if names]
+
+
+def _search(cache: Cache, near: float, result: Check) -> None:
+    if not 0 < near <= 1:
+        raise PairspaceError(f"near is {near}. Give a cosine above 0, and at most 1.")
+    if cache.skipped:
+        result.warnings.append(f"Photos skipped as unreadable: {len(cache.skipped):,}: {some(cache.skipped)}.")
+    try:
+        matches = near_duplicates(cache, near)
+    except MissingExtra as error:
+        result.warnings.append(f"Near-duplicates were not looked for. {error}")
+        return
+    dataset = cache.dataset
+
+    def named(row: int) -> str:
+        return f"{dataset.images[row]} ({SPLITS[dataset.splits[row]]})"
+
+    if matches:
+        examples = (f"{named(first)} ≈ {named(second)}, {cosine:.3f}" for first, second, cosine in matches[:3])
+        result.warnings.append(
+            f"Held-out photos with a near-duplicate in another split (cosine ≥ {near}): {len(matches):,} of "
+            f"{np.count_nonzero(dataset.splits):,}, such as {some(examples, 3, '; ')}. If they show one specimen, "
+            "give them one group and split again."
+        )
+    else:
+        result.notes.append(f"No held-out photo has a near-duplicate in another split (cosine ≥ {near}).")

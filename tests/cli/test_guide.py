@@ -1,0 +1,99 @@
+"""The guide's own commands, on a part of VegNet, and what a user does next."""
+
+import csv
+import json
+import re
+import shlex
+import shutil
+import zipfile
+from contextlib import chdir
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from pairspace import PairspaceError
+from pairspace.features import open_cache
+from pairspace.train import Predictor, evaluate_run, train
+from tests.helpers import cli, shared, write_scores
+
+GUIDE = Path(__file__).parents[2] / "docs/own-photos.md"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("guide")
+    with zipfile.ZipFile(shared("vegnet.zip")) as archive:
+        photos = sorted(name for name in archive.namelist() if name.lower().endswith(".jpg"))
+        archive.extractall(folder, photos[::5])
+        (folder / "new.jpg").write_bytes(archive.read(photos[1]))
+    commands = re.findall(r"^pairspace (.*)", GUIDE.read_text(encoding="utf-8").split("```")[1], re.MULTILINE)
+    assert 1 < len(commands) <= 5
+    with chdir(folder):
+        (folder / "printed.txt").write_text("".join(cli(*shlex.split(line)).stdout for line in commands), "utf-8")
+    return folder
+
+
+def test_the_guide_ends_in_a_report_and_a_prediction(folder):
+    assert "data:image/jpeg" in (folder / "run/report/report.html").read_text(encoding="utf-8")
+    assert re.search(r"new\.jpg +1 .*Bell Pepper", (folder / "printed.txt").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_predict_agrees_with_evaluate_with_no_cache_at_hand(folder, tmp_path, masked):
+    cache = open_cache(shutil.copytree(folder / "vegnet.zarr", tmp_path / "cache"))
+    dataset, scores = cache.dataset, tmp_path / "scores.csv"
+    write_scores(scores, dataset.vocabulary, dataset.closed_world("val").astype(int))
+    run = train(cache, tmp_path / "run", epochs=10, lr=1e-3, depth=2, feasibility=scores if masked else None)
+    evaluation = evaluate_run(run)
+    expected = [*map(dataset.vocabulary.pair_name, evaluation.predicted_pairs())]
+    assert evaluation.removed()["true_pairs"] > 0 or not masked
+    shutil.rmtree(cache.path)
+    photos = [dataset.root / dataset.images[row] for row in dataset.rows("test")]
+    printed = json.loads(cli("predict", run.path.rename(tmp_path / "elsewhere"), *photos, "--json").stdout)
+    assert [f"{each['pairs'][0]['state']} {each['pairs'][0]['object']}" for each in printed] == expected
+
+
+def test_folders_pil_images_and_unreadable_files(folder, tmp_path):
+    shutil.copy(folder / "new.jpg", tmp_path / "=a.jpg")
+    predictor = Predictor(folder / "run")
+    (from_file,), (from_image,) = predictor(tmp_path), predictor(Image.open(folder / "new.jpg"))
+    assert from_file.pairs == from_image.pairs
+    (tmp_path / "b.png").write_text("no picture")
+    with pytest.raises(PairspaceError, match=r"b\.png: not a JPEG(.|\n)*c\.jpg: missing"):
+        predictor([tmp_path, tmp_path / "c.jpg"])
+    with chdir(tmp_path):
+        rows = list(
+            csv.DictReader(cli("predict", folder / "run", ".", "--csv", "--skip-unreadable").stdout.splitlines())
+        )
+    assert [(row["image"], row["state"]) for row in rows] == [("'=a.jpg", guess.state) for guess in from_file.pairs]
+
+
+def test_a_training_photo_is_its_own_nearest_neighbour(folder):
+    dataset = open_cache(folder / "vegnet.zarr").dataset
+    photo = dataset.root / dataset.images[dataset.rows("train")[7]]
+    (found,) = json.loads(cli("neighbors", folder / "vegnet.zarr", photo, "--json").stdout)
+    assert found["neighbors"][0] == {
+        "neighbor": str(photo),
+        "state": photo.parent.name,
+        "object": photo.parent.parent.name,
+        "cosine": pytest.approx(1, abs=2e-3),
+    }
+    assert len(found["neighbors"]) == 5
+
+
+def test_a_corrected_label_extracts_nothing_and_a_copy_is_a_warning(folder, tmp_path):
+    cli("split", folder / "vegnet", "--pattern", "{object}/{state}", "--out", tmp_path / "t.csv")
+    with (tmp_path / "t.csv").open(encoding="utf-8") as file:
+        rows = list(csv.reader(file))
+    trained = next(row for row in rows if row[3] == "train")
+    shutil.copy(tmp_path / trained[0], tmp_path / "copy.jpg")
+    rows[1][1] = "Ripe"
+    with (tmp_path / "t.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([*rows, ["copy.jpg", *trained[1:3], "test"]])
+    for name in ("vegnet.zarr", "run"):
+        shutil.copytree(folder / name, tmp_path / name)
+    assert "nothing to extract" in cli("extract", tmp_path / "t.csv", "--out", tmp_path / "vegnet.zarr").stderr
+    assert "has changed since" in cli("evaluate", tmp_path / "run", fails=True).stderr
+    assert "Warning: Photos with an identical copy" in cli("check", tmp_path / "t.csv").stdout
+    assert "identical copy" in cli("train", tmp_path / "vegnet.zarr", "--out", tmp_path / "r", "--epochs", 1).stderr
