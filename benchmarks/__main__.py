@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 import torch
 
-from benchmarks import evaluation, extraction, finetuning, scaling, training
+from benchmarks import evaluation, extraction, finetuning, heads, scaling, training
 from benchmarks.harness import Bench
 from pairspace.cores import core_count
 from pairspace.hardware import choose_device, cpu_name, has_bfloat16
@@ -26,6 +26,8 @@ ON_ANY_DEVICE = {
 }
 ON_THE_CPU = {
     "evaluate": evaluation.against_one_read,
+    "stream": evaluation.streaming,
+    "heads": heads.at_full_scale,
     "dense": evaluation.against_dense_sweep,
     "startup": evaluation.start_up,
     "scaling": scaling.tenfold,

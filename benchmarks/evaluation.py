@@ -4,13 +4,14 @@ import os
 import subprocess
 import sys
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
 from benchmarks.harness import Bench, number, show
 from benchmarks.inputs import cgqa_pairs, predictions
-from pairspace.eval import evaluate
+from pairspace.eval import Stream, evaluate
 
 IMAGES = 5_098
 _EVALUATE = "import numpy as n, pairspace.eval as e; p = n.eye(2); e.evaluate(p, p, [0, 1], [0, 1], [[1, 0], [0, 0]])"
@@ -38,6 +39,33 @@ def against_one_read(bench: Bench) -> None:
     for name in ("open world", "open world, a far more accurate model"):
         result = jobs[name]()
         print(f"- {name}: best seen {result.best_seen:.1%}, best unseen {result.best_unseen:.1%}")
+
+
+def streaming(bench: Bench) -> None:
+    """Each batch is 256 images. The same scores stand for every batch, and at 285 MB they fit in no CPU's cache."""
+    seen, _, test = cgqa_pairs()
+    state_probs, object_probs, states, objects = predictions(test, seen, IMAGES)
+    products = (state_probs[:256, :, None] * object_probs[:256, None, :]).reshape(256, -1)
+    normal = np.random.default_rng(0).standard_normal(products.shape, np.float32)
+    batches = [slice(start, start + 256) for start in range(0, IMAGES, 256)]
+
+    def stream(scores: np.ndarray, **options: Any) -> None:
+        evaluator = Stream(seen, **options)
+        for rows in batches:
+            evaluator.update(scores[: len(states[rows])], states[rows], objects[rows])
+        evaluator.result()
+
+    half = seen | (np.random.default_rng(0).random(seen.shape) < 0.5)
+    jobs = {
+        "a NumPy max over each batch": lambda: [normal[: len(states[rows])].max() for rows in batches],
+        "normal scores": partial(stream, normal),
+        "products of probabilities": partial(stream, products),
+        "normal scores, half of the pairs masked": partial(stream, normal, candidates=half),
+        "normal scores, top-3": partial(stream, normal, topk=3),
+    }
+    stream(normal)  # loading the compiled kernels is no part of a call's memory
+    title = f"Stream {IMAGES:,} × {seen.size:,} scores"
+    show(title, bench.race(jobs, 3 * bench.repeats), "ms", lambda seconds: 1000 * seconds, slower=True)
 
 
 def dense_hits(arrays: tuple[np.ndarray, ...], seen: np.ndarray, biases: np.ndarray) -> np.ndarray:

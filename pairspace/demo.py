@@ -37,4 +37,4 @@ def run_demo(out: PathLike = "pairspace-demo", device: str = "auto") -> Demo:
     log.info("Ablating depth, then masking.")
     depth = ablate_depth(cache, folder / "depth", seeds=_SEEDS, device=device, **_SETTINGS)
     masking = ablate_masking(cache, folder / "masking", shapes / "feasibility.csv", _SEEDS, device=device, **_SETTINGS)
-    return Demo(evaluate_run(run), write_report([depth, masking], folder / "report"))
+    return Demo(evaluate_run(run, device=device), write_report([depth, masking], folder / "report", device=device))

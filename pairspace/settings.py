@@ -75,6 +75,8 @@ def _setting(default: Any, parse: Parser, metavar: str, help_: str) -> Any:
 
 STRATEGIES = ("none", "confident", "gumbel", "knowledge")
 _POSITIVE = _number("a number above 0", lambda number: number > 0)
+_NUMBER = _number("a number", math.isfinite)
+_WEIGHT = _number("a number, 0 or more", lambda number: number >= 0)
 _FRACTION = _number("a number from 0 up to, but not, 1", lambda number: 0 <= number < 1)
 
 
@@ -86,7 +88,9 @@ class Settings:
     so they never change: a recipe overrides them.
     """
 
-    head: str = _setting("kgsp", _text(), "NAME", "The method: kgsp, visprod or knn.")
+    head: str = _setting(
+        "kgsp", _text(), "NAME", "kgsp, visprod, knn, le+, aop, tmn, symnet, compcos, cge, or your own."
+    )
     depth: int = _setting(3, _whole(1), "N", "Linear layers in each classifier. Depth 1 is VisProd.")
     widths: tuple[int, ...] = _setting(
         (768, 1024), _several(_whole(1)), "N+N", "Hidden widths. A deeper head repeats the first."
@@ -94,7 +98,7 @@ class Settings:
     dropout: float = _setting(0.5, _FRACTION, "P", "Share of hidden units dropped.")
     layers: tuple[str, ...] = _setting((), _several(_text()), "NAME+NAME", "Cached layers to read, if not the last.")
     lr: float = _setting(5e-5, _POSITIVE, "X", "Adam's learning rate.")
-    weight_decay: float = _setting(5e-5, _number("a number, 0 or more", lambda x: x >= 0), "X", "L2 decay.")
+    weight_decay: float = _setting(5e-5, _WEIGHT, "X", "L2 decay.")
     batch_size: int = _setting(256, _whole(1), "N", "Images in a step.")
     epochs: int = _setting(50, _whole(1), "N", "Passes over the training images.")
     patience: int | None = _setting(
@@ -107,7 +111,7 @@ class Settings:
     feasibility: str | None = _setting(
         None, _optional(_text()), "FILE", "Scores that mask pairs: a state,object,score table or a .npy."
     )
-    threshold: float = _setting(0.0, _number("a number", math.isfinite), "X", "Mask pairs that score this or less.")
+    threshold: float = _setting(0.0, _NUMBER, "X", "Mask pairs that score this or less.")
     mask_seen: bool = _setting(False, _switch, "BOOL", "Let the mask remove seen pairs too.")
     partial: str | None = _setting(
         None, _optional(_text()), "FILE", "Keep one label of each training image: a partial_*_split.pkl, or half."
@@ -120,7 +124,28 @@ class Settings:
         "For missing labels: none, confident, gumbel or knowledge. auto is knowledge if there is --feasibility.",
     )
     confidence: float = _setting(0.95, _FRACTION, "P", "The probability that a confident pseudo-label must exceed.")
-    neighbors: int = _setting(20, _whole(1), "N", "How many training photos vote in the knn head.")
+    entropy: float = _setting(0.0, _WEIGHT, "X", "compcos, cge: the weight of entropy minimisation on partial labels.")
+    vectors: str | None = _setting(
+        None, _optional(_text()), "FILE", "word2vec, GloVe or fastText vectors, in place of Numberbatch."
+    )
+    text_model: str | None = _setting(None, _optional(_text()), "NAME", "A text encoder, in place of word vectors.")
+    aliases: str | None = _setting(None, _optional(_text()), "FILE", "A name,alias table of other words for labels.")
+    freeze_vectors: bool = _setting(False, _switch, "BOOL", "le+, tmn, compcos: leave the word vectors untrained.")
+    embedding: int = _setting(300, _whole(1), "N", "The width of the space that images and pairs share.")
+    marginalise: bool = _setting(False, _switch, "BOOL", "Score a pair by its two marginals (table 2).")
+    margin: float = _setting(0.5, _WEIGHT, "X", "Of a triplet loss, or of compcos on unseen pairs.")
+    aux_weight: float = _setting(1.0, _WEIGHT, "X", "The weight of aop's classifiers, or of symnet's object losses.")
+    train_world: str = _setting(
+        "open", _text("open", "closed"), "NAME", "compcos: open, or closed for seen pairs only."
+    )
+    scale: float = _setting(50.0, _POSITIVE, "X", "compcos: what cosines are multiplied by.")
+    margin_epochs: int = _setting(100, _whole(1), "N", "compcos: the epochs over which its margin grows.")
+    cutoff: float | None = _setting(
+        0.0, _optional(_NUMBER), "X", "compcos: score −1 where its own feasibility is under this; or none."
+    )
+    graph_width: int = _setting(600, _whole(1), "N", "cge: the hidden width of its graph network.")
+    gate_lr: float = _setting(1e-6, _POSITIVE, "X", "tmn: the learning rate of its gate.")
+    neighbors: int = _setting(20, _whole(1), "N", "knn: how many training photos vote.")
     allow_leaks: bool = _setting(False, _switch, "BOOL", "Train although a training photo is in another split too.")
     backbone_lr: float = _setting(5e-6, _POSITIVE, "X", "The backbone's learning rate.")
     unfreeze: int | None = _setting(None, _optional(_whole(1)), "N", "Train only the backbone's last N stages.")
@@ -129,16 +154,27 @@ class Settings:
     def __post_init__(self) -> None:
         for item in fields(self):
             object.__setattr__(self, item.name, parse_setting(item.name, getattr(self, item.name)))
-        if self.depth > 1 and not self.widths:
-            raise PairspaceError(f"Depth {self.depth} needs hidden layers. Give at least one of widths.")
+        if not self.widths:
+            raise PairspaceError("The setting widths is empty. Give at least one width.")
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
 
 
 FIELDS: dict[str, Field[Any]] = {item.name: item for item in fields(Settings)}
-FILE_SETTINGS = ("feasibility", "partial", "start")  # they name a file, and count by what is in it
+FILE_SETTINGS = (
+    "feasibility",
+    "partial",
+    "start",
+    "vectors",
+    "aliases",
+)  # they name a file, and count by what is in it
 FINETUNE_SETTINGS = ("backbone_lr", "unfreeze", "start")
+HEAD_SETTINGS = (  # only some heads read these
+    *("depth", "widths", "dropout", "entropy", "vectors", "text_model", "aliases", "freeze_vectors", "embedding"),
+    *("marginalise", "margin", "aux_weight", "train_world", "scale", "margin_epochs", "cutoff", "graph_width"),
+    *("gate_lr", "neighbors"),
+)
 HALF = "half"  # for `partial`, in place of a file
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pairspace.data import fetch
-from tests.helpers import toy_cache
+from tests.helpers import toy_cache, write_vectors
 
 
 def pytest_collection_modifyitems(items):
@@ -21,6 +21,11 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def cache(tmp_path_factory):
     return toy_cache(tmp_path_factory.mktemp("toy") / "toy.zarr")
+
+
+@pytest.fixture(scope="session")
+def vectors(cache):
+    return write_vectors(cache.path.parent / "vectors.txt", cache.dataset.vocabulary)
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,8 @@ from click.testing import CliRunner
 from pairspace.cli import main
 from pairspace.data import Dataset, Vocabulary
 from pairspace.features import write_cache
+from pairspace.heads import find_head
+from pairspace.train.plan import unread_settings
 
 SHARED = Path(os.environ.get("PAIRSPACE_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
 SMALL = {"widths": (24, 16), "batch_size": 50, "lr": 3e-3, "epochs": 4, "precision": "float32", "device": "cpu"}
@@ -69,3 +71,19 @@ class RunsCode:
 
     def __reduce__(self):
         return os.mkdir, (self.path,)
+
+
+def write_vectors(path, vocabulary, width=8):
+    rng = np.random.default_rng(0)
+    lines = [" ".join([name, *map(str, rng.normal(size=width))]) for name in (*vocabulary.states, *vocabulary.objects)]
+    path.write_text("\n".join(lines), encoding="utf-8")
+    return path
+
+
+def small_settings(head, vectors):
+    """Settings under which any head learns the toy data in a moment."""
+    settings = SMALL | {"widths": (4,) if head == "tmn" else (24, 16), "vectors": vectors, "lr": 1e-2, "dropout": 0.1}
+    settings |= {"embedding": 16, "graph_width": 16, "gate_lr": 1e-2, "scale": 10}
+    return {"head": head} | {
+        name: value for name, value in settings.items() if name not in unread_settings(find_head(head))
+    }

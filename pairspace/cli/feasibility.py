@@ -19,7 +19,7 @@ def feasibility() -> None:
 @click.option("--out", required=True, type=options.PATH, metavar="CSV", help="The table to write.")
 @click.option("--source", default="cosine", metavar="NAME", help="cosine, compcos or language-model.  [cosine]")
 @click.option("--vectors", type=options.FILE, help="word2vec, GloVe or fastText vectors, in place of Numberbatch.")
-@click.option("--model", metavar="NAME", help="A text encoder in place of vectors, or the language model.")
+@click.option("--text-model", metavar="NAME", help="A text encoder in place of vectors, or the language model.")
 @click.option("--aliases", type=options.FILE, help="A name,alias table of other words for some labels.")
 @click.option("--sample", type=click.IntRange(1), metavar="N", help="Score only N listed pairs and N others.")
 @options.device

@@ -40,12 +40,8 @@ stack = click.option(
     "--stack/--no-stack", default=True, help="Train heads of one shape together where that is quicker."
 )
 config = click.option("--config", type=FILE, help="A TOML file of settings. Flags beat it, and it beats the recipe.")
-training = together(
-    recipe,
-    config,
-    device,
-    click.option("--cuda-graph/--no-cuda-graph", default=True, help="Replay each step as a CUDA graph."),
-)
+cuda_graph = click.option("--cuda-graph/--no-cuda-graph", default=True, help="Replay each step as a CUDA graph.")
+training = together(recipe, config, device, cuda_graph)
 weights = click.option("--weights", type=FILE, help="The backbone's weights, as a .safetensors or .pth file.")
 backbone = together(
     click.option("--backbone", metavar="NAME", help="A timm model, or a fine-tuned run.  [resnet18.a1_in1k]"), weights
@@ -59,6 +55,7 @@ scoring = together(
     ),
     click.option("--topk", type=click.IntRange(1), default=1, metavar="K", help="A hit is a true pair in the top K."),
     click.option("--cache", type=PATH, metavar="CACHE", help="Where the cache is, if it has moved or changed."),
+    device,
 )
 
 
@@ -88,8 +85,11 @@ def settings(several: Collection[str] = (), without: Collection[str] = (), finet
     flags = []
     for name, field in FIELDS.items():
         flag, metavar, many = f"--{name.replace('_', '-')}", field.metadata["metavar"], name in several
-        usual = "" if field.default in (None, ()) or metavar == "BOOL" or many else f"  [{show_setting(field.default)}]"
-        usual = "  [the recipe's]" if name == "epochs" and usual else usual
+        usual = (
+            ""
+            if name == "epochs" or field.default in (None, ()) or metavar == "BOOL" or many
+            else f"  [{show_setting(field.default)}]"
+        )
         if name in without or (name in FINETUNE_SETTINGS and not finetuning):
             continue
         if metavar == "BOOL" and not many:

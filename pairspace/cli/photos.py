@@ -34,7 +34,7 @@ def predict(run: Path, photos: tuple[Path, ...], as_json: bool, as_csv: bool, **
     opened = open_run(run)
     caption = (
         f"Open world, {f'mask {opened.mask}' if opened.mask else 'no mask'}, backbone {opened.extraction['backbone']}. "
-        f"Pairs are ranked by the product of their probabilities, plus {opened.bias:.3g} if unseen."
+        f"Pairs are ranked by the head's score, plus {opened.bias:.3g} if unseen."
     )
     _echo(predict(opened, photos, **choices), "pairs", caption, as_json, as_csv)
 

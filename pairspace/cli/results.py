@@ -21,22 +21,38 @@ These figures are on synthetic shapes. To repeat them on UT-Zappos:
 
 
 @click.command()
-@click.argument("run", type=options.PATH)
+@click.argument("run", type=options.PATH, metavar="RUN_OR_FILE")
 @click.option("--split", type=click.Choice(["val", "test"]), default="test", help="[test]")
 @options.scoring
 @click.option("--feasibility", metavar="FILE", help="Scores that mask pairs, in place of the run's own; or none.")
 @click.option("--threshold", type=float, metavar="X", help="Mask pairs that score this or less.  [0]")
 @click.option("--mask-seen/--no-mask-seen", default=None, help="Let the mask remove seen pairs too.")
 @click.option("--biased", is_flag=True, help="For a run on partial labels, add the figures with a bias (table 12).")
+@click.option(
+    "--data", type=options.PATH, metavar="DATASET", help="For a file of scores: a data set or cache with its labels."
+)
 @options.as_json
-def evaluate(run: Path, as_json: bool, biased: bool, **choices: Any) -> None:
-    """Score a run by the seen/unseen protocol.
+def evaluate(run: Path, as_json: bool, biased: bool, data: Path | None, **choices: Any) -> None:
+    """Score a run, or any model's .npz or .npy of scores, by the seen/unseen protocol.
 
     Text is in percent, and JSON in fractions.
 
     \b
     Example: pairspace evaluate runs/kgsp --split test --world closed --json
+    Example: pairspace evaluate scores.npy --data data/ut-zappos
     """
+    if run.is_file():
+        from pairspace.report import evaluate_file
+
+        del choices["device"]
+        if choices.pop("cache") or biased:
+            raise click.ClickException("--cache and --biased are for a run. A file's labels come from --data.")
+        scored = evaluate_file(run, data, **choices)
+        click.echo(json.dumps(scored.as_dict(), allow_nan=False) if as_json else str(scored))
+        return
+    if data and run.exists():
+        raise click.ClickException("--data is for a file of scores. A run's labels are in its cache: use --cache.")
+
     from pairspace.report.text import evaluation_text, removal_text
     from pairspace.train import evaluate_run
 

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pairspace.cli import options
-from pairspace.settings import FIELDS
+from pairspace.settings import FIELDS, HEAD_SETTINGS
 
 if TYPE_CHECKING:
     from pairspace.train import Sweep
 
 cache_argument = click.argument("cache", type=options.PATH)
+_NOT_FOR_KGSP = {"head", *HEAD_SETTINGS} - {"depth", "widths", "dropout"}
 
 
 @click.command()
@@ -29,7 +30,9 @@ def train(cache: Path, out: Path, **choices: Any) -> None:
     from pairspace.report.text import evaluation_text
     from pairspace.train import evaluate_run, train
 
-    click.echo(evaluation_text(evaluate_run(train(cache, out, **options.given(choices)), "val")))
+    click.echo(
+        evaluation_text(evaluate_run(train(cache, out, **options.given(choices)), "val", device=choices["device"]))
+    )
 
 
 @click.command()
@@ -54,7 +57,7 @@ def sweep(cache: Path, out: Path, **choices: Any) -> None:
     choices = options.given(choices)
     grid = {name: choices.pop(name) for name in FIELDS if name in choices}
     runs = sweep(cache, out, grid, **choices).runs
-    click.echo(blocks_text(ranking_blocks(group_runs(runs, Scorer()), test="none")))
+    click.echo(blocks_text(ranking_blocks(group_runs(runs, Scorer(device=choices["device"])), test="none")))
 
 
 @click.command()
@@ -77,7 +80,26 @@ def finetune(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -
     from pairspace.train import evaluate_run, finetune
 
     run = finetune(read_dataset(dataset, **layout), out, **options.given(choices))
-    click.echo(evaluation_text(evaluate_run(run, "val")))
+    click.echo(evaluation_text(evaluate_run(run, "val", device=choices["device"])))
+
+
+@click.command()
+@cache_argument
+@options.out("DIR")
+@options.together(options.config, options.device, options.cuda_graph, options.stack)
+@click.option("--once", multiple=True, metavar="NAME", help="A costly head, to train with the first seed only.")
+@options.settings(several=["head", "seed"], without=["train_world", "pseudo_labels", "entropy", "neighbors"])
+def baselines(cache: Path, out: Path, head: tuple[str, ...], seed: tuple[str, ...], **choices: Any) -> None:
+    """Train the methods of table 1, or with partial labels of table 4, over seeds 0, 1 and 2.
+
+    Each has its published settings. --head keeps only the methods that it names.
+
+    \b
+    Example: pairspace baselines caches/ut-zappos.zarr --out runs/table1 --vectors glove.txt --once tmn
+    """
+    from pairspace.train import baselines
+
+    _show(baselines(cache, out, **options.given({"heads": head, "seeds": seed, **choices})), choices["device"])
 
 
 @click.group()
@@ -90,7 +112,7 @@ def ablate() -> None:
 @options.out("DIR")
 @options.training
 @options.stack
-@options.settings(several=["depth", "seed"], without=["head"])
+@options.settings(several=["depth", "seed"], without=_NOT_FOR_KGSP)
 def depth(cache: Path, out: Path, depth: tuple[str, ...], seed: tuple[str, ...], **choices: Any) -> None:
     """KG-SP at depths 1 to 5, over seeds 0, 1 and 2 (figure 3).
 
@@ -99,7 +121,7 @@ def depth(cache: Path, out: Path, depth: tuple[str, ...], seed: tuple[str, ...],
     """
     from pairspace.train import ablate_depth
 
-    _show(ablate_depth(cache, out, **options.given({"depths": depth, "seeds": seed, **choices})))
+    _show(ablate_depth(cache, out, **options.given({"depths": depth, "seeds": seed, **choices})), choices["device"])
 
 
 @ablate.command()
@@ -107,7 +129,7 @@ def depth(cache: Path, out: Path, depth: tuple[str, ...], seed: tuple[str, ...],
 @options.out("DIR")
 @options.training
 @options.stack
-@options.settings(several=["feasibility", "seed"], without=["head"])
+@options.settings(several=["feasibility", "seed"], without=_NOT_FOR_KGSP)
 def masking(cache: Path, out: Path, seed: tuple[str, ...], **choices: Any) -> None:
     """VisProd and KG-SP without and with each --feasibility, over seeds 0, 1 and 2 (tables 3 and 7).
 
@@ -116,7 +138,7 @@ def masking(cache: Path, out: Path, seed: tuple[str, ...], **choices: Any) -> No
     """
     from pairspace.train import ablate_masking
 
-    _show(ablate_masking(cache, out, **options.given({"seeds": seed, **choices})))
+    _show(ablate_masking(cache, out, **options.given({"seeds": seed, **choices})), choices["device"])
 
 
 @ablate.command()
@@ -133,11 +155,11 @@ def pseudo_labels(cache: Path, out: Path, seed: tuple[str, ...], **choices: Any)
     """
     from pairspace.train import ablate_pseudo_labels
 
-    _show(ablate_pseudo_labels(cache, out, **options.given({"seeds": seed, **choices})))
+    _show(ablate_pseudo_labels(cache, out, **options.given({"seeds": seed, **choices})), choices["device"])
 
 
-def _show(ablation: "Sweep") -> None:
+def _show(ablation: "Sweep", device: str) -> None:
     from pairspace.cli.results import echo_report
     from pairspace.report import write_report
 
-    echo_report(write_report(ablation))
+    echo_report(write_report(ablation, device=device))

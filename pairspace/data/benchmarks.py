@@ -16,7 +16,6 @@ class Benchmark:
     shape: tuple[int, int]  # states, objects
     seen_pairs: int
     images: tuple[int | None, ...]  # train, val, test; None where releases differ
-    paper_epochs: int
     terms: str
     source_field: str = "image"  # the metadata's field that gives a photo's path in the archive
 
@@ -34,7 +33,6 @@ BENCHMARKS = {
             shape=(16, 12),
             seen_pairs=83,
             images=(22_998, 3_214, 2_914),
-            paper_epochs=50,
             terms="Photos by Yu and Grauman, for academic, non-commercial use; split by Purushwalkam et al.",
             source_field="_image",
         ),
@@ -46,7 +44,6 @@ BENCHMARKS = {
             shape=(115, 245),
             seen_pairs=1_262,
             images=(30_338, 10_420, 12_995),
-            paper_epochs=200,
             terms="Photos by Isola, Lim and Adelson, with no stated licence; split by Purushwalkam et al.",
         ),
         Benchmark(
@@ -57,7 +54,6 @@ BENCHMARKS = {
             shape=(413, 674),
             seen_pairs=5_592,
             images=(26_920, None, None),
-            paper_epochs=80,
             terms="By Naeem et al., under CC BY 4.0.",
         ),
     )

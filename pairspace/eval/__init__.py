@@ -2,6 +2,19 @@
 
 from pairspace.eval.bootstrap import paired_bootstrap
 from pairspace.eval.curves import Curve, Outcomes, Point
-from pairspace.eval.primitives import Result, evaluate, top_pairs
+from pairspace.eval.embeddings import evaluate_embeddings
+from pairspace.eval.primitives import evaluate, top_pairs
+from pairspace.eval.result import Result
+from pairspace.eval.stream import Stream
 
-__all__ = ["Curve", "Outcomes", "Point", "Result", "evaluate", "paired_bootstrap", "top_pairs"]
+__all__ = [
+    "Curve",
+    "Outcomes",
+    "Point",
+    "Result",
+    "Stream",
+    "evaluate",
+    "evaluate_embeddings",
+    "paired_bootstrap",
+    "top_pairs",
+]

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from pairspace.eval.shortlists import NO_PAIR, beats
 from pairspace.jit import inlined, kernel, lean_kernel
 
 Group = tuple[np.ndarray, np.ndarray, np.ndarray]  # members, starts, objects
-NO_PAIR = np.iinfo(np.int64).max
 
 
 @kernel
@@ -28,11 +28,6 @@ def group_of(members: np.ndarray) -> Group:
             end += np.uint64(row[object_])
         starts[state + 1] = end
     return members, starts, objects
-
-
-@inlined
-def _beats(score: float, pair: Any, other_score: float, other_pair: int) -> bool:
-    return score > other_score or (score == other_score and pair < other_pair)
 
 
 @inlined
@@ -95,7 +90,7 @@ def _search(
     ceiling, bar, bar_pair = np.float64(object_probs[best_object]), scores[last], pairs[last]
     top_score, top_pair = state_probs[best_state] * ceiling, best_state * width + best_object
     if top_score > 0:  # then no pair beats this one, which often settles the search
-        if not _beats(top_score, top_pair, bar, bar_pair):
+        if not beats(top_score, top_pair, bar, bar_pair):
             return 0
         if last == 0 and members[best_state, best_object]:
             scores[0], pairs[0] = top_score, top_pair
@@ -104,15 +99,15 @@ def _search(
     state, following = best_state, 0
     while state < len(state_probs):
         probability, first_pair = np.float64(state_probs[state]), state * width
-        if _beats(probability * ceiling, first_pair, bar, bar_pair):
+        if beats(probability * ceiling, first_pair, bar, bar_pair):
             for place in range(starts[state], starts[state + 1]):
                 score = probability * object_probs[objects[place]]
                 if score < bar:
                     continue
                 pair = first_pair + np.int64(objects[place])
-                if _beats(score, pair, bar, bar_pair):
+                if beats(score, pair, bar, bar_pair):
                     slot = last
-                    while slot > 0 and _beats(score, pair, scores[slot - 1], pairs[slot - 1]):
+                    while slot > 0 and beats(score, pair, scores[slot - 1], pairs[slot - 1]):
                         scores[slot], pairs[slot] = scores[slot - 1], pairs[slot - 1]
                         slot -= 1
                     scores[slot], pairs[slot] = score, pair
@@ -174,23 +169,14 @@ def rank_true_pairs(
 
 
 @kernel
-def best_pairs(probs: tuple[np.ndarray, np.ndarray], groups: tuple[Group, Group], bias: float, k: int) -> np.ndarray:
-    """[images, k] pair indices, best first, and −1 where the candidates run out."""
-    best = np.full((len(probs[0]), k), -1)
-    scores, pairs = np.empty((2, k)), np.empty((2, k), np.int64)
-    for row in range(len(best)):
+def shortlist_pairs(
+    probs: tuple[np.ndarray, np.ndarray], groups: tuple[Group, Group], k: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The scores and the pairs of `Shortlists`."""
+    scores, pairs = np.full((len(probs[0]), 2, k), -np.inf), np.full((len(probs[0]), 2, k), NO_PAIR)
+    for row in range(len(scores)):
         state_probs, object_probs = probs[0][row], probs[1][row]
-        best_state, best_object = int(np.argmax(state_probs)), int(np.argmax(object_probs))
-        scores[:], pairs[:] = -np.inf, NO_PAIR
+        state, object_ = int(np.argmax(state_probs)), int(np.argmax(object_probs))
         for side in range(2):
-            _search(state_probs, object_probs, best_state, best_object, groups[side], scores[side], pairs[side], -1)
-        seen = unseen = 0
-        for place in range(min(k, np.sum(pairs != NO_PAIR))):
-            # The bias is compared with a difference, as thresholds are: adding it would round small scores away.
-            if _beats(bias, pairs[1, unseen], scores[0, seen] - scores[1, unseen], pairs[0, seen]):
-                best[row, place] = pairs[1, unseen]
-                unseen += 1
-            else:
-                best[row, place] = pairs[0, seen]
-                seen += 1
-    return best
+            _search(state_probs, object_probs, state, object_, groups[side], scores[row, side], pairs[row, side], -1)
+    return scores, pairs

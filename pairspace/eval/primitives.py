@@ -1,52 +1,20 @@
 """Evaluating a model that scores a pair as p(state) × p(object)."""
 
 import logging
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from pairspace.cores import quick_map
-from pairspace.errors import PairspaceError
 from pairspace.eval import inputs
-from pairspace.eval.curves import Curve, Outcomes, Point
-from pairspace.eval.kernels import Group, best_pairs, group_of, rank_true_pairs
+from pairspace.eval.curves import Outcomes
+from pairspace.eval.kernels import Group, group_of, rank_true_pairs, shortlist_pairs
+from pairspace.eval.result import Ranking, Result
+from pairspace.eval.shortlists import Shortlists
 
 log = logging.getLogger(__name__)
 
 _VALUES_PER_PART = 500_000  # less work than this does not pay for waking a thread
-
-
-@dataclass(frozen=True, eq=False)
-class Result:
-    """The four figures of the published protocol, as fractions, and all that lies behind them."""
-
-    best_seen: float
-    best_unseen: float
-    best_hm: float
-    auc: float
-    published: Curve
-    exact: Curve
-    state_accuracy: float  # of the state classifier alone, at top-k: no bias or mask affects it
-    object_accuracy: float
-    outcomes: Outcomes
-
-    def at(self, bias: float) -> Point:
-        """Seen and unseen accuracy, and their harmonic mean, at one bias."""
-        return self.outcomes.at(bias)
-
-
-class Ranking(NamedTuple):
-    outcomes: Outcomes
-    state_accuracy: float
-    object_accuracy: float
-
-    def result(self) -> Result:
-        inputs.require_both_kinds(self.outcomes.is_seen)
-        published = self.outcomes.published()
-        curves = (published, self.outcomes.exact())
-        headline = (published.best_seen, published.best_unseen, published.best_hm, published.auc)
-        return Result(*headline, *curves, self.state_accuracy, self.object_accuracy, self.outcomes)
 
 
 def evaluate(
@@ -106,9 +74,8 @@ def top_pairs(
     shape = (probs[0].shape[1], probs[1].shape[1])
     seen = inputs.as_pair_matrix(seen, "seen", shape)
     candidates = None if candidates is None else inputs.as_pair_matrix(candidates, "candidates", shape)
-    if not np.isfinite(bias):
-        raise PairspaceError(f"The bias is {bias}. Give a finite number, such as `result.outcomes.best_bias()`.")
-    return best_pairs(probs, _groups(seen, candidates), float(bias), inputs.as_topk(topk, seen.size))
+    shortlists = shortlist_pairs(probs, _groups(seen, candidates), inputs.as_topk(topk, seen.size))
+    return Shortlists(*shortlists).top(inputs.as_bias(bias))
 
 
 def _groups(seen: np.ndarray, candidates: np.ndarray | None) -> tuple[Group, Group]:

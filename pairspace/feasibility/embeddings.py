@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from pairspace.data.dataset import Vocabulary
 from pairspace.data.fetch import fetch
 from pairspace.errors import PairspaceError, some
 from pairspace.feasibility.names import resolve, spellings
 from pairspace.feasibility.vector_files import read_vectors
-from pairspace.files import sole_writer
+from pairspace.files import PathLike, sole_writer
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +29,25 @@ def numberbatch_file() -> Path:
         return fetch(NUMBERBATCH_URL, Path(base, NUMBERBATCH_URL.rsplit("/", 1)[1]), remedy)
 
 
-def from_file(path: Path, texts: Sequence[str]) -> np.ndarray:
-    """Each text's phrase, or else the mean of its words. NaN, with a warning, if the file lacks one of them."""
+def word_vectors(
+    words: Vocabulary, file: PathLike | None, text_model: str | None, device: str = "auto", complete: bool = False
+) -> np.ndarray:
+    """[states + objects, width], from the file, or the text encoder, or else Numberbatch.
+
+    A name that has no vector is an error if they must be `complete`, and otherwise NaN with a warning.
+    """
+    texts = [*words.states, *words.objects]
+    if file and text_model:
+        raise PairspaceError("Give --vectors or --text-model, not both.")
+    if text_model:
+        from pairspace.feasibility.hub import encode
+
+        return encode(texts, text_model, device)
+    return from_file(Path(file) if file else numberbatch_file(), texts, complete)
+
+
+def from_file(path: Path, texts: Sequence[str], complete: bool = False) -> np.ndarray:
+    """Each text's phrase, or else the mean of its words."""
     vectors = read_vectors(path, set().union(*map(spellings, texts)))
     vectors = {key: vector for key, vector in vectors.items() if vector.any()}  # zeros stand for an unknown word
     if not vectors:
@@ -41,6 +59,11 @@ def from_file(path: Path, texts: Sequence[str]) -> np.ndarray:
             row[:] = np.mean([vectors[key] for key in keys], axis=0)
         else:
             gaps[text] = repr(text) if lacking in ([], [text]) else f"{' '.join(lacking)!r} (in {text!r})"
+    if gaps and complete:
+        raise PairspaceError(
+            f"{path} has no vector for {some(gaps.values(), 30)}, and this head needs one for every state and "
+            "object. Give other words with --aliases, or use other --vectors or a --text-model."
+        )
     if gaps:
         log.warning(
             f"{path.name} has no vector for {some(gaps.values(), 30)}. Their pairs get no score, and stay feasible. "

@@ -23,3 +23,15 @@ class Mask:
 
     def __str__(self) -> str:
         return f"{self.feasibility.name} > {self.threshold:.6g}" + (", seen pairs too" if self.mask_seen else "")
+
+
+def removed_by(unmasked: np.ndarray, candidates: np.ndarray, true_pairs: np.ndarray) -> dict[str, int]:
+    """What a mask takes from the candidates, given each image's pair index."""
+    gone, distinct = unmasked & ~candidates, np.unique(true_pairs)
+    return {
+        "pairs": int(gone.sum()),
+        "of_pairs": int(unmasked.sum()),
+        "true_pairs": int(gone.take(distinct).sum()),
+        "of_true_pairs": len(distinct),
+        "images": int(gone.take(true_pairs).sum()),
+    }

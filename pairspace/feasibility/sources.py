@@ -8,7 +8,7 @@ import numpy as np
 
 from pairspace.data.dataset import Vocabulary
 from pairspace.errors import PairspaceError, look_up
-from pairspace.feasibility.embeddings import from_file, numberbatch_file
+from pairspace.feasibility.embeddings import word_vectors
 from pairspace.feasibility.names import plain_vocabulary
 from pairspace.feasibility.table import Feasibility
 from pairspace.features.inspection import Data, read_pairs
@@ -23,18 +23,12 @@ class Request:
     seen: np.ndarray  # [states, objects] bool
     wanted: np.ndarray  # [states, objects] bool: a costly source need score only these
     vectors: Path | None
-    model: str | None
+    text_model: str | None
     device: str
 
     def unit_vectors(self) -> tuple[np.ndarray, np.ndarray]:
         """[states, width] and [objects, width], from the file, or the encoder, or else Numberbatch."""
-        texts = [*self.words.states, *self.words.objects]
-        if self.model:
-            from pairspace.feasibility.hub import encode
-
-            vectors = encode(texts, self.model, self.device)
-        else:
-            vectors = from_file(self.vectors or numberbatch_file(), texts)
+        vectors = word_vectors(self.words, self.vectors, self.text_model, self.device)
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
         return vectors[: len(self.words.states)], vectors[len(self.words.states) :]
 
@@ -70,7 +64,7 @@ def language_model(request: Request) -> np.ndarray:
         raise PairspaceError("A language model reads no word vectors. Leave out --vectors.")
     words, scores = request.words, np.full(request.wanted.shape, np.nan)
     prompts = [PROMPT.format(state=words.states[s], object=words.objects[o]) for s, o in np.argwhere(request.wanted)]
-    scores[request.wanted] = yes_against_no(prompts, request.model or DEFAULT_LANGUAGE_MODEL, request.device)
+    scores[request.wanted] = yes_against_no(prompts, request.text_model or DEFAULT_LANGUAGE_MODEL, request.device)
     return scores
 
 
@@ -86,25 +80,23 @@ def build_feasibility(
     source: str = "cosine",
     *,
     vectors: PathLike | None = None,
-    model: str | None = None,
+    text_model: str | None = None,
     aliases: PathLike | Mapping[str, str] | None = None,
     sample: int | None = None,
     device: str = "auto",
 ) -> Feasibility:
     """Score every pair of a data set, a cache or a folder of pair lists.
 
-    Vectors come from the file `vectors`, the text encoder `model`, or else ConceptNet Numberbatch.
+    Vectors come from the file `vectors`, the text encoder `text_model`, or else ConceptNet Numberbatch.
     `sample` scores only that many listed pairs and as many others, to try out a costly source.
     """
     score = look_up(SOURCES, source, "source")
-    if vectors and model:
-        raise PairspaceError("Give --vectors or --model, not both.")
     vocabulary, pairs = read_pairs(data)
     wanted = np.full(vocabulary.shape, sample is None)
     for kind in (pairs.any(axis=0), ~pairs.any(axis=0)) if sample else ():
         wanted.flat[np.random.default_rng(0).permutation(np.flatnonzero(kind))[:sample]] = True
     request = Request(
-        plain_vocabulary(vocabulary, aliases), pairs[0], wanted, Path(vectors) if vectors else None, model, device
+        plain_vocabulary(vocabulary, aliases), pairs[0], wanted, Path(vectors) if vectors else None, text_model, device
     )
     scores = np.where(wanted, score(request), np.nan)
     if np.isnan(scores).all():

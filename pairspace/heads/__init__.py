@@ -1,10 +1,18 @@
-"""The methods. A new one is a file here and a line in HEADS."""
+"""The methods, and what a new one is built from."""
 
-from pairspace.heads.base import Batch, Head, Task
-from pairspace.heads.kgsp import KGSP
-from pairspace.heads.knn import NearestNeighbours
-from pairspace.heads.visprod import VisProd
+from pairspace.heads.base import WORD_SETTINGS, Batch, ByBenchmark, Head, Task
+from pairspace.heads.pairs import PairHead, SeenPairs, Words
+from pairspace.heads.registry import HEADS, find_head
 
-HEADS: dict[str, type[Head]] = {"kgsp": KGSP, "visprod": VisProd, "knn": NearestNeighbours}
-
-__all__ = ["HEADS", "Batch", "Head", "Task"]
+__all__ = [
+    "HEADS",
+    "WORD_SETTINGS",
+    "Batch",
+    "ByBenchmark",
+    "Head",
+    "PairHead",
+    "SeenPairs",
+    "Task",
+    "Words",
+    "find_head",
+]

@@ -1,20 +1,24 @@
 """KG-SP (Karthik, Mancini and Akata, 2022): one MLP for states, and another for objects."""
 
-from torch import Tensor, nn
+from typing import Any, ClassVar
 
-from pairspace.heads.base import Batch, Head, Task
-from pairspace.heads.layers import Dropout, LayerNorm, Linear, cross_entropy
+from torch import Tensor
+
+from pairspace.heads.base import Batch, ByBenchmark, Head, Task
+from pairspace.heads.layers import cross_entropy, mlp
 from pairspace.heads.pseudo_labels import PseudoLabels
 from pairspace.settings import Settings
 
 
 class KGSP(Head):
-    stackable = True
+    reads: ClassVar[tuple[str, ...]] = ("depth", "widths", "dropout")
+    paper: ClassVar[dict[str, Any]] = {"epochs": ByBenchmark(200, 50, 80)}
+    takes_partial_labels = stackable = capturable = True
 
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__(task, settings)
-        self.states = self._classifier(task.width, task.states, settings)
-        self.objects = self._classifier(task.width, task.objects, settings)
+        self.states = mlp(task.width, task.states, settings, self.noise)
+        self.objects = mlp(task.width, task.objects, settings, self.noise)
         self.pseudo_labels = PseudoLabels(task, settings, self.noise)
 
     def loss(self, batch: Batch) -> Tensor:
@@ -24,22 +28,3 @@ class KGSP(Head):
 
     def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
         return self.states(features).softmax(-1), self.objects(features).softmax(-1)
-
-    def _classifier(self, width: int, classes: int, settings: Settings) -> nn.Sequential:
-        """Each hidden layer has LayerNorm, ReLU and dropout, except that the last of several has ReLU alone."""
-        hidden = hidden_widths(settings)
-        layers: list[nn.Module] = []
-        for number, size in enumerate(hidden, 1):
-            if number == len(hidden) > 1:
-                layers += [Linear(width, size), nn.ReLU(inplace=True)]
-            else:
-                dropout = Dropout(settings.dropout, self.noise)
-                layers += [Linear(width, size), LayerNorm(size), nn.ReLU(inplace=True), dropout]
-            width = size
-        return nn.Sequential(*layers, Linear(width, classes))
-
-
-def hidden_widths(settings: Settings) -> tuple[int, ...]:
-    """depth − 1 widths: the leading ones of `widths`, with the first repeated if there are too few."""
-    count = settings.depth - 1
-    return settings.widths[:1] * (count - len(settings.widths)) + settings.widths[:count]

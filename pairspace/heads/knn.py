@@ -15,14 +15,14 @@ _FLOOR = 1e-4  # shared among all classes, so that pairs with no vote for one pa
 
 class NearestNeighbours(Head):
     fixed: ClassVar[dict[str, Any]] = {"epochs": 1}
-    learns = False
+    reads = ("neighbors",)
+    learns, takes_partial_labels = False, True
     features: Tensor
     states: Tensor
     objects: Tensor
 
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__(task, settings)
-        self.task, self.count = task, settings.neighbors
         for name in Batch._fields:
             self.register_buffer(name, torch.empty(0))
         self.register_load_state_dict_pre_hook(lambda _, state, *__: self.memorise(Batch(**state)))
@@ -32,7 +32,10 @@ class NearestNeighbours(Head):
         self.index = Index(self.features.numpy())
 
     def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        cosines, rows = map(torch.from_numpy, self.index.search(features.cpu().numpy(), self.count))
+        cosines, rows = (
+            torch.from_numpy(part).to(self.states.device)
+            for part in self.index.search(features.cpu().numpy(), self.settings.neighbors)
+        )
         weights = (cosines / _TEMPERATURE).softmax(1)
         return _votes(weights, self.states[rows], self.task.states), _votes(
             weights, self.objects[rows], self.task.objects
@@ -41,6 +44,6 @@ class NearestNeighbours(Head):
 
 def _votes(weights: Tensor, labels: Tensor, classes: int) -> Tensor:
     """[images, neighbours] each -> [images, classes]."""
-    totals = torch.full((len(labels), classes), _FLOOR / classes)
+    totals = weights.new_full((len(labels), classes), _FLOOR / classes)
     totals.scatter_add_(1, labels.clamp(min=0), weights * (labels != NO_LABEL))
     return totals / totals.sum(1, keepdim=True)

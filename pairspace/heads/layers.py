@@ -8,6 +8,7 @@ from pairspace.hardware import default_products_are_slow
 from pairspace.heads.base import NO_LABEL
 from pairspace.heads.noise import LEVELS, Noise
 from pairspace.heads.products import OneDnnLinear
+from pairspace.settings import Settings
 
 
 class Linear(nn.Linear):
@@ -48,8 +49,52 @@ class Dropout(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return x
-        kept = torch.ge(self.noise.levels(x), self.cut, out=torch.empty(x.shape, dtype=torch.int16, device=x.device))
-        return x * kept.to(x.dtype).mul_(self.scale.to(x.dtype))
+        levels = self.noise.levels(x.shape, x.device)
+        return x * torch.ge(levels, self.cut, out=levels).to(x.dtype).mul_(self.scale.to(x.dtype))
+
+    def draw(self, shape: tuple[int, int], device: torch.device) -> Tensor | None:
+        """Which units to drop, or None outside training."""
+        return self.noise.levels(shape, device) < self.cut if self.training else None
+
+    def between(self, hidden: Tensor, layer: nn.Linear, dropped: Tensor | None = None) -> Tensor:
+        """layer(dropout(relu(hidden))) for a very large `hidden`, which is overwritten so that no copy is kept."""
+        if not self.training:
+            return layer(hidden.relu_())
+        if dropped is None:
+            dropped = self.draw((hidden.shape[:-1].numel(), hidden.shape[-1]), hidden.device)
+        assert dropped is not None
+        with torch.no_grad():  # ReLU gives a zeroed unit no gradient, so the mask need not be kept
+            hidden.mul_(~dropped.view(hidden.shape))
+        return F.linear(hidden.relu_(), layer.weight * self.scale, layer.bias)
+
+
+class BatchNorm(nn.BatchNorm1d):
+    def forward(self, x: Tensor) -> Tensor:
+        if x.numel() > self.num_features:
+            return super().forward(x)
+        # An epoch's last batch may be a single image, which has no spread.
+        return F.batch_norm(
+            x, self.running_mean, self.running_var, self.weight, self.bias, training=False, eps=self.eps
+        )
+
+
+def mlp(width: int, outputs: int, settings: Settings, noise: Noise) -> nn.Sequential:
+    """Each hidden layer has LayerNorm, ReLU and dropout, except that the last of several has ReLU alone."""
+    hidden = hidden_widths(settings)
+    layers: list[nn.Module] = []
+    for number, size in enumerate(hidden, 1):
+        if number == len(hidden) > 1:
+            layers += [Linear(width, size), nn.ReLU(inplace=True)]
+        else:
+            layers += [Linear(width, size), LayerNorm(size), nn.ReLU(inplace=True), Dropout(settings.dropout, noise)]
+        width = size
+    return nn.Sequential(*layers, Linear(width, outputs))
+
+
+def hidden_widths(settings: Settings) -> tuple[int, ...]:
+    """depth − 1 widths: the leading ones of `widths`, with the first repeated if there are too few."""
+    count = settings.depth - 1
+    return settings.widths[:1] * (count - len(settings.widths)) + settings.widths[:count]
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

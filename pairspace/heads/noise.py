@@ -25,14 +25,19 @@ class Noise:
         for generator, seed in zip(self.generators, seeds, strict=True):
             generator.manual_seed(seed)
 
-    def levels(self, like: Tensor) -> Tensor:
-        """int16, uniform on 0 to LEVELS − 1, shaped as `like`: [..., images, width]."""
-        shape = like.shape[-2:]
-        if like.device.type == "cpu":
-            count = math.prod(shape)
+    def levels(self, shape: Sequence[int], device: torch.device) -> Tensor:
+        """int16, uniform on 0 to LEVELS − 1. `shape` is [..., images, width]."""
+        if device.type == "cpu":
+            count = math.prod(shape[-2:])
             raw = [stream.random_raw(-(-count // 4)).view(np.int16)[:count] for stream in self._streams]
-            return torch.from_numpy(np.concatenate(raw) & (LEVELS - 1)).view(like.shape)
-        levels = torch.empty((len(self.generators), *shape), dtype=torch.int16, device=like.device)
+            joined = raw[0] if len(raw) == 1 else np.concatenate(raw)
+            return torch.from_numpy(np.bitwise_and(joined, LEVELS - 1, out=joined)).view(*shape)
+        levels = torch.empty((len(self.generators), *shape[-2:]), dtype=torch.int16, device=device)
         for own, generator in zip(levels, self.generators, strict=True):
             own.random_(generator=generator)
-        return levels.view(like.shape)
+        return levels.view(*shape)
+
+    def integers(self, count: int, device: torch.device) -> Tensor:
+        """[count] int64 of 45 random bits, so that a remainder by the length of a list is uniform."""
+        high, middle, low = self.levels((3, count), device).long()
+        return (high * LEVELS + middle) * LEVELS + low

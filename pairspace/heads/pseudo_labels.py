@@ -46,7 +46,7 @@ class PseudoLabels(nn.Module):
         if self.strategy == "confident":
             probability, label = logits.softmax(-1).max(-1)
             return label.masked_fill(probability <= self.confidence, NO_LABEL)
-        uniform = (self.noise.levels(logits) + 0.5) / LEVELS
+        uniform = (self.noise.levels(logits.shape, logits.device) + 0.5) / LEVELS
         value, label = (logits - (-uniform.log()).log()).max(-1)  # Gumbel noise makes the argmax a draw
         return label.masked_fill(value == -torch.inf, NO_LABEL)  # no partner is feasible
 

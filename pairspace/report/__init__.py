@@ -8,8 +8,15 @@ if TYPE_CHECKING:
     from pairspace.report.build import Report, write_report
     from pairspace.report.checking import Check, check
     from pairspace.report.feasibility import compare_sources
+    from pairspace.report.score_files import evaluate_file
 
-__all__ = ["Check", "Report", "check", "compare_sources", "write_report"]
+__all__ = ["Check", "Report", "check", "compare_sources", "evaluate_file", "write_report"]
 __getattr__ = lazy_names(
-    __name__, Report="build", write_report="build", Check="checking", check="checking", compare_sources="feasibility"
+    __name__,
+    Report="build",
+    write_report="build",
+    Check="checking",
+    check="checking",
+    compare_sources="feasibility",
+    evaluate_file="score_files",
 )

@@ -14,7 +14,17 @@ from pairspace.settings import STRATEGIES
 from pairspace.train import Evaluation, Sweep
 from pairspace.train.ablations import ablation_masks, scan_thresholds
 
-_HEAD_NAMES = {"visprod": "VisProd", "kgsp": "KG-SP"}
+_HEAD_NAMES = {
+    "tmn": "TMN",
+    "aop": "AoP",
+    "le+": "LE+",
+    "visprod": "VisProd",
+    "symnet": "SymNet",
+    "compcos": "CompCos",
+    "cge": "CGE",
+    "kgsp": "KG-SP",
+}
+_SPREAD = "Mean ± sd, with a small dot for each seed"
 
 
 def depth_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
@@ -26,6 +36,28 @@ def pseudo_labels_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]
     ranked = group_runs(ablation.runs, scorer)
     in_order = sorted(ranked, key=lambda setting: STRATEGIES.index(setting.first.settings.pseudo_labels))
     return _one_setting("pseudo_labels", "Pseudo-labels", ranked, in_order, splits)
+
+
+def baselines_section(table: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
+    ranked, order = group_runs(table.runs, scorer), [run.path for run in table.runs]
+    methods = sorted(ranked, key=lambda setting: order.index(setting.first.path))
+    for method in methods:
+        settings = method.first.settings
+        additions = {
+            " (closed world)": settings.train_world == "closed",
+            ", marginalised": settings.marginalise,
+            " + pseudo-labels": settings.pseudo_labels != "none",
+            " + entropy": settings.entropy > 0,
+        }
+        method.values = {"Method": _head_name(method) + "".join(text for text, used in additions.items() if used)}
+    blocks: list[Block] = [figures_table(f"baselines-{split}", "Methods", methods, split) for split in splits]
+    if patience := methods[0].first.settings.patience:
+        blocks.append(Note(f"Training stopped after {patience} epochs with no gain on validation."))
+    finished = [method for method in methods if method.runs]
+    scores = {SPLIT_NAMES[split]: {each.values["Method"]: each.scores(split) for each in finished} for split in splits}
+    conditions = conditions_text(evaluation for split in splits for evaluation in ranked[0].evaluations(split))
+    figure = plots.against_setting(scores, "", ranked[0].criterion, ordered=False)
+    return Section("Baselines", [*blocks, Plot("baselines", f"{_SPREAD}: {conditions}.", figure)])
 
 
 def _one_setting(
@@ -40,7 +72,7 @@ def _one_setting(
     scores = {SPLIT_NAMES[split]: {each.values[name]: each.scores(split) for each in finished} for split in splits}
     conditions = conditions_text(evaluation for split in splits for evaluation in best.evaluations(split))
     figure = plots.against_setting(scores, title, best.criterion, ordered=name == "depth")
-    blocks.append(Plot(stem, f"Mean ± sd, with a small dot for each seed: {conditions}.", figure))
+    blocks.append(Plot(stem, f"{_SPREAD}: {conditions}.", figure))
     return Section(f"Ablation: {stem}", blocks)
 
 
@@ -81,6 +113,7 @@ def masking_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> S
 
 
 SECTIONS: dict[str, Callable[[Sweep, Scorer, Sequence[str]], Section]] = {
+    "baselines": baselines_section,
     "depth": depth_section,
     "masking": masking_section,
     "pseudo-labels": pseudo_labels_section,
@@ -123,4 +156,4 @@ def _depth(setting: Setting) -> int:
 
 
 def _head_name(setting: Setting) -> str:
-    return _HEAD_NAMES[setting.runs[0].settings.head]
+    return _HEAD_NAMES[setting.first.settings.head]

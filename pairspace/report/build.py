@@ -9,6 +9,7 @@ import matplotlib
 from pairspace.errors import PairspaceError, look_up
 from pairspace.features import Cache, open_cache
 from pairspace.files import PathLike, require_ours
+from pairspace.heads import find_head
 from pairspace.report.ablations import SECTIONS
 from pairspace.report.details import details_section
 from pairspace.report.document import Block, Cell, Note, Section, Table
@@ -19,6 +20,7 @@ from pairspace.report.writer import MANIFEST, write_files
 from pairspace.settings import FILE_SETTINGS, FINETUNE_SETTINGS, show_setting
 from pairspace.train import Run, Sweep, open_run, open_sweep
 from pairspace.train.ablations import read_ablation
+from pairspace.train.plan import unread_settings
 from pairspace.train.sweep import MANIFEST as SWEEP_MANIFEST
 
 Source = PathLike | Run | Sweep
@@ -40,6 +42,7 @@ def write_report(
     test: str | None = None,
     compare: Sequence[tuple[str, str]] = (),
     cache: PathLike | Cache | None = None,
+    device: str = "auto",
 ) -> Report:
     """Report on runs, sweeps and ablations of one data set, by default in the first one's `report` folder.
 
@@ -55,7 +58,7 @@ def write_report(
     require_ours(folder, MANIFEST, "report")
     look_up(dict.fromkeys(("winner", "all", "none")), test or "winner", "choice for --test")
 
-    scorer = Scorer(world, topk, open_cache(cache) if cache else None)
+    scorer = Scorer(world, topk, open_cache(cache) if cache else None, device)
     runs = [run for source in opened for run in (source.runs if isinstance(source, Sweep) else [source])]
     settings = group_runs(runs, scorer)
     winner = settings[0]
@@ -95,7 +98,8 @@ def _provenance(setting: Setting) -> Section:
     run = setting.runs[0]
     values = {name: show_setting(value) for name, value in run.settings.as_dict().items()} | {"seed": setting.seeds}
     values |= {name: Path(values[name]).name for name in FILE_SETTINGS}
-    values = {name: value for name, value in values.items() if run.record["finetuned"] or name not in FINETUNE_SETTINGS}
+    unread = unread_settings(find_head(run.settings.head)) | set(() if run.record["finetuned"] else FINETUNE_SETTINGS)
+    values = {name: value for name, value in values.items() if name not in unread}
     extraction = {key: _plain(value) for key, value in run.extraction.items() if key != "weights_file"}
     sources = {
         "Settings": values | {"epochs kept": ", ".join(str(each.best_epoch) for each in setting.runs)},

@@ -18,18 +18,20 @@ from pairspace.train import Evaluation, Run
 from pairspace.train.criteria import figures
 from pairspace.train.scoring import Predictions
 
+_ALWAYS_SHOWN = ("head", "backbone", "source", "layers", "feasibility", "partial")
+
 
 class Scorer:
     """Evaluates the runs of one data set under one world and k, predicting only once for each."""
 
-    def __init__(self, world: str = "open", topk: int = 1, cache: Cache | None = None) -> None:
-        self.world, self.topk, self._given = world, topk, cache
+    def __init__(self, world: str = "open", topk: int = 1, cache: Cache | None = None, device: str = "auto") -> None:
+        self.world, self.topk, self._given, self._device = world, topk, cache, device
         self._caches: dict[str, Cache] = {}
         self._predictions: dict[Path, Predictions] = {}
 
     def predictions(self, run: Run) -> Predictions:
         if run.path not in self._predictions:
-            self._predictions[run.path] = Predictions(run, self.cache(run))
+            self._predictions[run.path] = Predictions(run, self.cache(run), self._device)
         return self._predictions[run.path]
 
     def cache(self, run: Run) -> Cache:
@@ -149,10 +151,19 @@ def _differences(runs: Sequence[Run]) -> list[dict[str, str]]:
         | {"backbone": run.extraction["backbone"], "source": Path(run.record["cache"]["path"]).name}
         for run in runs
     ]
-    for name in ("feasibility", "partial", "source"):  # these count by their contents, which a name may not tell apart
+    for name in (
+        "feasibility",
+        "partial",
+        "vectors",
+        "source",
+    ):  # these count by their contents, which a name may not tell apart
         names = {run.key[name]: values[name] for run, values in zip(runs, shown, strict=True)}
         for run, values in zip(runs, shown, strict=True):
             digest = run.key[name]
             values[name] = names[digest] + (f" ({digest[:6]})" if [*names.values()].count(names[digest]) > 1 else "")
     varying = [name for name in shown[0] if len({values[name] for values in shown}) > 1]
+    heads = {values["head"] for values in shown}
+    if len(heads) > 1:  # a head's name stands for its own recipe
+        with_head = {name: {(values["head"], values[name]) for values in shown} for name in varying}
+        varying = [name for name in varying if name in _ALWAYS_SHOWN or len(with_head[name]) > len(heads)]
     return [{name: values[name] for name in varying} for values in shown]

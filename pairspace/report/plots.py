@@ -78,7 +78,7 @@ def against_setting(
     scores: Mapping[str, Mapping[str, Sequence[float]]], setting: str, figure_name: str, ordered: bool
 ) -> Figure:
     """`scores` maps a split to each value of the setting to each seed's score. Ordered values are joined."""
-    figure = new_figure(4.8, 3.2)
+    figure = new_figure(max(4.8, 0.9 * max(map(len, scores.values()))), 3.2)
     axes = figure.subplots()
     for index, (split, by_value) in enumerate(scores.items()):
         places = np.arange(len(by_value)) + 0.16 * (index - (len(scores) - 1) / 2)
@@ -87,7 +87,7 @@ def against_setting(
         axes.errorbar(places, means, spreads, color=_colour(index), marker="o", ms=4, capsize=3, ls=line, label=split)
         for place, seeds in zip(places, by_value.values(), strict=True):
             axes.plot([place + 0.06] * len(seeds), 100 * np.array(seeds), ".", color=_colour(index), ms=3, alpha=0.5)
-        axes.set_xticks(range(len(by_value)), list(by_value))
+        axes.set_xticks(range(len(by_value)), [textwrap.fill(value, 13) for value in by_value])
     axes.set(xlabel=setting, ylabel=f"{figure_name} (%)")
     axes.legend()
     return figure

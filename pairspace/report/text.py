@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from pairspace.report.document import SPLIT_NAMES, Block, Cell, Note, Percent, Table, figure_cells
 
 if TYPE_CHECKING:  # a plain table needs no torch
+    from pairspace.eval.result import Ranking, Result
     from pairspace.train import Evaluation
 
 _WIDTH = 100
@@ -38,23 +39,32 @@ def table_text(table: Table) -> str:
 
 def evaluation_text(evaluation: Evaluation, biased: bool = False) -> str:
     """`biased` adds the curve's figures for a run on partial labels, which has them only on request."""
-    run, ranking, is_seen = evaluation.run, evaluation.ranking, evaluation.outcomes.is_seen
+    run = evaluation.run
     figures = {"at zero bias": evaluation.figures()} if run.is_partial else {}
     if biased or not run.is_partial:
-        figures["published protocol (best)"] = evaluation.result.published.figures()
-        figures["exact curve (best)"] = evaluation.result.exact.figures()
+        figures |= curve_figures(evaluation.result)
     if not run.is_partial:
         bias, seen, unseen, hm = evaluation.deployed
         figures[f"at validation's bias, {bias:.3g}"] = {"seen": seen, "unseen": unseen, "hm": hm}
-    rows: list[dict[str, Cell]] = [{"": name, **figure_cells([values])} for name, values in figures.items()]
-    lines = [
-        table_text(Table("", f"{run.path}, epoch {run.best_epoch}: {conditions_text([evaluation])}", rows)),
-        f"State accuracy {Percent([ranking.state_accuracy])}, object accuracy {Percent([ranking.object_accuracy])}, "
-        f"over {is_seen.sum():,} seen and {(~is_seen).sum():,} unseen images.",
-    ]
+    caption = f"{run.path}, epoch {run.best_epoch}: {conditions_text([evaluation])}"
+    lines = [figures_text(caption, figures, evaluation.ranking)]
     if biased and run.is_partial:
         lines.append("The curves use the list of seen pairs, which a model trained on partial labels lacks.")
     return "\n".join(lines + ([_wrap(removal_text(evaluation))] if evaluation.mask else []))
+
+
+def curve_figures(result: Result) -> dict[str, dict[str, float]]:
+    return {"published protocol (best)": result.published.figures(), "exact curve (best)": result.exact.figures()}
+
+
+def figures_text(caption: str, figures: dict[str, dict[str, float]], ranking: Ranking | Result) -> str:
+    rows: list[dict[str, Cell]] = [{"": name, **figure_cells([values])} for name, values in figures.items()]
+    is_seen = ranking.outcomes.is_seen
+    return (
+        f"{table_text(Table('', caption, rows))}\n"
+        f"State accuracy {Percent([ranking.state_accuracy])}, object accuracy {Percent([ranking.object_accuracy])}, "
+        f"over {is_seen.sum():,} seen and {(~is_seen).sum():,} unseen images."
+    )
 
 
 def protocol_text(evaluation: Evaluation) -> str:
@@ -86,6 +96,10 @@ def removal_text(evaluation: Evaluation) -> str:
             f"The mask {mask} removes nothing: no pair that it could remove scores {mask.threshold:g} or less, "
             "so its figures equal those with no mask."
         )
+    return removed_text(removed)
+
+
+def removed_text(removed: dict[str, int]) -> str:
     return (
         f"The mask removes {removed['pairs']:,} of {removed['of_pairs']:,} candidate pairs, among them "
         f"{removed['true_pairs']:,} of this split's {removed['of_true_pairs']:,} true pairs "

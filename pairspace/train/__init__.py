@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from pairspace.lazy import lazy_names
-from pairspace.train.ablations import ablate_depth, ablate_masking, ablate_pseudo_labels
+from pairspace.train.ablations import ablate_depth, ablate_masking, ablate_pseudo_labels, baselines
 from pairspace.train.run import Run, open_run
 from pairspace.train.scoring import Evaluation, evaluate_run
 from pairspace.train.single import train
@@ -24,6 +24,7 @@ __all__ = [
     "ablate_depth",
     "ablate_masking",
     "ablate_pseudo_labels",
+    "baselines",
     "evaluate_run",
     "finetune",
     "open_run",

@@ -1,4 +1,4 @@
-"""The paper's ablations. Each is a sweep, with a note in its folder that tells a report how to show it."""
+"""The paper's ablations and tables. Each is a sweep, with a note in its folder that tells a report how to show it."""
 
 import logging
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pairspace.errors import PairspaceError
+from pairspace.errors import PairspaceError, look_up
 from pairspace.feasibility import Feasibility, Mask, read_feasibility
 from pairspace.feasibility.table import distinct_names
 from pairspace.features import Cache, open_cache
@@ -17,7 +17,7 @@ from pairspace.files import PathLike, read_manifest, write_manifest
 from pairspace.settings import STRATEGIES, parse_setting, read_config
 from pairspace.train.plan import blind_mask
 from pairspace.train.scoring import Evaluation, Predictions
-from pairspace.train.sweep import ABLATION, Sweep, sweep
+from pairspace.train.sweep import ABLATION, Grid, Sweep, sweep
 from pairspace.train.tensors import load_tensors, save_tensors
 
 log = logging.getLogger(__name__)
@@ -26,6 +26,19 @@ FORMAT_VERSION = 1
 SEEDS = (0, 1, 2)
 _SOURCES = "feasibility.safetensors"
 _THRESHOLDS = 50
+TABLE_1 = [
+    *({"head": head} for head in ("tmn", "aop", "le+", "visprod", "symnet")),
+    {"head": "compcos", "train_world": "closed"},
+    *({"head": head} for head in ("cge", "compcos", "kgsp")),
+]
+TABLE_4: list[Any] = [
+    *(
+        {"head": head, "pseudo_labels": "none"} | addition
+        for head in ("cge", "compcos")
+        for addition in ({}, {"pseudo_labels": "confident"}, {"entropy": 1})
+    ),
+    {"head": "kgsp"},
+]
 
 
 def ablate_depth(
@@ -79,6 +92,31 @@ def ablate_pseudo_labels(cache: PathLike | Cache, out: PathLike, seeds: Sequence
     return _noted(_sweep("pseudo-labels", cache, out, grid, options), kind="pseudo-labels")
 
 
+def baselines(
+    cache: PathLike | Cache,
+    out: PathLike,
+    seeds: Sequence[int] = SEEDS,
+    heads: Sequence[str] = (),
+    once: Sequence[str] = (),
+    **options: Any,
+) -> Sweep:
+    """The methods of the paper's table 1, or with partial labels of its table 4, each under its paper recipe.
+
+    `heads` keeps only those methods, and those in `once` get only the first seed. `options` are those of `sweep`.
+    """
+    cache = open_cache(cache)
+    hidden = (read_config(options.get("config"))[0] | options).get("partial") not in (None, "none")
+    rows = TABLE_4 if hidden or cache.dataset.is_partial else TABLE_1
+    for name in (*heads, *once):
+        look_up({row["head"]: row for row in rows}, name, "head in this table named")
+    grids: list[Grid] = [
+        {name: [value] for name, value in row.items()} | {"seed": list(seeds)[: 1 if row["head"] in once else None]}
+        for row in rows
+        if row["head"] in heads or not heads
+    ]
+    return _noted(_sweep("baselines", cache, out, grids, {"recipe": "paper"} | options), kind="baselines")
+
+
 def read_ablation(folder: Path) -> dict[str, Any]:
     """The note of an ablation's folder, or nothing for a plain sweep."""
     return read_manifest(folder / ABLATION, "ablation", FORMAT_VERSION) if (folder / ABLATION).exists() else {}
@@ -113,9 +151,12 @@ def scan_thresholds(
     return masks, np.array([[Evaluation(seed, "val", world, each, topk).score for seed in seeds] for each in masks])
 
 
-def _sweep(kind: str, cache: PathLike | Cache, out: PathLike, grid: dict[str, Any], options: dict[str, Any]) -> Sweep:
+def _sweep(
+    kind: str, cache: PathLike | Cache, out: PathLike, grid: Grid | list[Grid], options: dict[str, Any]
+) -> Sweep:
     from_file, file_grid = read_config(options.get("config"))
-    clashes = [name for name in grid if name in options or name in from_file] + list(file_grid)
+    own = dict.fromkeys(name for each in (grid if isinstance(grid, list) else [grid]) for name in each)
+    clashes = [name for name in own if name in options or name in from_file] + list(file_grid)
     if clashes:
         raise PairspaceError(f"The {kind} ablation sets its own grid. Leave out {', '.join(clashes)}, or use a sweep.")
     return sweep(cache, out, grid, **options)

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from pairspace.features import Cache
-from pairspace.heads import Batch, Head
+from pairspace.heads import Batch
 from pairspace.train.plan import Plan
-
-_PREDICTION_ROWS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +29,3 @@ def load_examples(cache: Cache, plan: Plan, device: torch.device) -> Examples:
     features = torch.from_numpy(cache.features(plan.settings.layers, np.concatenate([train, val]))).to(device)
     states, objects = (torch.from_numpy(labels).long().to(device) for labels in plan.dataset.labels("train"))
     return Examples(Batch(features[: len(train)], states, objects), features[len(train) :])
-
-
-@torch.no_grad()
-def predict_probabilities(head: Head, features: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """[images, states] and [images, objects], always in float32."""
-    head.eval()
-    states, objects = zip(*map(head.probabilities, features.split(_PREDICTION_ROWS)), strict=True)
-    return torch.cat(states).cpu().numpy(), torch.cat(objects).cpu().numpy()

@@ -15,14 +15,15 @@ from pairspace.extract.job import readable_part, update_cache
 from pairspace.extract.reuse import recorded_backbone
 from pairspace.features.cache import cache_identity
 from pairspace.files import FINE_TUNED_FILE, PathLike, require_ours, sole_writer
-from pairspace.heads import HEADS, Head
+from pairspace.heads import Head, find_head
 from pairspace.train.plan import Plan, Planner
 from pairspace.train.run import MANIFEST, Run, cache_record, open_run
 from pairspace.train.single import given_settings, needs_training
 from pairspace.train.tensors import save_tensors
 from pairspace.train.tuner import Tuner
 
-_SHAPE = ("head", "depth", "widths", "layers")  # what a head must share with the one it starts from
+# What a head must share with the one it starts from
+_SHAPE = ("head", "layers", "depth", "widths", "embedding", "graph_width", "train_world")
 
 
 @dataclass
@@ -71,9 +72,10 @@ def finetune(
     origin = json.dumps([cache_identity(readable, fingerprints, record), start and start.record["checksums"]])
     identity = hashlib.sha256(origin.encode()).hexdigest()
     photos = _Photos(folder / "cache", identity, readable, initial.widths, initial.record(), fingerprints)
-    inherited = {name: getattr(start.settings, name) for name in _SHAPE} if start else {}
+    kept = ("head", "layers", *find_head(start.settings.head).reads) if start else ()
+    inherited = {name: getattr(start.settings, name) for name in kept if start}
     plan = Planner(photos, recipe, finetuning=True).plan(inherited | given)
-    if not HEADS[plan.settings.head].learns:
+    if not find_head(plan.settings.head).learns:
         raise PairspaceError(f"The head {plan.settings.head} has no loss to fine-tune with. Choose another --head.")
     first_head = _starting_head(start, plan) if start else None
 
@@ -97,6 +99,7 @@ def finetune(
 
 def _starting_head(start: Run, plan: Plan) -> Head:
     differences = [name for name in _SHAPE if getattr(start.settings, name) != getattr(plan.settings, name)]
+    differences += ["word vectors"] * (start.key["vectors"] != plan.key["vectors"])
     differences += ["vocabulary"] * (start.vocabulary != plan.dataset.vocabulary)
     differences += ["backbone"] * (start.extraction.get("weights_sha256") != plan.source.extraction["weights_sha256"])
     differences += ["labels (it saw both of each image)"] * (plan.dataset.is_partial and not start.is_partial)

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from pairspace.features import Cache
 from pairspace.hardware import choose_device
-from pairspace.heads import HEADS
+from pairspace.heads import find_head
 from pairspace.progress import progress
 from pairspace.train.examples import Examples, load_examples
 from pairspace.train.plan import Plan
@@ -73,7 +73,7 @@ def _stacks(plans: Mapping[Path, Plan], device: torch.device, stack: bool) -> It
         alike[shape].append(folder)
     for folders in alike.values():
         size = 1
-        if stack and len(folders) > 1 and HEADS[plans[folders[0]].settings.head].stackable:
+        if stack and len(folders) > 1 and find_head(plans[folders[0]].settings.head).stackable:
             head = build_head(plans[folders[0]].task, plans[folders[0]].settings)
             room = _STACK_PARAMETERS["cpu" if device.type == "cpu" else "gpu"]
             size = max(1, room // sum(weight.numel() for weight in head.parameters()))

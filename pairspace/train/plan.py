@@ -1,6 +1,7 @@
 """All that decides a run: its settings, resolved, and the inputs that they name."""
 
 import hashlib
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,17 +10,19 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pairspace.data.benchmarks import recognise
 from pairspace.data.dataset import Dataset
 from pairspace.data.leaks import guard_against_leaks
 from pairspace.data.partial import hide_labels
 from pairspace.errors import PairspaceError, look_up
 from pairspace.feasibility import Feasibility, Mask, read_feasibility
-from pairspace.heads import HEADS, Task
-from pairspace.settings import FILE_SETTINGS, FINETUNE_SETTINGS, Settings, names_a_file, parse_setting
+from pairspace.feasibility.embeddings import word_vectors
+from pairspace.feasibility.names import plain_vocabulary
+from pairspace.heads import Head, Task, find_head
+from pairspace.settings import FILE_SETTINGS, FINETUNE_SETTINGS, HEAD_SETTINGS, Settings, names_a_file, parse_setting
 from pairspace.train.criteria import choose_criterion
+from pairspace.train.recipes import recipe_settings
 
-_LEAST_STEPS = 1000
+log = logging.getLogger(__name__)
 
 
 class Source(Protocol):
@@ -40,11 +43,16 @@ class Plan:
     dataset: Dataset  # the source's, less any labels that the settings hide
     feasibility: Feasibility | None
     criterion: str
+    vectors: np.ndarray | None  # of the states, then the objects, for a head that reads them
 
     @property
     def task(self) -> Task:
         width = sum(self.source.widths[layer] for layer in self.settings.layers)
-        return Task(width, *self.dataset.vocabulary.shape, self.feasibility.scores if self.feasibility else None)
+        scores, seen = (
+            self.feasibility.scores if self.feasibility else None,
+            None if self.dataset.is_partial else self.dataset.seen,
+        )
+        return Task(width, *self.dataset.vocabulary.shape, scores, seen, self.vectors)
 
     @property
     def mask(self) -> Mask | None:
@@ -58,6 +66,8 @@ class Plan:
             hashes["feasibility"] = _hash(np.nan_to_num(self.feasibility.scores, nan=np.inf))
         if self.settings.partial:
             hashes["partial"] = _hash(self.dataset.states < 0)
+        if self.vectors is not None:
+            hashes["vectors"] = _hash(self.vectors)
         return hashes
 
     @property
@@ -74,16 +84,19 @@ class Planner:
     """Makes plans for one source, reading each input file once."""
 
     def __init__(self, source: Source, recipe: str, finetuning: bool = False) -> None:
-        self.source, self.finetuning = source, finetuning
-        self.recipe = recipe_settings(recipe, source.dataset)
+        self.source, self.recipe, self.finetuning = source, recipe, finetuning
         self._read: dict[tuple[Any, ...], Any] = {}
 
     def plan(self, given: Mapping[str, Any]) -> Plan:
         given = {name: parse_setting(name, value) for name, value in given.items()}
         if not self.finetuning and (misplaced := [name for name in FINETUNE_SETTINGS if name in given]):
             raise PairspaceError(f"{misplaced[0]} is a setting of `pairspace finetune`. Leave it out here.")
-        values: dict[str, Any] = Settings(**self.recipe | given).as_dict()
-        for name, value in look_up(HEADS, values["head"], "head").fixed.items():
+        head = find_head(method := given.get("head", Settings.head))
+        for name in sorted(unread_settings(head) & given.keys()):
+            self._once(log.warning, f"The head {method} has no use for {name}, which is left out.")
+            del given[name]
+        values: dict[str, Any] = Settings(**recipe_settings(self.recipe, head, self.source.dataset) | given).as_dict()
+        for name, value in head.fixed.items():
             if given.get(name, value) != value:
                 raise PairspaceError(f"The head {values['head']} always has {name} {value}. Leave {name} out.")
             values[name] = value
@@ -100,10 +113,16 @@ class Planner:
             feasibility = self._once(read_feasibility, values["feasibility"], dataset.vocabulary)
         elif values["threshold"] or values["mask_seen"]:
             raise PairspaceError("threshold and mask_seen do nothing without scores. Add --feasibility FILE.")
+        if dataset.is_partial and not head.takes_partial_labels:
+            raise PairspaceError(f"The head {method} needs both labels of every image. Choose kgsp, compcos or cge.")
+        if values["entropy"] and not dataset.is_partial:
+            raise PairspaceError("No training label is missing, so there is no entropy to minimise. Add --partial.")
         values["pseudo_labels"] = _strategy(values["pseudo_labels"], dataset, feasibility)
         if dataset.is_partial and feasibility:
             values["mask_seen"] = blind_mask(Mask(feasibility), dataset.seen, given.get("mask_seen")).mask_seen
-        plan = Plan(Settings(**values), self.source, dataset, feasibility, choose_criterion(dataset))
+        criterion, words = choose_criterion(dataset), (values["vectors"], values["text_model"], values["aliases"])
+        vectors = self._once(self._vectors, *words) if "vectors" in head.reads else None
+        plan = Plan(Settings(**values), self.source, dataset, feasibility, criterion, vectors)
         if plan.mask:
             plan.mask.kept(dataset.seen)  # a mask that leaves nothing fails here, before any folder is written
         return plan
@@ -111,20 +130,18 @@ class Planner:
     def _guard(self, allow_leaks: bool) -> None:
         guard_against_leaks(self.source.dataset, self.source.fingerprints, allow_leaks)
 
+    def _vectors(self, file: str | None, text_model: str | None, aliases: str | None) -> np.ndarray:
+        words = plain_vocabulary(self.source.dataset.vocabulary, aliases)
+        return word_vectors(words, file, text_model, "cpu", complete=True).astype(np.float32)
+
     def _once(self, read: Any, *arguments: Any) -> Any:
         if (read, *arguments) not in self._read:
             self._read[read, *arguments] = read(*arguments)
         return self._read[read, *arguments]
 
 
-def recipe_settings(recipe: str, dataset: Dataset) -> dict[str, Any]:
-    """What a recipe changes from the defaults of `Settings`."""
-    benchmark = recognise(dataset)
-    paper = {"epochs": benchmark.paper_epochs} if benchmark else {}
-    # The paper's 50 epochs are 4,500 steps on its smallest benchmark, and far too few on a thousand photos.
-    steps = max(1, -(-len(dataset.rows("train")) // Settings.batch_size))
-    enough = {"epochs": max(Settings.epochs, -(-_LEAST_STEPS // steps))}
-    return look_up({"default": paper or enough, "paper": paper}, recipe, "recipe")
+def unread_settings(head: type[Head]) -> set[str]:
+    return set(HEAD_SETTINGS) - set(head.reads) | (set() if head.learns else {"epochs", "patience"})
 
 
 def blind_mask(mask: Mask, seen: np.ndarray, mask_seen: bool | None = None) -> Mask:

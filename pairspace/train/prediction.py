@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from pairspace.eval import top_pairs
 from pairspace.extract.reuse import Photos, embed, recorded_extractor
 from pairspace.files import PathLike
-from pairspace.train.examples import predict_probabilities
 from pairspace.train.run import Run, open_run
+from pairspace.train.scores import ProductScores, probabilities, score_images
 
 
 class Guess(NamedTuple):
@@ -31,21 +30,22 @@ class Predictor:
         self.run = run = open_run(run)
         self.head, self.candidates = run.head(), run.mask.kept(run.seen) if run.mask else None
         self.extractor = recorded_extractor(run.extraction, weights or run.own_backbone, device)
+        self.head.to(self.extractor.device)
 
     def __call__(self, photos: Photos, topk: int = 3, skip_unreadable: bool = False) -> list[Prediction]:
         """`photos` are files, folders or PIL images. Pairs are ranked with the bias chosen on validation."""
         run, vocabulary = self.run, self.run.vocabulary
         names, features = embed(self.extractor, photos, run.settings.layers, skip_unreadable)
-        states, objects = predict_probabilities(self.head, torch.from_numpy(features))
+        inputs = torch.from_numpy(features).to(self.extractor.device)
+        scores = score_images(self.head, inputs)
+        states, objects = scores if isinstance(scores, ProductScores) else probabilities(self.head, inputs)
 
         def guess(row: int, pair: int) -> Guess:
             state, object_ = divmod(pair, len(vocabulary.objects))
-            probabilities = float(states[row, state]), float(objects[row, object_])
-            return Guess(
-                vocabulary.states[state], vocabulary.objects[object_], *probabilities, bool(run.seen[state, object_])
-            )
+            both = float(states[row, state]), float(objects[row, object_])
+            return Guess(vocabulary.states[state], vocabulary.objects[object_], *both, bool(run.seen[state, object_]))
 
-        best = top_pairs(states, objects, run.seen, self.candidates, run.bias, topk).tolist()
+        best = scores.top_pairs(run.seen, self.candidates, run.bias, topk).tolist()
         return [
             Prediction(name, [guess(row, pair) for pair in best[row] if pair >= 0]) for row, name in enumerate(names)
         ]

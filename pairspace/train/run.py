@@ -15,11 +15,11 @@ from torch import Tensor
 
 from pairspace import __version__
 from pairspace.data.dataset import Vocabulary
-from pairspace.errors import PairspaceError, first_line, look_up
+from pairspace.errors import PairspaceError, first_line
 from pairspace.feasibility import Feasibility, Mask
 from pairspace.features import Cache, open_cache
 from pairspace.files import FINE_TUNED_FILE, PathLike, read_manifest, relative_path, write_manifest
-from pairspace.heads import HEADS, Head, Task
+from pairspace.heads import Head, Task, find_head
 from pairspace.settings import Settings
 from pairspace.train.plan import Plan, Source, run_key
 from pairspace.train.tensors import load_tensors, save_tensors
@@ -79,7 +79,9 @@ class Run:
 
     def head(self) -> Head:
         scores = self.mask.feasibility.scores if self.mask else None
-        head = build_head(Task(self.width, *self.vocabulary.shape, scores), self.settings)
+        vectors = self._pairs["vectors"].numpy() if "vectors" in self._pairs else None
+        task = Task(self.width, *self.vocabulary.shape, scores, None if self.is_partial else self.seen, vectors)
+        head = build_head(task, self.settings)
         head.load_state_dict(self._tensors(WEIGHTS))
         return head.eval()
 
@@ -145,7 +147,7 @@ def build_head(task: Task, settings: Settings) -> Head:
     """A head with the initial weights of its seed, which are the same on every device."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
-        return look_up(HEADS, settings.head, "head")(task, settings)
+        return find_head(settings.head)(task, settings)
 
 
 def begin_run(folder: Path, plan: Plan, environment: Mapping[str, str]) -> None:
@@ -178,6 +180,8 @@ def end_run(folder: Path, plan: Plan, weights: Mapping[str, Tensor] | None, **ou
         pairs = {"seen": torch.tensor(plan.dataset.seen)}
         if plan.feasibility:
             pairs["feasibility"] = torch.tensor(plan.feasibility.scores)
+        if plan.vectors is not None:
+            pairs["vectors"] = torch.tensor(plan.vectors)
         files = {WEIGHTS: weights, PAIRS: pairs}
         record["checksums"] = {name: save_tensors(folder / name, tensors) for name, tensors in files.items()}
         record["status"] = "finished"

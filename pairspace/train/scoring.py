@@ -8,32 +8,34 @@ import numpy as np
 import torch
 
 from pairspace.errors import PairspaceError, look_up
-from pairspace.eval import Outcomes, Point, Result, top_pairs
-from pairspace.eval.primitives import Ranking, rank
+from pairspace.eval import Outcomes, Point, Result
+from pairspace.eval.result import Ranking
 from pairspace.feasibility import Mask, read_feasibility
+from pairspace.feasibility.mask import removed_by
 from pairspace.features import Cache
 from pairspace.files import PathLike
+from pairspace.hardware import choose_device
 from pairspace.settings import parse_setting
 from pairspace.train.criteria import figures, require_both_kinds
-from pairspace.train.examples import predict_probabilities
 from pairspace.train.plan import blind_mask
 from pairspace.train.run import Run, open_run
+from pairspace.train.scores import Scores, score_images
 
 
 class Predictions:
-    """A run's probabilities for the images of a cache. Each split is computed once, when first needed."""
+    """A run's scores for the images of a cache. A split is read when it is first needed."""
 
-    def __init__(self, run: Run, cache: Cache) -> None:
-        self.run, self.cache, self.dataset = run, cache, cache.dataset
-        self._splits: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+    def __init__(self, run: Run, cache: Cache, device: str = "auto") -> None:
+        self.run, self.cache, self.dataset, self.device = run, cache, cache.dataset, choose_device(device)
+        self._splits: dict[str, Scores] = {}
 
-    def probabilities(self, split: str) -> tuple[np.ndarray, np.ndarray]:
+    def scores(self, split: str) -> Scores:
         if split not in self._splits:
             rows = self.dataset.rows(split)
             if not len(rows):
                 raise PairspaceError(f"{self.cache.path} has no {split} images. Choose another --split.")
-            features = self.cache.features(self.run.settings.layers, rows)
-            self._splits[split] = predict_probabilities(self.run.head(), torch.from_numpy(features))
+            features = torch.from_numpy(self.cache.features(self.run.settings.layers, rows))
+            self._splits[split] = score_images(self.run.head().to(self.device), features.to(self.device))
         return self._splits[split]
 
 
@@ -51,10 +53,10 @@ class Evaluation:
 
     @cached_property
     def ranking(self) -> Ranking:
-        dataset, probabilities = self.predictions.dataset, self.predictions.probabilities(self.split)
+        dataset, scores = self.predictions.dataset, self.predictions.scores(self.split)
         if self.run.criterion != "accuracy":
             require_both_kinds(dataset, self.split)
-        return rank(*probabilities, *dataset.labels(self.split), self.run.seen, self.candidates, self.topk)
+        return scores.rank(dataset.labels(self.split), self.run.seen, self.candidates, self.topk)
 
     @property
     def outcomes(self) -> Outcomes:
@@ -98,7 +100,7 @@ class Evaluation:
 
     def predicted_pairs(self) -> np.ndarray:
         """[images] the first pair predicted for each image of the split, at the deployed bias."""
-        return top_pairs(*self.predictions.probabilities(self.split), self.run.seen, self.candidates, self.bias)[:, 0]
+        return self.predictions.scores(self.split).top_pairs(self.run.seen, self.candidates, self.bias)[:, 0]
 
     def conditions(self) -> dict[str, Any]:
         """Figures are comparable only where all of these are equal."""
@@ -113,14 +115,7 @@ class Evaluation:
 
     def removed(self) -> dict[str, int]:
         """What the mask takes from the candidates. True pairs are those of this split's images."""
-        true, gone = self.predictions.dataset.true_pairs(self.split), self._unmasked & ~self.candidates
-        return {
-            "pairs": int(gone.sum()),
-            "of_pairs": int(self._unmasked.sum()),
-            "true_pairs": int(gone.take(np.unique(true)).sum()),
-            "of_true_pairs": len(np.unique(true)),
-            "images": int(gone.take(true).sum()),
-        }
+        return removed_by(self._unmasked, self.candidates, self.predictions.dataset.true_pairs(self.split))
 
     def as_dict(self) -> dict[str, Any]:
         curves: dict[str, Any] = {}
@@ -151,13 +146,14 @@ def evaluate_run(
     threshold: float | None = None,
     mask_seen: bool | None = None,
     cache: PathLike | Cache | None = None,
+    device: str = "auto",
 ) -> Evaluation:
     """Score a run under its own mask, if it has one. `feasibility` is another file of scores, or "none"."""
     run = open_run(run)
     if split == "train":
         raise PairspaceError("The training split has no unseen images. Evaluate val or test.")
     mask = choose_mask(run, feasibility, threshold, mask_seen)
-    evaluation = Evaluation(Predictions(run, run.cache(cache)), split, world, mask, topk)
+    evaluation = Evaluation(Predictions(run, run.cache(cache), device), split, world, mask, topk)
     evaluation.figures()  # bad arguments fail here, and not at first use
     return evaluation
 

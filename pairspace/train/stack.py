@@ -15,6 +15,8 @@ from pairspace.train.examples import Examples
 from pairspace.train.graphs import Graphs
 from pairspace.train.trainee import Trainee
 
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+
 
 class Stack:
     """Each head keeps its own batches, noise and optimiser settings, and learns what it would alone."""
@@ -29,13 +31,16 @@ class Stack:
         self.head = _stacked([trainee.head for trainee in self.trainees])
         self.adam = _Adam(self.head, self.trainees, steps_per_epoch=-(-len(examples) // self.batch_size))
         self.loss_sums = torch.zeros(len(trainees), device=self.device)
-        self.graphs = Graphs(self.head.noise, self.device) if cuda_graph and self.device.type == "cuda" else None
+        captured = cuda_graph and self.head.capturable and self.device.type == "cuda"
+        self.graphs = Graphs(self.head.noise, self.device) if captured else None
 
     def train_epoch(self) -> Tensor:
         """Each head's mean loss, in the order of `self.trainees`. Nothing here waits for the device."""
         order_seeds, noise_seeds = zip(*(trainee.epoch_seeds() for trainee in self.trainees), strict=True)
         self.head.train().noise.seed(noise_seeds, self.device)
         self.loss_sums.zero_()
+        for trainee in self.trainees:
+            trainee.head.begin_epoch(trainee.epoch)
         for rows in self._orders(order_seeds).split(self.batch_size, dim=-1):
             if self.graphs:
                 self.graphs.run(self.step, rows)
@@ -74,32 +79,28 @@ class _Adam:
         self.parameters, self.heads = list(head.parameters()), len(trainees)
         steps = [float(trainee.epoch * steps_per_epoch) for trainee in trainees]
         self.steps = torch.tensor(steps, device=self.parameters[0].device)
+        # (rate, decay) -> for each tensor: its place, then its weights, two moments and step count
         members = defaultdict(list)
         for index, trainee in enumerate(trainees):
-            members[trainee.settings.lr, trainee.settings.weight_decay].append(index)
-        self.groups: list[tuple[Any, ...]] = [
-            (
-                indices,
-                [weight.data for index in indices for weight in trainees[index].head.parameters()],
-                [mean for index in indices for mean in trainees[index].means],
-                [square for index in indices for square in trainees[index].squares],
-                [self.steps[index] for index in indices for _ in self.parameters],
-                {"lr": lr, "weight_decay": decay, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8},
-            )
-            for (lr, decay), indices in members.items()
-        ]
+            tensors = zip(trainee.rates(), trainee.head.parameters(), trainee.means, trainee.squares, strict=True)
+            for number, (rate, weight, *moments) in enumerate(tensors):
+                entry = ((number, index), weight.data, *moments, self.steps[index])
+                members[rate, trainee.settings.weight_decay].append(entry)
+        self.groups: dict[tuple[float, float], list[Any]] = {
+            key: [list(column) for column in zip(*entries, strict=True)] for key, entries in members.items()
+        }
 
     def step(self) -> None:
         """Update every head, and free the gradients."""
         slices: list[Sequence[Tensor]] = []
         for parameter in self.parameters:
-            assert parameter.grad is not None, "every parameter of a head must take part in its loss"
-            slices.append(parameter.grad.unbind() if self.heads > 1 else [parameter.grad])
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            slices.append(gradient.unbind() if self.heads > 1 else [gradient])
             parameter.grad = None
         self.steps += 1
-        for indices, weights, means, squares, steps, options in self.groups:
-            gradients = [own[index] for index in indices for own in slices]
-            torch._fused_adam_(weights, gradients, means, squares, [], steps, amsgrad=False, maximize=False, **options)
+        for (rate, decay), (places, weights, means, squares, steps) in self.groups.items():
+            gradients = [slices[number][index] for number, index in places]
+            torch._fused_adam_(weights, gradients, means, squares, [], steps, lr=rate, weight_decay=decay, **_ADAM)
 
 
 def _stacked(heads: Sequence[Head]) -> Head:
@@ -108,7 +109,7 @@ def _stacked(heads: Sequence[Head]) -> Head:
         for tensor in (*heads[0].parameters(), *heads[0].buffers()):
             tensor.data = tensor.data.clone()  # let go of any stack that it was part of
         return heads[0]
-    stack = copy.deepcopy(heads[0])
+    stack = copy.deepcopy(heads[0], {id(heads[0].task): heads[0].task})
     for whole, *parts in zip(*([*head.parameters(), *head.buffers()] for head in (stack, *heads)), strict=True):
         whole.data = torch.stack([part.data for part in parts])
         for part, view in zip(parts, whole.data, strict=True):

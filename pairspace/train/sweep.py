@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pairspace.errors import PairspaceError, look_up
+from pairspace.errors import PairspaceError
 from pairspace.features import Cache, open_cache
 from pairspace.files import PathLike, read_manifest, require_ours, sole_writer, write_manifest
-from pairspace.heads import HEADS
+from pairspace.heads import find_head
 from pairspace.settings import FILE_SETTINGS, Settings, parse_setting, read_config, show_setting
 from pairspace.train.loop import fit
-from pairspace.train.plan import Plan, Planner
+from pairspace.train.plan import Plan, Planner, unread_settings
 from pairspace.train.run import MANIFEST as RUN_MANIFEST
 from pairspace.train.run import Run
 
@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 MANIFEST = "sweep.json"
 ABLATION = "ablation.json"  # describes one grid, so it goes when the folder is given another
+
+Grid = Mapping[str, Sequence[Any]]
 
 
 class Sweep:
@@ -79,7 +81,7 @@ def open_sweep(path: PathLike) -> Sweep:
 def sweep(
     cache: PathLike | Cache,
     out: PathLike,
-    grid: Mapping[str, Sequence[Any]] | None = None,
+    grid: Grid | Sequence[Grid] | None = None,
     *,
     recipe: str = "default",
     config: PathLike | None = None,
@@ -90,18 +92,19 @@ def sweep(
 ) -> Sweep:
     """Train every combination of the values in `grid`, each with `settings`. Runs already in `out` are kept.
 
-    `grid` and `settings` beat the TOML file `config`, which beats the recipe.
+    A list of grids trains each in turn. `grid` and `settings` beat the TOML file `config`, which beats the recipe.
     """
     cache, folder = open_cache(cache), Path(out)
     from_file, file_grid = read_config(config)
-    axes = {name: [value] for name, value in from_file.items()} | file_grid
-    axes |= {name: [value] for name, value in settings.items()}
-    for name, values in (grid or {}).items():
-        if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
-            raise PairspaceError(f"The grid gives {name} as {values!r}. Give a list of one or more values.")
-        axes[name] = [parse_setting(name, value) for value in values]
+    common = {name: [value] for name, value in from_file.items()} | file_grid
+    common |= {name: [value] for name, value in settings.items()}
+    grids = [common | _parsed(each) for each in (grid if isinstance(grid, Sequence) else [grid or {}])]
+    axes = {name: [value for each in grids for value in each.get(name, [None])] for each in grids for name in each}
+    varying = [name for name, values in axes.items() if len(set(map(show_setting, values))) > 1]
     planner = Planner(cache, recipe)
-    plans = {_hashable(plan): plan for plan in map(planner.plan, _combinations(axes))}
+    plans = {_hashable(plan): plan for each in grids for plan in map(planner.plan, _combinations(each, varying))}
+    if not plans:
+        raise PairspaceError("The list of grids is empty. Give at least one.")
     if len({plan.criterion for plan in plans.values()}) > 1:
         raise PairspaceError("Full and partial labels are scored in different ways. Make a sweep for each.")
     require_ours(folder, MANIFEST, "sweep")
@@ -113,7 +116,7 @@ def sweep(
                 f"The runs in {folder} were trained on another cache, or on an earlier state of {cache.path}. "
                 "Choose another --out."
             )
-        places = _place(plans, existing, folder / "runs", [name for name, values in axes.items() if len(values) > 1])
+        places = _place(plans, existing, folder / "runs", varying)
         (folder / ABLATION).unlink(missing_ok=True)
         write_manifest(folder / MANIFEST, "sweep", FORMAT_VERSION, {"runs": [path.name for path in places]})
         ended = {run.path for run in existing if run.status != "training"}
@@ -129,14 +132,23 @@ def sweep(
     return finished
 
 
-def _combinations(axes: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:
+def _parsed(grid: Grid) -> dict[str, list[Any]]:
+    for name, values in grid.items():
+        if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
+            raise PairspaceError(f"The grid gives {name} as {values!r}. Give a list of one or more values.")
+    return {name: [parse_setting(name, value) for value in values] for name, values in grid.items()}
+
+
+def _combinations(axes: Grid, varying: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Every combination, less the settings that do not apply to it although they do to others."""
     for values in itertools.product(*axes.values()):
         given = dict(zip(axes, values, strict=True))
-        unused = set()
-        if len(axes.get("head", ())) > 1 or len(axes.get("depth", ())) > 1:
-            unused |= set(look_up(HEADS, given.get("head", Settings.head), "head").fixed)
-        if len(axes.get("feasibility", ())) > 1 and given["feasibility"] is None:
+        head, unused = find_head(given.get("head", Settings.head)), set()
+        if "head" in varying:
+            unused |= unread_settings(head)
+        if "head" in varying or "depth" in varying:
+            unused |= set(head.fixed)
+        if "feasibility" in varying and given.get("feasibility") is None:
             unused |= {"threshold", "mask_seen"}
         yield {name: value for name, value in given.items() if name not in unused}
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from pairspace.errors import PairspaceError
-from pairspace.eval.primitives import rank
+from pairspace.eval.inputs import InvalidScore
 from pairspace.hardware import training_precision
 from pairspace.train.criteria import figures
-from pairspace.train.examples import predict_probabilities
 from pairspace.train.plan import Plan
 from pairspace.train.run import CHECKPOINT, MANIFEST, Run, begin_run, build_head, end_run
+from pairspace.train.scores import score_images
 from pairspace.train.tensors import load_tensors, save_tensors
 
 log = logging.getLogger(__name__)
@@ -56,6 +56,10 @@ class Trainee:
         stalled = patience is not None and self.epoch > 0 and self.epoch - self.best_epoch >= patience
         return self.failure is not None or stalled or self.epoch >= self.settings.epochs
 
+    def rates(self) -> list[float]:
+        """The learning rate of each of the head's parameters."""
+        return [self.settings.lr * self.head.rate_factor(name) for name, _ in self.head.named_parameters()]
+
     def epoch_seeds(self) -> tuple[int, int]:
         """For the coming epoch's batches and for its noise."""
         return derive_seeds(self.settings.seed, self.epoch)
@@ -75,13 +79,15 @@ class Trainee:
 
     def close_epoch(self, loss: float, val_features: Tensor) -> None:
         """Validate, and keep the weights if they are the best so far."""
-        probabilities = predict_probabilities(self.head, val_features)
-        if not math.isfinite(loss) or not all(np.isfinite(part).all() for part in probabilities):
-            self.failure = f"it diverged in epoch {self.epoch + 1}"
-            return
         dataset = self.plan.dataset
         states, objects = dataset.labels("val")
-        ranking = rank(*probabilities, states, objects, dataset.seen, self._candidates)
+        try:
+            if not math.isfinite(loss):
+                raise InvalidScore
+            ranking = score_images(self.head, val_features).rank((states, objects), dataset.seen, self._candidates)
+        except InvalidScore:
+            self.failure = f"it diverged in epoch {self.epoch + 1}"
+            return
         accuracies = {"state_accuracy": ranking.state_accuracy, "object_accuracy": ranking.object_accuracy}
         headline = figures(ranking.outcomes, self.plan.criterion)
         self.history.append({"epoch": self.epoch + 1, "loss": loss, **headline, **accuracies})

@@ -50,6 +50,8 @@ class Tuner:
             while not trainee.done:
                 total = torch.tensor(loss_sum, device=self.device)
                 trainee.parts.train()
+                if not step:
+                    trainee.head.begin_epoch(trainee.epoch)
                 for module in self.frozen:
                     module.training = False  # so that frozen batch norms keep their statistics
                 for index in range(step, batches.train_steps):
@@ -94,7 +96,10 @@ class Tuner:
         """Adam, with its moments in the trainee, which checkpoints them."""
         trainee, settings = self.trainee, self.settings
         groups = [
-            {"params": list(trainee.head.parameters()), "lr": settings.lr},
+            *(
+                {"params": [weight], "lr": rate}
+                for weight, rate in zip(trainee.head.parameters(), trainee.rates(), strict=True)
+            ),
             {
                 "params": [weight for weight in self.model.parameters() if weight.requires_grad],
                 "lr": settings.backbone_lr,

@@ -137,14 +137,14 @@ def test_compcos_matches_its_formula(vector_file):
 
 def test_a_text_encoder_knows_what_goes_together():
     data = toy_data(("ripe", "rusty"), ("banana", "Iron.Nail"))[0]
-    scores = build_feasibility(data, model="sentence-transformers/all-MiniLM-L6-v2", device="cpu").scores
+    scores = build_feasibility(data, text_model="sentence-transformers/all-MiniLM-L6-v2", device="cpu").scores
     assert scores.argmax(axis=1).tolist() == [0, 1]
 
 
 @torch.no_grad()
 def test_the_language_model_weighs_yes_against_no():
     name = "distilbert/distilgpt2"
-    scores = build_feasibility(DATA, "language-model", model=name, device="cpu").scores
+    scores = build_feasibility(DATA, "language-model", text_model=name, device="cpu").scores
     tokenizer, model = hub._load(name, "AutoModelForCausalLM", "cpu")
     for pair, words in (((0, 0), "faux leather boots mid calf"), ((1, 2), "wet dog")):
         following = (

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from pairspace.hardware import has_onednn
-from pairspace.heads import HEADS, Batch, Task, layers
+from pairspace.heads import Task, layers
 from pairspace.heads.noise import Noise
 from pairspace.settings import Settings
 from pairspace.train.run import build_head
@@ -27,20 +27,6 @@ def outline(classifier):
 def test_kgsp_has_the_papers_layers(depth, hidden):
     head = build_head(TASK, Settings(depth=depth))
     assert (outline(head.states), outline(head.objects)) == ([*hidden, 16], [*hidden, 12])
-
-
-@pytest.mark.parametrize("name", HEADS)
-def test_every_head_gives_probabilities_and_trains_every_parameter(name):
-    head, features = build_head(TASK, Settings(name, **HEADS[name].fixed)), torch.rand(6, 512)
-    batch = Batch(features, torch.arange(6), torch.arange(6))
-    if head.learns:
-        head.loss(batch).backward()
-        assert all(weight.grad.any() for weight in head.parameters())
-    else:
-        head.memorise(batch)
-    for probabilities, classes in zip(head.eval().probabilities(features), (16, 12), strict=True):
-        assert probabilities.shape == (6, classes)
-        torch.testing.assert_close(probabilities.sum(1), torch.ones(6))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -113,10 +113,8 @@ def test_options_are_labelled_and_stale_files_go(swept, tmp_path, monkeypatch):
     assert tables(chosen)["differences"].rows[0]["A − B, test"].high < 0
     with pytest.raises(PairspaceError, match="describes 2 settings"):
         write_report(swept, tmp_path, compare=[("depth=3", "lr=0.01")])
-    asked, probabilities = set(), Predictions.probabilities
-    monkeypatch.setattr(
-        Predictions, "probabilities", lambda self, split: asked.add(split) or probabilities(self, split)
-    )
+    asked, probabilities = set(), Predictions.scores
+    monkeypatch.setattr(Predictions, "scores", lambda self, split: asked.add(split) or probabilities(self, split))
     write_report(swept, tmp_path, test="none")
     assert asked == {"val"}
     assert not (tmp_path / "tables/test.csv").exists()

@@ -91,7 +91,9 @@ def test_half_precision_follows_float32(cache, device, count):
 
 def test_a_step_leaves_nothing_on_the_cpu_and_reads_no_value(cache, monkeypatch):
     """The meta device refuses tensors from the CPU, and has no values to read back."""
-    monkeypatch.setattr(layers.Noise, "levels", lambda _, like: torch.empty_like(like, dtype=torch.int16))
+    monkeypatch.setattr(
+        layers.Noise, "levels", lambda _, shape, device: torch.empty(shape, dtype=torch.int16, device=device)
+    )
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
     (trainee,), stack = stack_of(cache, [{}])
     trainees = [Trainee(copy.copy(trainee.plan), cache.path, torch.device("meta")) for _ in range(2)]

@@ -1,0 +1,50 @@
+"""What every way of evaluating ends in."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pairspace.eval.curves import Curve, Outcomes, Point
+from pairspace.eval.inputs import require_both_kinds
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """The four figures of the published protocol, as fractions, and all that lies behind them.
+
+    State and object accuracy are at top-k. For state and object probabilities they are those of each classifier
+    alone. For pair scores they count the images whose true state, or object, is in a top pair at zero bias.
+    """
+
+    best_seen: float
+    best_unseen: float
+    best_hm: float
+    auc: float
+    published: Curve
+    exact: Curve
+    state_accuracy: float
+    object_accuracy: float
+    outcomes: Outcomes
+
+    @property
+    def best_hm_bias(self) -> float:
+        """The bias, added to unseen pairs' scores, at which `best_hm` is reached."""
+        return float(self.published.biases[self.published.hm.argmax()])
+
+    def at(self, bias: float) -> Point:
+        """Seen and unseen accuracy, and their harmonic mean, at one bias."""
+        return self.outcomes.at(bias)
+
+
+class Ranking(NamedTuple):
+    """The part of a result that needs no curve, and so exists for images of one kind too."""
+
+    outcomes: Outcomes
+    state_accuracy: float
+    object_accuracy: float
+
+    def result(self) -> Result:
+        require_both_kinds(self.outcomes.is_seen)
+        published = self.outcomes.published()
+        curves = (published, self.outcomes.exact())
+        headline = (published.best_seen, published.best_unseen, published.best_hm, published.auc)
+        return Result(*headline, *curves, self.state_accuracy, self.object_accuracy, self.outcomes)

@@ -1,0 +1,93 @@
+"""Evaluating the scores that another program saved. docs/evaluation.md describes the files."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from pairspace.errors import PairspaceError, first_line
+from pairspace.eval import inputs
+from pairspace.eval.embeddings import evaluate_embeddings
+from pairspace.eval.primitives import evaluate
+from pairspace.eval.result import Result
+from pairspace.eval.stream import Stream
+
+LABELS = ("states", "objects", "seen")
+_FORMS = (("scores",), ("state_probs", "object_probs"), ("image_embeddings", "pair_embeddings"))
+_OPTIONAL = ("pairs", "offsets", "candidates", "closed")
+_VALUES_PER_READ = 1 << 23
+
+
+def read_arrays(path: Path) -> dict[str, Any]:
+    """A file's arrays by name. `scores` may be too large to load, and stands there as None."""
+    if path.suffix.lower() == ".npy":
+        return {"scores": None}
+    if path.suffix.lower() != ".npz":
+        raise PairspaceError(f"{path} is neither a run's folder nor a .npz or .npy of scores. Save them with np.savez.")
+    with _reading(path), np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as held:
+        known = {*LABELS, *_OPTIONAL, *(name for form in _FORMS for name in form)} & set(held.files)
+        arrays = {name: None if name == "scores" else held[name] for name in known}
+    if sum(arrays.keys() >= set(form) for form in _FORMS) != 1:
+        forms = "; or ".join(" and ".join(form) for form in _FORMS)
+        raise PairspaceError(f"{path} holds {', '.join(held.files) or 'nothing'}. Save exactly one of these: {forms}.")
+    return arrays
+
+
+def evaluate_arrays(path: Path, arrays: Mapping[str, Any], candidates: np.ndarray | None, topk: int) -> Result:
+    """`arrays` are those of `read_arrays`, with all of LABELS."""
+    states, objects, seen = (arrays[name] for name in LABELS)
+    with _reading(path):
+        if "scores" in arrays:
+            return _streamed(path, Stream(seen, candidates, topk, arrays.get("pairs")), states, objects, np.shape(seen))
+        if arrays.keys() >= set(_FORMS[1]):
+            return evaluate(arrays["state_probs"], arrays["object_probs"], states, objects, seen, candidates, topk)
+        optional = {name: arrays.get(name) for name in ("pairs", "offsets")}
+        images, pairs = arrays["image_embeddings"], arrays["pair_embeddings"]
+        return evaluate_embeddings(images, pairs, states, objects, seen, candidates, topk, **optional)
+
+
+def _streamed(path: Path, stream: Stream, states: Any, objects: Any, classes: tuple[int, ...]) -> Result:
+    with _open_scores(path) as file:
+        old_header = np.lib.format.read_magic(file) == (1, 0)
+        header = np.lib.format.read_array_header_1_0 if old_header else np.lib.format.read_array_header_2_0
+        shape, by_column, dtype = header(file)
+        if len(shape) < 2 or not all(shape) or dtype.kind not in "fiub":
+            raise PairspaceError(f"scores has shape {shape} and type {dtype}. Give a row of numbers for each image.")
+        if by_column:
+            raise PairspaceError("scores is stored by column. Save np.ascontiguousarray(scores).")
+        states = inputs.as_labels(states, "states", shape[0], classes[0])
+        objects = inputs.as_labels(objects, "objects", shape[0], classes[1])
+        width = math.prod(shape[1:])
+        step = max(1, _VALUES_PER_READ // width)
+        for start in range(0, shape[0], step):
+            rows = slice(start, start + step)
+            size = len(states[rows]) * width * dtype.itemsize
+            if len(block := file.read(size)) < size:
+                raise EOFError("it is cut short")
+            stream.update(np.frombuffer(block, dtype).reshape(-1, *shape[1:]), states[rows], objects[rows])
+    return stream.result()
+
+
+@contextmanager
+def _open_scores(path: Path) -> Iterator[IO[bytes]]:
+    if path.suffix.lower() == ".npy":
+        with path.open("rb") as file:
+            yield file
+    else:
+        with zipfile.ZipFile(path) as archive, archive.open("scores.npy") as member:
+            yield member
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except PairspaceError as error:
+        raise PairspaceError(f"{path}: {error}") from error
+    except (ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error) as error:
+        raise PairspaceError(f"{path} cannot be read: {first_line(error)}. Save it again, as plain arrays.") from error

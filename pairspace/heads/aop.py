@@ -1,0 +1,67 @@
+"""Attributes as Operators (Nagarajan and Grauman, 2018): each state is a matrix that acts on an object's vector."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pairspace.heads.base import WORD_SETTINGS, Batch, ByBenchmark, Task
+from pairspace.heads.layers import Linear
+from pairspace.heads.pairs import PairHead, SeenPairs, Words, distance_scorer
+from pairspace.settings import Settings
+
+
+class AttributesAsOperators(PairHead):
+    reads = (*WORD_SETTINGS, "margin", "aux_weight", "marginalise")
+    paper: ClassVar[dict[str, Any]] = {
+        "batch_size": ByBenchmark(512, 512, 128),
+        "epochs": 1000,
+        "aux_weight": ByBenchmark(1000, 1, 1),
+    }
+    capturable = True
+
+    def __init__(self, task: Task, settings: Settings) -> None:
+        super().__init__(task, settings)
+        words, self.seen = Words(task, trainable=False), SeenPairs(task, self.noise)
+        self.objects = nn.Parameter(words.objects)
+        self.operators = nn.Parameter(torch.eye(words.width).repeat(task.states, 1, 1))
+        self.image = nn.Sequential(Linear(task.width, words.width), nn.ReLU())
+        self.state_classifier = Linear(words.width, task.states)
+        self.object_classifier = Linear(words.width, task.objects)
+        # Object o was seen in the states partners[starts[o]:][:counts[o]].
+        self.partners = nn.Buffer(self.seen.states[self.seen.objects.argsort(stable=True)], persistent=False)
+        self.counts = nn.Buffer(self.seen.objects.bincount(minlength=task.objects), persistent=False)
+        self.starts = nn.Buffer(self.counts.cumsum(0) - self.counts, persistent=False)
+
+    def loss(self, batch: Batch) -> Tensor:
+        states, objects = batch.states, F.embedding(batch.objects, self.objects)
+        other_states, other_objects = self.seen.negatives(batch)
+        drawn = self.noise.integers(len(states), states.device) % self.counts[batch.objects]
+        partners = self.partners[self.starts[batch.objects] + drawn]
+        positive, negative = self.act(states, objects), self.act(other_states, F.embedding(other_objects, self.objects))
+
+        triplet = F.triplet_margin_loss(self.image(batch.features), positive, negative, self.settings.margin)
+        auxiliary = F.cross_entropy(self.state_classifier(positive), states) + F.cross_entropy(
+            self.object_classifier(positive), batch.objects
+        )
+        commutator = self.act(states, self.act(partners, objects)) - self.act(partners, positive)
+        return triplet + self.settings.aux_weight * auxiliary + commutator.float().square().sum(1).mean()
+
+    def act(self, states: Tensor, vectors: Tensor) -> Tensor:
+        """ReLU(M[state] · vector), for each row."""
+        if not vectors.is_cpu:
+            return (self.operators[states] @ vectors[:, :, None]).squeeze(2).relu()
+        order = states.argsort(stable=True)  # a CPU is far quicker by state than with a copy of a matrix for each row
+        groups = vectors[order].split(states.bincount(minlength=len(self.operators)).tolist())
+        parts = [
+            group @ operator.T for group, operator in zip(groups, self.operators.unbind(), strict=True) if len(group)
+        ]
+        return torch.cat(parts)[order.argsort()].relu()
+
+    def scorer(self) -> Callable[[Tensor], Tensor]:
+        return distance_scorer(self.image, (self.objects @ self.operators.mT).relu_().flatten(0, 1))
+
+    def rate_factor(self, parameter: str) -> float:
+        return 0.1 if parameter == "operators" else 1.0

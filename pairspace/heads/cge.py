@@ -1,0 +1,64 @@
+"""CGE (Naeem, Xian, Tombari and Akata, 2021): pair embeddings from a graph of states, objects and all pairs."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pairspace.heads.base import WORD_SETTINGS, Batch, ByBenchmark, Task
+from pairspace.heads.layers import Dropout, Linear, mlp
+from pairspace.heads.pairs import PairHead, PartialLoss, Words
+from pairspace.settings import Settings
+
+
+class CGE(PairHead):
+    """Each pair's node forms a triangle with its state's and its object's, and every node has a loop.
+
+    So a product with the row-normalised adjacency matrix is a few sums, and that matrix is never formed.
+    """
+
+    reads = (*WORD_SETTINGS, "depth", "widths", "dropout", "embedding", "graph_width", "marginalise", "entropy")
+    paper: ClassVar[dict[str, Any]] = {
+        "depth": ByBenchmark(2, 1, 1),
+        "batch_size": ByBenchmark(128, 128, 256),
+        "epochs": ByBenchmark(200, 200, 160),
+    }
+    takes_partial_labels = capturable = True
+
+    def __init__(self, task: Task, settings: Settings) -> None:
+        super().__init__(task, settings)
+        self.words, self.dropout = Words(task, trainable=False), Dropout(settings.dropout, self.noise)
+        self.image = nn.Sequential(mlp(task.width, settings.embedding, settings, self.noise), nn.ReLU())
+        self.first = Linear(self.words.width, settings.graph_width)
+        self.second = Linear(settings.graph_width, settings.embedding)
+        self.partial_loss = PartialLoss(task, settings, self.noise)
+
+    def loss(self, batch: Batch) -> Tensor:
+        logits = self.scorer()(batch.features)
+        if self.task.seen is None:
+            return self.partial_loss(logits, batch)
+        return F.cross_entropy(logits, batch.states * self.task.objects + batch.objects)
+
+    def scorer(self) -> Callable[[Tensor], Tensor]:
+        states, objects, pairs = map(self._layers, self._neighbourhood_means())
+        sums = pairs.view(len(states), len(objects), -1) + states[:, None]
+        embeddings = F.normalize(sums.add_(objects).flatten(0, 1))  # the mean of three, but for its length
+        return lambda features: self.image(features) @ embeddings.T
+
+    def _layers(self, nodes: Tensor) -> Tensor:
+        """A mean over neighbours commutes with an affine layer, so the second layer's can come after it."""
+        return self.dropout.between(self.first(nodes), self.second)
+
+    def _neighbourhood_means(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Of the nodes' inputs after dropout: [states, width], [objects, width] and [pairs, width]."""
+        words, (count_of_states, count_of_objects) = self.words, (self.task.states, self.task.objects)
+        states, objects = self.dropout(words.states), self.dropout(words.objects)
+        pairs = self.dropout(torch.lerp(words.states[:, None], words.objects, 0.5).flatten(0, 1))
+        pairs = pairs.view(count_of_states, count_of_objects, -1)
+        return (
+            (states + objects.sum(0) + pairs.sum(1)) / (1 + 2 * count_of_objects),
+            (objects + states.sum(0) + pairs.sum(0)) / (1 + 2 * count_of_states),
+            pairs.add_(states[:, None]).add_(objects).div_(3).flatten(0, 1),
+        )

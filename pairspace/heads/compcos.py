@@ -1,0 +1,91 @@
+"""CompCos (Mancini, Naeem, Xian and Akata, 2021): cosine logits, with a margin by feasibility on unseen pairs."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pairspace.errors import PairspaceError
+from pairspace.heads.base import WORD_SETTINGS, Batch, ByBenchmark, Task
+from pairspace.heads.layers import Linear, mlp
+from pairspace.heads.pairs import PairHead, PartialLoss, SeenPairs, Words
+from pairspace.settings import Settings
+
+_FIRST_MARGIN = 10.0  # takes unseen pairs out of the first epoch's softmax
+
+
+class CompCos(PairHead):
+    reads = (
+        *(*WORD_SETTINGS, "freeze_vectors", "depth", "widths", "dropout", "embedding", "marginalise", "entropy"),
+        *("train_world", "scale", "margin", "margin_epochs", "cutoff"),
+    )
+    paper: ClassVar[dict[str, Any]] = {
+        "depth": 2,
+        "batch_size": 128,
+        "epochs": ByBenchmark(100, 100, 160),
+        "scale": ByBenchmark(20, 50, 100),
+        "margin": ByBenchmark(0.4, 1.0, 0.4),
+        "margin_epochs": ByBenchmark(15, 100, 15),
+    }
+    takes_partial_labels = capturable = True
+
+    def __init__(self, task: Task, settings: Settings) -> None:
+        super().__init__(task, settings)
+        self.scale, self.words = settings.scale, Words(task, not settings.freeze_vectors)
+        self.image = mlp(task.width, settings.embedding, settings, self.noise)
+        self.pair = Linear(2 * self.words.width, settings.embedding)
+        self.uses_feasibility = task.seen is not None and settings.train_world == "open"
+        self.margins = nn.Buffer(torch.zeros(task.states * task.objects))
+        if task.seen is not None:
+            self.seen = SeenPairs(task, self.noise)
+        elif settings.train_world == "closed":
+            raise PairspaceError("Partial labels do not tell the seen pairs. Leave out --train-world closed.")
+        else:
+            self.partial_loss = PartialLoss(task, settings, self.noise)
+
+    def loss(self, batch: Batch) -> Tensor:
+        if self.task.seen is None:
+            return self.partial_loss(self.scale * self.cosines(batch.features), batch)
+        if not self.uses_feasibility:
+            return F.cross_entropy(self.scale * self.cosines(batch.features, seen_only=True), self.seen.places(batch))
+        logits = self.scale * (self.cosines(batch.features) - self.margins)
+        return F.cross_entropy(logits, batch.states * self.task.objects + batch.objects)
+
+    def cosines(self, features: Tensor, seen_only: bool = False) -> Tensor:
+        """[images, pairs]. A pair's embedding is a + b, so its cosine is (⟨z, a⟩ + ⟨z, b⟩) / ‖a + b‖."""
+        z = F.normalize(self.image(features).float())
+        with torch.autocast(z.device.type, enabled=False):  # the scale would magnify half precision's rounding
+            a, b = self.words.affine(self.pair)
+            inverse_norms = (a.square().sum(1)[:, None] + b.square().sum(1) + 2 * a @ b.T).clamp(min=1e-12).rsqrt()
+            of_states, of_objects = z @ a.T, z @ b.T
+        if seen_only:
+            sums = of_states.index_select(1, self.seen.states) + of_objects.index_select(1, self.seen.objects)
+            return sums * inverse_norms.flatten().index_select(0, self.seen.indices)
+        return ((of_states[:, :, None] + of_objects[:, None, :]) * inverse_norms).flatten(1)
+
+    def scorer(self) -> Callable[[Tensor], Tensor]:
+        if not self.uses_feasibility or self.settings.cutoff is None or self.factorises:
+            return self.cosines
+        infeasible = (self.feasibility() < self.settings.cutoff).index_fill(0, self.seen.indices, False)
+        return lambda features: self.cosines(features).masked_fill_(infeasible, -1)
+
+    @torch.no_grad()
+    def begin_epoch(self, epochs_done: int) -> None:
+        if self.uses_feasibility:
+            weight = self.settings.margin * min(1, epochs_done / self.settings.margin_epochs)
+            self.margins.copy_(weight * self.feasibility()) if epochs_done else self.margins.fill_(_FIRST_MARGIN)
+            self.margins.index_fill_(0, self.seen.indices, 0)
+
+    def feasibility(self) -> Tensor:
+        """[pairs]: the mean of the object's cosine with the likest one seen in that state, and the state's likewise."""
+
+        def nearest_seen(vectors: Tensor, own: Tensor, partners: Tensor, count: int) -> Tensor:
+            likeness = F.normalize(vectors[own]) @ F.normalize(vectors).T  # [seen pairs, classes]
+            floor = likeness.new_full((count, len(vectors)), -1)
+            return floor.scatter_reduce(0, partners[:, None].expand_as(likeness), likeness, "amax")
+
+        seen, words, task = self.seen, self.words, self.task
+        of_objects = nearest_seen(words.objects, seen.objects, seen.states, task.states)
+        return ((of_objects + nearest_seen(words.states, seen.states, seen.objects, task.objects).T) / 2).flatten()

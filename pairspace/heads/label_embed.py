@@ -1,0 +1,38 @@
+"""LabelEmbed+ (Misra, Gupta and Hebert, 2017): an image lies near an MLP's embedding of its two words."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pairspace.heads.base import WORD_SETTINGS, Batch, Task
+from pairspace.heads.layers import Linear
+from pairspace.heads.pairs import PairHead, SeenPairs, Words, distance_scorer
+from pairspace.settings import Settings
+
+
+class LabelEmbed(PairHead):
+    reads = (*WORD_SETTINGS, "freeze_vectors", "embedding", "margin", "marginalise")
+    paper: ClassVar[dict[str, Any]] = {"batch_size": 512, "epochs": 2000}
+    capturable = True
+
+    def __init__(self, task: Task, settings: Settings) -> None:
+        super().__init__(task, settings)
+        self.words, self.seen = Words(task, not settings.freeze_vectors), SeenPairs(task, self.noise)
+        self.image = nn.Sequential(Linear(task.width, settings.embedding), nn.ReLU())
+        self.first = Linear(2 * self.words.width, 2 * settings.embedding)
+        self.rest = nn.Sequential(nn.ReLU(), Linear(2 * settings.embedding, settings.embedding), nn.ReLU())
+
+    def loss(self, batch: Batch) -> Tensor:
+        for_states, for_objects = self.words.affine(self.first)
+        positive, negative = (
+            self.rest(F.embedding(states, for_states) + F.embedding(objects, for_objects))
+            for states, objects in ((batch.states, batch.objects), self.seen.negatives(batch))
+        )
+        return F.triplet_margin_loss(self.image(batch.features), positive, negative, self.settings.margin)
+
+    def scorer(self) -> Callable[[Tensor], Tensor]:
+        for_states, for_objects = self.words.affine(self.first)
+        return distance_scorer(self.image, torch.cat([self.rest(state + for_objects) for state in for_states]))

@@ -1,0 +1,131 @@
+"""What the heads share that score a pair as a whole."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pairspace.errors import PairspaceError
+from pairspace.heads.base import NO_LABEL, Batch, Head, Task
+from pairspace.heads.noise import Noise
+from pairspace.heads.pseudo_labels import PseudoLabels
+from pairspace.settings import Settings
+
+_SCORES_PER_BLOCK = 1 << 26
+
+
+class PairHead(Head):
+    """Its `probabilities` are the marginals of a softmax over all pairs, and under `marginalise` they are its score."""
+
+    scale = 1.0  # logits are scores times this
+
+    def __init__(self, task: Task, settings: Settings) -> None:
+        super().__init__(task, settings)
+        self.factorises = settings.marginalise
+
+    def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        score, shape = self.scorer(), (self.task.states, self.task.objects)
+        parts = [log_marginals(self.scale * score(part), shape) for part in features.split(block_rows(self.task))]
+        states, objects = zip(*parts, strict=True)
+        return torch.cat(states).exp(), torch.cat(objects).exp()
+
+
+def block_rows(task: Task) -> int:
+    """How many images to score over all pairs at a time."""
+    return min(1024, max(1, _SCORES_PER_BLOCK // (task.states * task.objects)))
+
+
+def log_marginals(logits: Tensor, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """[images, pairs] -> log p(state) and log p(object)."""
+    table = logits.float().unflatten(1, shape)
+    return table.logsumexp(2).log_softmax(1), table.logsumexp(1).log_softmax(1)
+
+
+def distance_scorer(embed: Callable[[Tensor], Tensor], pairs: Tensor) -> Callable[[Tensor], Tensor]:
+    """2⟨z, e⟩ − ‖e‖², which is minus the squared distance but for a term that all pairs share."""
+    offsets = -torch.linalg.vector_norm(pairs, dim=1).square()
+    return lambda features: torch.addmm(offsets, embed(features), pairs.T, alpha=2)
+
+
+class PartialLoss(nn.Module):
+    """Table 4: cross-entropy of the marginals, with pseudo-labels or entropy minimisation on request."""
+
+    def __init__(self, task: Task, settings: Settings, noise: Noise) -> None:
+        super().__init__()
+        self.shape, self.entropy = (task.states, task.objects), settings.entropy
+        self.pseudo_labels = PseudoLabels(task, settings, noise)
+
+    def forward(self, logits: Tensor, batch: Batch) -> Tensor:
+        marginals, known = log_marginals(logits, self.shape), (batch.states, batch.objects)
+        terms = []
+        for logs, labels, filled in zip(marginals, known, self.pseudo_labels(*marginals, *known), strict=True):
+            terms += [_labelled_mean(logs, labels), _labelled_mean(logs, filled.where(labels == NO_LABEL, NO_LABEL))]
+            if self.entropy:
+                terms.append(-self.entropy * (logs.exp() * logs).mean())  # the entropy over n classes, divided by n
+        return torch.stack(terms).sum()
+
+
+def _labelled_mean(logs: Tensor, labels: Tensor) -> Tensor:
+    """Zero if no image is labelled."""
+    return F.nll_loss(logs, labels, ignore_index=NO_LABEL, reduction="sum") / (labels != NO_LABEL).sum().clamp(min=1)
+
+
+class Words(nn.Module):
+    """The word vectors of states and of objects."""
+
+    states: Tensor
+    objects: Tensor
+
+    def __init__(self, task: Task, trainable: bool) -> None:
+        super().__init__()
+        assert task.vectors is not None, "a head that uses word vectors has WORD_SETTINGS in `reads`"
+        self.width = task.vectors.shape[1]
+        parts = torch.tensor(task.vectors).float().split([task.states, task.objects])
+        for name, part in zip(("states", "objects"), parts, strict=True):
+            value: Any = nn.Parameter(part.clone()) if trainable else nn.Buffer(part.clone())
+            setattr(self, name, value)
+
+    def joined(self, states: Tensor, objects: Tensor) -> Tensor:
+        """[pairs, 2 × width]."""
+        return torch.cat([F.embedding(states, self.states), F.embedding(objects, self.objects)], dim=1)
+
+    def affine(self, layer: nn.Linear) -> tuple[Tensor, Tensor]:
+        """a and b such that layer([state; object]) = a[state] + b[object], with no row for each pair."""
+        for_states, for_objects = layer.weight.chunk(2, dim=1)
+        return F.linear(self.states, for_states, layer.bias), F.linear(self.objects, for_objects)
+
+
+class SeenPairs(nn.Module):
+    """The training pairs, in the order of their indices."""
+
+    indices: Tensor
+    states: Tensor
+    objects: Tensor
+
+    def __init__(self, task: Task, noise: Noise) -> None:
+        super().__init__()
+        assert task.seen is not None, "partial labels do not tell the seen pairs"
+        indices = np.flatnonzero(task.seen)
+        if len(indices) < 2:
+            raise PairspaceError("This head contrasts seen pairs, and there is only one. Choose --head kgsp.")
+        self.noise, self.stride = noise, task.objects
+        for name, values in zip(
+            ("indices", "states", "objects"), (indices, *divmod(indices, task.objects)), strict=True
+        ):
+            self.register_buffer(name, torch.tensor(values), persistent=False)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def places(self, batch: Batch) -> Tensor:
+        """[images]: where each image's pair stands in the list."""
+        return torch.searchsorted(self.indices, batch.states * self.stride + batch.objects)
+
+    def negatives(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """For each image, the state and the object of another seen pair, drawn uniformly."""
+        drawn = self.noise.integers(len(batch.states), self.indices.device) % (len(self) - 1)
+        drawn = drawn + (drawn >= self.places(batch))
+        return self.states[drawn], self.objects[drawn]

@@ -1,0 +1,49 @@
+"""Heads by name. A new one is a file here and a line in HEADS, or an entry point of another package."""
+
+from importlib.metadata import entry_points
+
+from pairspace.errors import PairspaceError, first_line, look_up
+from pairspace.heads.aop import AttributesAsOperators
+from pairspace.heads.base import Head
+from pairspace.heads.cge import CGE
+from pairspace.heads.compcos import CompCos
+from pairspace.heads.kgsp import KGSP
+from pairspace.heads.knn import NearestNeighbours
+from pairspace.heads.label_embed import LabelEmbed
+from pairspace.heads.symnet import SymNet
+from pairspace.heads.tmn import TMN
+from pairspace.heads.visprod import VisProd
+
+ENTRY_POINTS = "pairspace.heads"
+HEADS: dict[str, type[Head]] = {
+    "kgsp": KGSP,
+    "visprod": VisProd,
+    "knn": NearestNeighbours,
+    "le+": LabelEmbed,
+    "aop": AttributesAsOperators,
+    "tmn": TMN,
+    "symnet": SymNet,
+    "compcos": CompCos,
+    "cge": CGE,
+}
+
+
+def find_head(name: str) -> type[Head]:
+    if name in HEADS:
+        return HEADS[name]
+    installed = {point.name: point for point in entry_points(group=ENTRY_POINTS)}
+    if name not in installed:
+        try:
+            look_up(HEADS | installed, name, "head")
+        except PairspaceError as error:
+            raise PairspaceError(f"{error} If it is another package's, install that package.") from None
+    try:
+        head = installed[name].load()
+    except Exception as error:  # importing someone's package can raise anything
+        raise PairspaceError(
+            f"The head {name} could not be imported from {installed[name].value}: {first_line(error)}. "
+            "Mend or reinstall its package."
+        ) from error
+    if not (isinstance(head, type) and issubclass(head, Head)):
+        raise PairspaceError(f"{installed[name].value} is registered as a head. Make it a subclass of `Head`.")
+    return HEADS.setdefault(name, head)

@@ -1,0 +1,24 @@
+"""Recipes: the settings that a head has unless others are given."""
+
+from typing import Any
+
+from pairspace.data.benchmarks import recognise
+from pairspace.data.dataset import Dataset
+from pairspace.errors import look_up
+from pairspace.heads import ByBenchmark, Head
+from pairspace.settings import Settings
+
+_LEAST_STEPS = 1000
+
+
+def recipe_settings(recipe: str, head: type[Head], dataset: Dataset) -> dict[str, Any]:
+    """What a recipe changes from the defaults of `Settings`."""
+    benchmark = recognise(dataset)
+    column = (benchmark.name if benchmark else "ut-zappos").replace("-", "_")
+    paper = {
+        name: getattr(value, column) if isinstance(value, ByBenchmark) else value for name, value in head.paper.items()
+    }
+    # Epochs that were chosen for 23,000 photos are far too few steps on a thousand.
+    steps = max(1, -(-len(dataset.rows("train")) // paper.get("batch_size", Settings.batch_size)))
+    enough = {"epochs": max(paper.get("epochs", Settings.epochs), -(-_LEAST_STEPS // steps))}
+    return look_up({"default": paper | enough, "paper": paper}, recipe, "recipe")
