@@ -5,6 +5,8 @@ import os
 os.environ["TQDM_DISABLE"] = "1"
 
 import logging
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -44,9 +46,15 @@ def main(stages: tuple[str, ...], devices: tuple[str, ...], repeats: int) -> Non
     for device in map(choose_device, devices or ["cpu"] + ["cuda"] * torch.cuda.is_available()):
         gpu = f"{torch.cuda.get_device_name(device)} and " if device.type == "cuda" else ""
         half = "with" if has_bfloat16(device) else "without"
-        print(f"\n## {gpu}{core_count()} cores of {cpu_name()}, {half} bfloat16; torch {torch.__version__}")
+        print(f"\n## {gpu}{core_count()} cores of {cpu_name()}, {half} bfloat16; torch {torch.__version__}", flush=True)
         for name, stage in (ON_ANY_DEVICE | (ON_THE_CPU if device.type == "cpu" else {})).items():
-            if name in stages or not stages:
+            if stages and name not in stages:
+                continue
+            if name == "extract" and device.type == "cpu" and len(stages) != 1:  # rival engines leave threads behind
+                subprocess.run(
+                    [sys.executable, "-m", "benchmarks", name, "--device=cpu", f"--repeats={repeats}"], check=True
+                )
+            else:
                 with tempfile.TemporaryDirectory() as scratch:
                     stage(Bench(device, repeats, Path(scratch)))
 

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from pairspace.cores import core_count
 from pairspace.extract.convolutions import CPU_BATCH
 from pairspace.extract.extractor import Extractor
-from pairspace.extract.network import Normalise, pooled_stages
+from pairspace.extract.network import Normalise
+from pairspace.extract.stages import pool, run_stages, usual_layers
 
 
 class _Exportable(nn.Module):
@@ -22,7 +23,7 @@ class _Exportable(nn.Module):
         self.model = model
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        return pooled_stages(self.model, images)
+        return pool(run_stages(self.model, images), usual_layers(4))
 
 
 def rival_extractors(ours: Extractor, scratch: Path) -> dict[str, Extractor]:

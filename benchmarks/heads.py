@@ -21,7 +21,7 @@ from pairspace.train.scores import score_images
 from pairspace.train.stack import Stack
 from pairspace.train.trainee import Trainee
 
-_TRAIN, _SCORED = 512, 256
+_TRAIN, _SCORED = 512, 64
 
 
 def at_full_scale(bench: Bench) -> None:

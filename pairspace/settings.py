@@ -96,7 +96,10 @@ class Settings:
         (768, 1024), _several(_whole(1)), "N+N", "Hidden widths. A deeper head repeats the first."
     )
     dropout: float = _setting(0.5, _FRACTION, "P", "Share of hidden units dropped.")
-    layers: tuple[str, ...] = _setting((), _several(_text()), "NAME+NAME", "Cached layers to read, if not the last.")
+    layers: tuple[str, ...] = _setting((), _several(_text()), "NAME+NAME", "Cached layers to read, or all.")
+    augment: bool = _setting(
+        False, _switch, "BOOL", "Each epoch, draw one of each photo's views, if the cache has several."
+    )
     lr: float = _setting(5e-5, _POSITIVE, "X", "Adam's learning rate.")
     weight_decay: float = _setting(5e-5, _WEIGHT, "X", "L2 decay.")
     batch_size: int = _setting(256, _whole(1), "N", "Images in a step.")
@@ -146,6 +149,10 @@ class Settings:
     graph_width: int = _setting(600, _whole(1), "N", "cge: the hidden width of its graph network.")
     gate_lr: float = _setting(1e-6, _POSITIVE, "X", "tmn: the learning rate of its gate.")
     neighbors: int = _setting(20, _whole(1), "N", "knn: how many training photos vote.")
+    folds: int | None = _setting(
+        None, _optional(_whole(2)), "N", "Cross-validate over held-out pairs, within training and validation images."
+    )
+    fold: int = _setting(0, _whole(0), "N", "Which of the folds a run is, from 0.")
     allow_leaks: bool = _setting(False, _switch, "BOOL", "Train although a training photo is in another split too.")
     backbone_lr: float = _setting(5e-6, _POSITIVE, "X", "The backbone's learning rate.")
     unfreeze: int | None = _setting(None, _optional(_whole(1)), "N", "Train only the backbone's last N stages.")
@@ -154,6 +161,8 @@ class Settings:
     def __post_init__(self) -> None:
         for item in fields(self):
             object.__setattr__(self, item.name, parse_setting(item.name, getattr(self, item.name)))
+        if self.fold >= (self.folds or 1):
+            raise PairspaceError(f"There is no fold {self.fold}. Give folds, and number them from 0.")
         if not self.widths:
             raise PairspaceError("The setting widths is empty. Give at least one width.")
 

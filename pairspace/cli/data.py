@@ -31,6 +31,10 @@ def download(name: str, out: Path, archives: tuple[Path, ...]) -> None:
 @options.layout
 @options.recipe
 @options.backbone
+@click.option("--view", type=click.Choice(["whole", "crop"]), help="The whole photo, or its centre.  [the recipe's]")
+@click.option("--size", metavar="WxH", help="What the backbone is given, such as 224 or 256x192.  [its own]")
+@click.option("--views", default=0, metavar="N", help="Augmented views to store too. Training draws one each epoch.")
+@click.option("--layers", metavar="NAME+NAME", help="What to store, such as stage3+stage4+stage4.max.  [the recipe's]")
 @options.device
 @click.option(
     "--precision",
@@ -52,7 +56,7 @@ def extract(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) ->
     from pairspace.data import read_dataset
     from pairspace.extract import extract
 
-    cache = extract(read_dataset(dataset, **layout), out, **choices)
+    cache = extract(read_dataset(dataset, **layout), out, **options.given(choices))
     click.echo(f"{out}: {cache.dataset.summary()}; {cache.backbone} in {cache.extraction['precision']}")
 
 
@@ -100,6 +104,22 @@ def check(data: Path, layout: dict[str, Any], near: float) -> None:
     click.echo(blocks_text([*result.tables, *map(Note, [*(lines or ["No problem found."]), *result.notes])]))
     if result.errors:
         raise click.ClickException("Mend the problems above before training.")
+
+
+@click.command()
+@click.argument("caches", nargs=-1, required=True, type=options.PATH, metavar="CACHE...")
+@options.out("CACHE")
+@options.overwrite
+def join(caches: tuple[Path, ...], out: Path, overwrite: bool) -> None:
+    """Put several caches of one data set side by side, for one head to read.
+
+    \b
+    Example: pairspace join caches/resnet.zarr caches/dino.zarr --out caches/both.zarr
+    """
+    from pairspace.features import join_caches
+
+    cache = join_caches(caches, out, overwrite)
+    click.echo(f"{out}: {cache.dataset.summary()}; {cache.backbone}")
 
 
 @click.command("import")

@@ -44,7 +44,10 @@ cuda_graph = click.option("--cuda-graph/--no-cuda-graph", default=True, help="Re
 training = together(recipe, config, device, cuda_graph)
 weights = click.option("--weights", type=FILE, help="The backbone's weights, as a .safetensors or .pth file.")
 backbone = together(
-    click.option("--backbone", metavar="NAME", help="A timm model, or a fine-tuned run.  [resnet18.a1_in1k]"), weights
+    click.option(
+        "--backbone", metavar="NAME", help="A timm or transformers model, or a fine-tuned run.  [resnet18.a1_in1k]"
+    ),
+    weights,
 )
 skip_unreadable = click.option(
     "--skip-unreadable", is_flag=True, help="Leave out missing and unreadable photos, and say so."
@@ -90,7 +93,12 @@ def settings(several: Collection[str] = (), without: Collection[str] = (), finet
             if name == "epochs" or field.default in (None, ()) or metavar == "BOOL" or many
             else f"  [{show_setting(field.default)}]"
         )
-        if name in without or (name in FINETUNE_SETTINGS and not finetuning):
+        if (
+            name in without
+            or name == "fold"
+            or (name == "folds" and not many)
+            or (name in FINETUNE_SETTINGS and not finetuning)
+        ):
             continue
         if metavar == "BOOL" and not many:
             flags.append(click.option(f"{flag}/--no-{flag[2:]}", default=None, help=field.metadata["help"]))

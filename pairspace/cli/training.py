@@ -48,7 +48,9 @@ def sweep(cache: Path, out: Path, **choices: Any) -> None:
 
     \b
     Example: pairspace sweep caches/ut-zappos.zarr --out runs/lr --lr 5e-5,2e-4 --seed 0,1,2
+    Example: pairspace sweep caches/ut-zappos.zarr --out runs/choice --depth 2,3 --folds 5
     """
+    from pairspace.report.folds import folds_section
     from pairspace.report.groups import Scorer, group_runs
     from pairspace.report.ranking import ranking_blocks
     from pairspace.report.text import blocks_text
@@ -57,7 +59,11 @@ def sweep(cache: Path, out: Path, **choices: Any) -> None:
     choices = options.given(choices)
     grid = {name: choices.pop(name) for name in FIELDS if name in choices}
     runs = sweep(cache, out, grid, **choices).runs
-    click.echo(blocks_text(ranking_blocks(group_runs(runs, Scorer(device=choices["device"])), test="none")))
+    scorer = Scorer(device=choices["device"])
+    folded = runs[0].settings.folds
+    click.echo(
+        blocks_text(folds_section(runs, scorer).blocks if folded else ranking_blocks(group_runs(runs, scorer), "none"))
+    )
 
 
 @click.command()

@@ -1,6 +1,6 @@
 """Each image's k best seen and k best unseen pairs. No bias can bring any other pair into its top k."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class Shortlists(NamedTuple):
 
 
 @inlined
-def beats(score: float, pair: int, other_score: float, other_pair: int) -> bool:
+def beats(score: float, pair: Any, other_score: float, other_pair: int) -> bool:
     """Equal scores rank by pair index, lowest first."""
     return score > other_score or (score == other_score and pair < other_pair)
 

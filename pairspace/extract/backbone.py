@@ -1,7 +1,7 @@
-"""Pretrained networks from timm or from a file. Weights that cannot be had are an error."""
+"""Pretrained networks from timm, the model hub or a file. Weights that cannot be had are an error."""
 
 import hashlib
-import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,8 @@ from safetensors.torch import load_file
 
 from pairspace.data.pickles import load_torch
 from pairspace.errors import PairspaceError, first_line, some
+from pairspace.extract.hub_models import HubModel
 from pairspace.files import FINE_TUNED_FILE, PathLike
-
-log = logging.getLogger(__name__)
 
 DEFAULT_BACKBONE = "resnet18.a1_in1k"
 
@@ -23,9 +22,9 @@ DEFAULT_BACKBONE = "resnet18.a1_in1k"
 @dataclass(frozen=True)
 class Backbone:
     name: str  # as printed beside every figure
-    architecture: str  # the timm name that builds the network
+    architecture: str  # the name that builds the network
     weights_file: Path | None
-    model: Any  # a timm model without its classifier, in evaluation mode
+    model: Any  # a timm model without its classifier, or a HubModel, in evaluation mode
 
     def weights_hash(self) -> str:
         """Of the tensors themselves, so that the same weights hash alike in any file format."""
@@ -39,12 +38,15 @@ class Backbone:
 def load_backbone(name: str | None = None, weights: PathLike | None = None) -> Backbone:
     """A timm model with its published weights, or with those in the file `weights`.
 
-    `name` may also be a weights file, or a fine-tuned run.
+    `name` may also be a transformers model (OWNER/NAME, or a folder), a weights file, or a fine-tuned run.
     """
+    name = name and name.removeprefix("timm/")
     if name and Path(name, FINE_TUNED_FILE).is_file():  # a run
         name = str(Path(name, FINE_TUNED_FILE))
     if name and not weights and Path(name).is_file():
         name, weights = None, name
+    if weights is None and name and _is_hub_model(name):
+        return Backbone(name, str(Path(name).resolve()) if Path(name).is_dir() else name, None, _create(name, True))
     if weights is None:
         model = _create(name or DEFAULT_BACKBONE, pretrained=True)
         config = model.pretrained_cfg
@@ -71,7 +73,14 @@ def load_backbone(name: str | None = None, weights: PathLike | None = None) -> B
     return Backbone(notes.get("name") or f"{architecture.split('.')[0]} ({path.name})", architecture, path, model)
 
 
+def _is_hub_model(name: str) -> bool:
+    return Path(name, "config.json").is_file() or bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name))
+
+
 def _create(name: str, pretrained: bool) -> Any:
+    if _is_hub_model(name):
+        with torch.random.fork_rng(devices=[]):
+            return HubModel(name).eval()
     if ":" not in name and not timm.is_model(name):
         similar = timm.list_pretrained(f"*{name.split('.')[0][:6]}*")
         hint = f" Similar names: {some(similar)}." if similar else ""
@@ -81,7 +90,10 @@ def _create(name: str, pretrained: bool) -> Any:
         )
     try:
         with torch.random.fork_rng(devices=[]):  # building a model draws from the caller's generator
-            return timm.create_model(name, pretrained=pretrained, num_classes=0).eval()
+            model = timm.create_model(name, pretrained=pretrained, num_classes=0)
+            if hasattr(model, "dynamic_img_size"):  # a transformer that can be told to take any size
+                model = timm.create_model(name, pretrained=pretrained, num_classes=0, dynamic_img_size=True)
+            return model.eval()
     except Exception as error:  # the hub client's errors have no common base
         raise PairspaceError(
             f"The weights of {name} could not be loaded: {first_line(error)}\n"

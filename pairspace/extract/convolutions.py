@@ -9,6 +9,7 @@ from pairspace.extract.winograd import Winograd
 from pairspace.hardware import has_onednn
 
 CPU_BATCH = 16  # images that one core takes at a time
+Size = tuple[int, int]  # width, height
 
 
 class Convolution(Protocol):
@@ -16,18 +17,18 @@ class Convolution(Protocol):
         """`residual` may be overwritten."""
 
 
-def fastest_convolution(conv: nn.Conv2d, side: int, relu: bool) -> Convolution:
-    """`side` is the height and width of the input."""
+def fastest_convolution(conv: nn.Conv2d, size: Size, relu: bool) -> Convolution:
+    """`size` is that of the input."""
     weight = conv.weight
     if weight.device.type != "cpu" or not has_onednn() or weight.dtype == torch.float16:
         return Portable(conv, relu)
     if weight.dtype == torch.bfloat16:
         supported = torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        return OneDnn(conv, side, relu) if supported else Portable(conv, relu)
+        return OneDnn(conv, size, relu) if supported else Portable(conv, relu)
     shape = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups)
     if relu and shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1):
         return Winograd(conv)
-    return OneDnn(conv, side, relu)
+    return OneDnn(conv, size, relu)
 
 
 class Portable:
@@ -46,10 +47,10 @@ class OneDnn:
     Weights are packed once, not on every call, and the sum and ReLU cost no pass over memory.
     """
 
-    def __init__(self, conv: nn.Conv2d, side: int, relu: bool) -> None:
+    def __init__(self, conv: nn.Conv2d, size: Size, relu: bool) -> None:
         geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
         weight = conv.weight.contiguous(memory_format=torch.channels_last)
-        input_shape = (CPU_BATCH, conv.in_channels, side, side)
+        input_shape = (CPU_BATCH, conv.in_channels, size[1], size[0])
         packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, input_shape)
         self.arguments = (packed, conv.bias, *geometry)
         self.activation = "relu" if relu else "none"

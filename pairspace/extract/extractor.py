@@ -16,8 +16,10 @@ from pairspace.cores import core_count, ordered_map
 from pairspace.errors import PairspaceError, first_line
 from pairspace.extract.backbone import Backbone
 from pairspace.extract.convolutions import CPU_BATCH
-from pairspace.extract.images import Photo, Preprocessing, UnreadablePhoto, load_pixels
+from pairspace.extract.images import Photo, Preprocessing, UnreadablePhoto, load_views
 from pairspace.extract.network import Network, plain_network, tuned_network
+from pairspace.extract.stages import Stage, pool, run_stages, usual_layers
+from pairspace.features.layers import view_name
 from pairspace.hardware import (
     PRECISIONS,
     choose_device,
@@ -38,13 +40,25 @@ class Batch(NamedTuple):
 
 
 class Extractor:
+    """`layers` are such as `stage4` and `stage4.max`. `views` counts the augmented views beside the plain one."""
+
     def __init__(
-        self, backbone: Backbone, preprocessing: Preprocessing, device: str = "auto", precision: str = "auto"
+        self,
+        backbone: Backbone,
+        preprocessing: Preprocessing,
+        device: str = "auto",
+        precision: str = "auto",
+        layers: Sequence[str] = (),
+        views: int = 0,
     ) -> None:
-        self.backbone, self.preprocessing = backbone, preprocessing
+        self.backbone, self.preprocessing, self.views = backbone, preprocessing, views
         self.device = choose_device(device)
         self.precision = inference_precision(precision, self.device)
         self.batch_size = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
+        stages = blank_stages(backbone, preprocessing)
+        self.layers = list(dict.fromkeys(layers)) or usual_layers(len(stages))
+        pooled = list(zip(self.layers, pool(stages, self.layers), strict=True))
+        self.widths = {view_name(layer, view): values.shape[1] for view in range(1 + views) for layer, values in pooled}
 
     def record(self) -> dict[str, Any]:
         """All that decides a photo's features, as JSON would give it back."""
@@ -56,26 +70,15 @@ class Extractor:
             "weights_sha256": self.backbone.weights_hash(),
             "preprocessing": {key: list(value) if isinstance(value, tuple) else value for key, value in fields},
             "precision": self.precision,
+            "layers": self.layers,
+            "views": self.views,
         }
-
-    @cached_property
-    def widths(self) -> dict[str, int]:
-        """The name and width of each layer."""
-        side = self.preprocessing.crop
-        try:
-            stages = self._plain(torch.zeros(1, side, side, 3, dtype=torch.uint8))
-        except (RuntimeError, AssertionError) as error:
-            raise PairspaceError(
-                f"{self.backbone.name} cannot read {side} × {side} images: {first_line(error)} "
-                "The default recipe uses a backbone's own size."
-            ) from error
-        return {f"stage{number}": stage.shape[1] for number, stage in enumerate(stages, 1)}
 
     def run(self, batches: Sequence[Sequence[Photo]]) -> Generator[Batch, None, None]:
         """The features of each batch, in order. The first few photos are checked against the plain network."""
         if not batches:
             return
-        layers, network, checked = list(self.widths), self._network, False
+        layers, network, checked = list(self.widths), _each_view(self._network), False
         loop = self._on_cores if self.device.type == "cpu" else self._on_accelerator
         with closing(loop(network, batches)) as results:
             for photos, (stages, problems) in zip(batches, results, strict=True):
@@ -91,13 +94,15 @@ class Extractor:
 
     @cached_property
     def _network(self) -> Network:
-        return tuned_network(self.backbone.model, self.preprocessing, self.device, PRECISIONS[self.precision])
+        return tuned_network(
+            self.backbone.model, self.preprocessing, self.layers, self.device, PRECISIONS[self.precision]
+        )
 
     def _on_cores(
         self, network: Network, batches: Sequence[Sequence[Photo]]
     ) -> Generator[tuple[list[Tensor], Problems], None, None]:
         """Each core decodes and runs its own batch, so no core waits for another or competes with one."""
-        decoder = _Decoder(batches, self.preprocessing)
+        decoder = _Decoder(batches, self.preprocessing, self.views)
 
         @torch.no_grad()
         def work(index: int) -> tuple[list[Tensor], Problems]:
@@ -115,7 +120,7 @@ class Extractor:
         on_cuda = self.device.type == "cuda"
         workers = min(core_count() - 1, len(batches) // 4, 32)
         decoded: Iterable[tuple[Tensor, Problems]] = DataLoader(
-            _Decoder(batches, self.preprocessing), batch_size=None, num_workers=workers, pin_memory=on_cuda
+            _Decoder(batches, self.preprocessing, self.views), batch_size=None, num_workers=workers, pin_memory=on_cuda
         )
         if on_cuda:
             yield from _overlapped(network, decoded, self.device)
@@ -127,7 +132,7 @@ class Extractor:
 
     @torch.no_grad()
     def _plain(self, pixels: Tensor) -> list[Tensor]:
-        return plain_network(self.backbone.model, self.preprocessing)(pixels)
+        return plain_network(self.backbone.model, self.preprocessing, self.layers)(pixels)
 
     def _check_finite(self, photos: Sequence[Photo], stages: list[Tensor]) -> None:
         finite = np.all([np.isfinite(stage.numpy()).all(axis=1) for stage in stages], axis=0)
@@ -138,7 +143,7 @@ class Extractor:
             )
 
     def _check_against_plain(self, photos: Sequence[Photo], stages: list[Tensor]) -> None:
-        plain = self._plain(_Decoder([photos], self.preprocessing)[0][0])
+        plain = _each_view(self._plain)(_Decoder([photos], self.preprocessing, self.views)[0][0])
         cosine = min(F.cosine_similarity(a, b).min().item() for a, b in zip(stages, plain, strict=True))
         if cosine < MIN_COSINE:
             raise PairspaceError(
@@ -148,21 +153,39 @@ class Extractor:
             )
 
 
-class _Decoder(torch.utils.data.Dataset):
-    """Item i is batch i as [photos, crop, crop, 3] uint8, and its unreadable photos."""
+@torch.no_grad()
+def blank_stages(backbone: Backbone, preprocessing: Preprocessing) -> list[Stage]:
+    """The stages of one blank image, which tell their number and widths."""
+    width, height = preprocessing.size
+    try:
+        return run_stages(backbone.model, torch.zeros(1, 3, height, width))
+    except (RuntimeError, AssertionError, ValueError, TypeError) as error:
+        raise PairspaceError(
+            f"{backbone.name} cannot read {width} × {height} images: {first_line(error)} "
+            "Choose another --size; the default recipe uses a backbone's own."
+        ) from error
 
-    def __init__(self, batches: Sequence[Sequence[Photo]], preprocessing: Preprocessing) -> None:
-        self.batches, self.preprocessing = batches, preprocessing
+
+def _each_view(network: Network) -> Network:
+    return lambda views: [layer for pixels in views for layer in network(pixels)]
+
+
+class _Decoder(torch.utils.data.Dataset):
+    """Item i is batch i as [views, photos, height, width, 3] uint8, and its unreadable photos."""
+
+    def __init__(self, batches: Sequence[Sequence[Photo]], preprocessing: Preprocessing, views: int) -> None:
+        self.batches, self.preprocessing, self.views = batches, preprocessing, views
 
     def __len__(self) -> int:
         return len(self.batches)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Problems]:
-        photos, side = self.batches[index], self.preprocessing.crop
-        pixels, problems = np.zeros((len(photos), side, side, 3), np.uint8), {}
+        photos, (width, height) = self.batches[index], self.preprocessing.size
+        pixels, problems = np.zeros((1 + self.views, len(photos), height, width, 3), np.uint8), {}
         for place, photo in enumerate(photos):
             try:
-                pixels[place] = load_pixels(photo, self.preprocessing)
+                for view, values in enumerate(load_views(photo, self.preprocessing, self.views)):
+                    pixels[view, place] = values
             except UnreadablePhoto as error:
                 problems[place] = str(error)
         return torch.from_numpy(pixels), problems

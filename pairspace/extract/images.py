@@ -1,49 +1,77 @@
 """From an image file to the uint8 pixels that a network reads."""
 
 import warnings
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from pairspace.data.fingerprints import NOT_AN_IMAGE, UnreadablePhoto
-from pairspace.errors import first_line, look_up
+from pairspace.errors import first_line
 
 MAX_PIXELS = 150_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF")
 _WIDEST = 50  # times the shorter side
+_LEAST_SIDE = 0.7  # of an augmented view, as a share of the photo's
 
 Photo = Path | Image.Image
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Bilinear resize of the shorter side, centre crop, and normalisation. The defaults are the paper's."""
+    """Resize of the shorter side, centre crop, and normalisation. The defaults are the paper's."""
 
     resize: int = 256
     crop: int = 224
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     draft: bool = False  # shrink large JPEGs while decoding: far quicker, and changes pixels slightly
+    interpolation: str = "bilinear"
+    whole: tuple[int, int] | None = None  # in place of resize and crop, stretch the photo to this width and height
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and height that a network is given."""
+        return (self.whole[0], self.whole[1]) if self.whole else (self.crop, self.crop)
 
-def recipe_preprocessing(recipe: str, config: dict[str, Any]) -> Preprocessing:
-    """`config` is a timm model's `pretrained_cfg`, whose size and statistics the default recipe follows."""
-    crop = config["input_size"][-1]
-    own = Preprocessing(crop * 256 // 224, crop, tuple(config["mean"]), tuple(config["std"]), draft=True)
-    return look_up({"default": own, "paper": Preprocessing()}, recipe, "recipe")
+    @property
+    def draft_side(self) -> int | None:
+        return (max(self.whole) if self.whole else self.resize) if self.draft else None
+
+    @property
+    def resampling(self) -> Image.Resampling:
+        return Image.Resampling[self.interpolation.upper()]
 
 
 def load_pixels(photo: Photo, preprocessing: Preprocessing) -> np.ndarray:
-    """[crop, crop, 3] uint8: the very pixels that torchvision's Resize and CenterCrop give."""
-    image = open_rgb(photo, preprocessing.resize if preprocessing.draft else None)
+    """[height, width, 3] uint8: the very pixels that torchvision's Resize and CenterCrop give."""
+    return load_views(photo, preprocessing, 0)[0]
+
+
+def load_views(photo: Photo, preprocessing: Preprocessing, augmented: int) -> list[np.ndarray]:
+    """The plain view, then random crops and flips. The photo itself seeds them, so its name and row do not matter."""
+    image = open_rgb(photo, preprocessing.draft_side)
+    views = [np.asarray(_plain_view(image, preprocessing))]
+    rng = np.random.default_rng(zlib.crc32(views[0].tobytes()) if augmented else 0)
+    for _ in range(augmented):
+        shares = rng.uniform(_LEAST_SIDE, 1, 2)
+        corner = rng.uniform(0, 1 - shares)
+        left, top, right, bottom = np.concatenate([corner, np.minimum(corner + shares, 1)]) * np.tile(image.size, 2)
+        view = np.asarray(image.resize(preprocessing.size, preprocessing.resampling, (left, top, right, bottom)))
+        views.append(view[:, ::-1] if rng.random() < 0.5 else view)
+    return views
+
+
+def _plain_view(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    if preprocessing.whole:
+        return image.resize(preprocessing.size, preprocessing.resampling)
     resize, crop, shorter = preprocessing.resize, preprocessing.crop, min(image.size)
     if max(image.size) > _WIDEST * shorter:  # resized whole, a thin strip could fill the memory
         image = _centre(image, min(image.width, _WIDEST * shorter), min(image.height, _WIDEST * shorter))
     size = int(resize * image.width / shorter), int(resize * image.height / shorter)
-    return np.asarray(_centre(image.resize(size, Image.Resampling.BILINEAR), crop, crop))
+    return _centre(image.resize(size, preprocessing.resampling), crop, crop)
 
 
 def _centre(image: Image.Image, width: int, height: int) -> Image.Image:

@@ -13,13 +13,17 @@ from pairspace.data.fingerprints import fingerprint_all
 from pairspace.errors import PairspaceError, some
 from pairspace.extract.backbone import load_backbone
 from pairspace.extract.extractor import Extractor
-from pairspace.extract.images import recipe_preprocessing, try_decoding
+from pairspace.extract.images import try_decoding
+from pairspace.extract.recipes import recipe_preprocessing
 from pairspace.features.cache import Cache, chunk_rows
 from pairspace.features.writer import hold_cache_folder, write_rows
 from pairspace.files import PathLike
 from pairspace.progress import progress
+from pairspace.settings import parse_setting
 
 log = logging.getLogger(__name__)
+
+MAX_VIEWS = 64
 
 
 def extract(
@@ -29,6 +33,10 @@ def extract(
     recipe: str = "default",
     backbone: str | None = None,
     weights: PathLike | None = None,
+    view: str | None = None,
+    size: str | int | None = None,
+    views: int = 0,
+    layers: str | Sequence[str] = (),
     device: str = "auto",
     precision: str = "auto",
     skip_unreadable: bool = False,
@@ -36,13 +44,19 @@ def extract(
 ) -> Cache:
     """Make or update the cache `out`. Running it again resumes, repairs, or does nothing.
 
+    view: "whole" or "crop", at `size`, such as 224 or "256x192". Unless given, both are the recipe's.
+    views: how many augmented views of each photo to store too.
+    layers: such as "stage3+stage4+stage4.max".
+
     A row is reused only for a file with the same bytes, under the same weights and preprocessing.
     A cache made in another way, or from other photos, is replaced only with `overwrite`.
     """
     dataset = read_dataset(dataset)
     network = load_backbone(backbone, weights)
-    preprocessing = recipe_preprocessing(recipe, network.model.pretrained_cfg)
-    extractor = Extractor(network, preprocessing, device, precision)
+    preprocessing = recipe_preprocessing(recipe, network.model.pretrained_cfg, view, size)
+    if not isinstance(views, int) or not 0 <= views <= MAX_VIEWS:
+        raise PairspaceError(f"views is {views!r}. Give a whole number from 0 to {MAX_VIEWS}.")
+    extractor = Extractor(network, preprocessing, device, precision, parse_setting("layers", layers), views)
     return update_cache(dataset, out, extractor, skip_unreadable, overwrite, precision == "auto")
 
 

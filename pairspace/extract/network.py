@@ -1,7 +1,7 @@
 """A backbone as a function from uint8 pixels to pooled features."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from pairspace.extract.images import Preprocessing
 from pairspace.extract.resnet import FoldedResNet, is_plain_resnet
+from pairspace.extract.stages import pool, run_stages
 
-Network = Callable[[Tensor], list[Tensor]]  # [batch, height, width, 3] uint8 -> each stage's [batch, width]
-STAGES = 4
+Network = Callable[[Tensor], list[Tensor]]  # [batch, height, width, 3] uint8 -> each layer's [batch, width]
 
 
 class Normalise(nn.Module):
@@ -24,38 +24,31 @@ class Normalise(nn.Module):
         super().__init__()
         mean, std = torch.tensor(preprocessing.mean), torch.tensor(preprocessing.std)
         # Repeated along a row of pixels, because broadcasting over three channels does not vectorise.
-        self.register_buffer("scale", (1 / (255 * std)).repeat(preprocessing.crop), persistent=False)
-        self.register_buffer("shift", (-mean / std).repeat(preprocessing.crop), persistent=False)
+        self.register_buffer("scale", (1 / (255 * std)).repeat(preprocessing.size[0]), persistent=False)
+        self.register_buffer("shift", (-mean / std).repeat(preprocessing.size[0]), persistent=False)
 
     def forward(self, pixels: Tensor) -> Tensor:
         rows = pixels.flatten(2).float().mul_(self.scale).add_(self.shift)
         return rows.view(pixels.shape).permute(0, 3, 1, 2)
 
 
-def pooled_stages(model: Any, images: Tensor, earlier: bool = True) -> list[Tensor]:
-    """The mean of each of a timm model's last stages. The last is the model's own pooled feature."""
-    if not earlier or not hasattr(model, "forward_intermediates"):
-        return [model(images).float()]
-    final, maps = model.forward_intermediates(images)
-    means = [feature_map.float().mean((2, 3)) for feature_map in maps[-STAGES:-1]]
-    return [*means, model.forward_head(final, pre_logits=True).float()]
-
-
-def plain_network(model: Any, preprocessing: Preprocessing) -> Network:
-    """The model as timm runs it, in float32 on the CPU: the reference for the tuned network."""
+def plain_network(model: Any, preprocessing: Preprocessing, layers: Sequence[str]) -> Network:
+    """The model as its library runs it, in float32 on the CPU: the reference for the tuned network."""
     normalise = Normalise(preprocessing)
-    return lambda pixels: pooled_stages(model, normalise(pixels).contiguous())
+    return lambda pixels: pool(run_stages(model, normalise(pixels).contiguous()), layers)
 
 
-def tuned_network(model: Any, preprocessing: Preprocessing, device: torch.device, dtype: torch.dtype) -> Network:
+def tuned_network(
+    model: Any, preprocessing: Preprocessing, layers: Sequence[str], device: torch.device, dtype: torch.dtype
+) -> Network:
     normalise = Normalise(preprocessing).to(device)
     if is_plain_resnet(model):
-        folded = FoldedResNet(model, preprocessing.crop, device, dtype)
-        return lambda pixels: folded(normalise(pixels).to(dtype))
+        folded = FoldedResNet(model, preprocessing.size, device, dtype)
+        return lambda pixels: pool(folded(normalise(pixels).to(dtype)), layers)
     moved = copy.deepcopy(model).to(device, memory_format=torch.channels_last)
 
     def run(pixels: Tensor) -> list[Tensor]:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            return pooled_stages(moved, normalise(pixels))
+            return pool(run_stages(moved, normalise(pixels)), layers)
 
     return run

@@ -1,6 +1,7 @@
 """New photos through the very backbone and preprocessing that made a cache."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -15,6 +16,7 @@ from pairspace.extract.backbone import Backbone, load_backbone
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.images import Photo, Preprocessing
 from pairspace.features import Cache, open_cache
+from pairspace.features.layers import choose_layers, part_name
 from pairspace.files import PathLike
 from pairspace.hardware import choose_device, inference_precision
 from pairspace.nearest import Index
@@ -34,6 +36,8 @@ class Neighbour(NamedTuple):
 
 def recorded_backbone(extraction: Mapping[str, Any], weights: PathLike | None = None) -> Backbone:
     """`weights` is where the backbone's file lies now, if it came from one and that has moved."""
+    if "parts" in extraction:
+        raise PairspaceError(f"These features join several backbones ({extraction['backbone']}). Use a cache of one.")
     if "weights_sha256" not in extraction:
         raise PairspaceError(
             f"These features were made elsewhere ({extraction['backbone']}), so new photos cannot be given "
@@ -51,15 +55,20 @@ def recorded_backbone(extraction: Mapping[str, Any], weights: PathLike | None = 
     return backbone
 
 
-def recorded_extractor(extraction: Mapping[str, Any], weights: PathLike | None, device: str) -> Extractor:
-    """In the recorded precision if that is this device's own, and otherwise in float32."""
-    backbone, native = recorded_backbone(extraction, weights), inference_precision("auto", choose_device(device))
-    precision = native if native == extraction["precision"] else "float32"
-    return Extractor(backbone, Preprocessing(**extraction["preprocessing"]), device, precision)
+def recorded_extractors(extraction: Mapping[str, Any], weights: PathLike | None, device: str) -> list[Extractor]:
+    """One for each part of a joined cache. In the recorded precision if that is this device's own, else in float32."""
+    extractors, native = [], inference_precision("auto", choose_device(device))
+    for part in extraction.get("parts", [extraction]):
+        backbone = recorded_backbone(part, weights if "weights_file" in part or part is extraction else None)
+        precision = native if native == part["precision"] else "float32"
+        extractors.append(
+            Extractor(backbone, Preprocessing(**part["preprocessing"]), device, precision, part.get("layers", ()))
+        )
+    return extractors
 
 
 def embed(
-    extractor: Extractor, photos: Photos, layers: Sequence[str], skip_unreadable: bool
+    extractors: Sequence[Extractor], photos: Photos, layers: Sequence[str], skip_unreadable: bool
 ) -> tuple[list[str], np.ndarray]:
     """Names and [photos, width] features, for files, folders and PIL images."""
     listed: list[Photo] = []
@@ -72,14 +81,17 @@ def embed(
             listed += [Path(item, name) for name in find_photos(Path(item))] if Path(item).is_dir() else [Path(item)]
     names = [str(photo) if isinstance(photo, Path) else f"image {place}" for place, photo in enumerate(listed)]
 
-    starts, parts = range(0, len(listed), extractor.batch_size), []
+    size, parts = extractors[0].batch_size, defaultdict(list)
     problems: dict[int, str] = {}
-    batches = [listed[start : start + extractor.batch_size] for start in starts]
-    with closing(extractor.run(batches)) as results, progress("Reading", len(listed), "img") as bar:
-        for start, (features, unreadable) in zip(starts, results, strict=True):
-            parts.append(np.concatenate([features[layer] for layer in layers], axis=1))
-            problems |= {start + place: reason for place, reason in unreadable.items()}
-            bar.update(len(parts[-1]))
+    starts = range(0, len(listed), size)
+    with progress("Reading", len(listed) * len(extractors), "img") as bar:
+        for number, extractor in enumerate(extractors, 1):
+            with closing(extractor.run([listed[start : start + size] for start in starts])) as results:
+                for start, (features, unreadable) in zip(starts, results, strict=True):
+                    for layer, values in features.items():
+                        parts[part_name(layer, number) if len(extractors) > 1 else layer].append(values)
+                    problems |= {start + place: reason for place, reason in unreadable.items()}
+                    bar.update(len(values))
     listing = "These cannot be read:\n  " + some(
         (f"{names[place]}: {why}" for place, why in problems.items()), 50, "\n  "
     )
@@ -90,7 +102,7 @@ def embed(
     if problems:
         log.warning(listing)
     kept = [place for place in range(len(listed)) if place not in problems]
-    return [names[place] for place in kept], np.concatenate(parts)[kept]
+    return [names[place] for place in kept], np.hstack([np.concatenate(parts[layer])[kept] for layer in layers])
 
 
 def neighbors(
@@ -105,8 +117,8 @@ def neighbors(
     """Each photo's name, and the training photos nearest to it."""
     cache = open_cache(cache)
     dataset, rows = cache.dataset, cache.dataset.rows("train")
-    index, extractor = Index(cache.features(rows=rows)), recorded_extractor(cache.extraction, weights, device)
-    names, features = embed(extractor, photos, list(cache.widths)[-1:], skip_unreadable)
+    index, extractors = Index(cache.features(rows=rows)), recorded_extractors(cache.extraction, weights, device)
+    names, features = embed(extractors, photos, choose_layers(cache.widths, (), cache.path), skip_unreadable)
     states, objects = (
         (*labels, None) for labels in (dataset.vocabulary.states, dataset.vocabulary.objects)
     )  # UNKNOWN is −1

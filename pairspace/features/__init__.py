@@ -2,6 +2,7 @@
 
 from pairspace.features.cache import Cache, open_cache
 from pairspace.features.exchange import export_features, import_features
+from pairspace.features.joining import join_caches
 from pairspace.features.writer import write_cache
 
-__all__ = ["Cache", "export_features", "import_features", "open_cache", "write_cache"]
+__all__ = ["Cache", "export_features", "import_features", "join_caches", "open_cache", "write_cache"]

@@ -11,6 +11,7 @@ import zarr
 
 from pairspace.data.dataset import Dataset, Vocabulary
 from pairspace.errors import PairspaceError, first_line, look_up, some
+from pairspace.features.layers import choose_layers, view_name
 from pairspace.files import PathLike, check_format
 
 FORMAT_VERSION = 1
@@ -70,11 +71,11 @@ class Cache:
     def backbone(self) -> str:
         return str(self.extraction["backbone"])
 
-    def features(self, layers: Sequence[str] = (), rows: np.ndarray | None = None) -> np.ndarray:
-        """[rows, width] float32: the named layers side by side, or the last layer."""
+    def features(self, layers: Sequence[str] = (), rows: np.ndarray | None = None, view: int = 0) -> np.ndarray:
+        """[rows, width] float32: the named layers side by side, or the last layer. View 0 is the plain photo."""
         rows = np.arange(len(self.dataset)) if rows is None else np.asarray(rows)
         parts = []
-        for layer in layers or list(self.widths)[-1:]:
+        for layer in (view_name(name, view) for name in choose_layers(self.widths, layers, self.path)):
             look_up(self.widths, layer, f"layer in {self.path} named")
             parts.append(self.salvage(layer, rows))
             lost = rows[~np.isfinite(parts[-1]).all(axis=1)]

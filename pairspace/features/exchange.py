@@ -10,6 +10,7 @@ from pairspace.data import SPLITS, Dataset, read_dataset
 from pairspace.data.pickles import load_pickle, load_torch
 from pairspace.errors import PairspaceError, first_line, some
 from pairspace.features.cache import Cache, open_cache
+from pairspace.features.layers import plain_layers
 from pairspace.features.writer import write_cache
 from pairspace.files import PathLike, atomic, require_new
 
@@ -35,12 +36,12 @@ def import_features(
 
 
 def export_features(cache: PathLike | Cache, out: PathLike, overwrite: bool = False) -> None:
-    """Write a `.npz` that needs no pickle: every layer, `features` for the last, and the labels as in the cache."""
+    """Write a `.npz` that needs no pickle: every plain layer, `features` for the last, and the labels."""
     cache = open_cache(cache)
     require_new(Path(out), overwrite)
     dataset = cache.dataset
-    arrays: dict[str, Any] = {layer: cache.features([layer]) for layer in cache.widths}
-    arrays["features"] = arrays.pop(list(cache.widths)[-1])
+    arrays: dict[str, Any] = {layer: cache.features([layer]) for layer in plain_layers(cache.widths)[:-1]}
+    arrays["features"] = cache.features()
     arrays |= {"image": dataset.images, "state": dataset.states, "object": dataset.objects, "split": dataset.splits}
     arrays |= {"state_name": dataset.vocabulary.states, "object_name": dataset.vocabulary.objects, "split_name": SPLITS}
     with atomic(Path(out)) as temporary, temporary.open("wb") as file:

@@ -14,7 +14,7 @@ from pairspace.heads.pairs import PairHead, SeenPairs, Words
 from pairspace.settings import Settings
 
 MODULES, NEGATIVES = 24, 600
-_ACTIVATIONS_PER_BLOCK = {"cpu": 1 << 21, "gpu": 1 << 27}
+_ACTIVATIONS_PER_BLOCK = {"cpu": 1 << 19, "gpu": 1 << 27}
 
 
 class TMN(PairHead):
@@ -71,12 +71,21 @@ class TMN(PairHead):
         return -(scores + F.pad(logs, (0, 1))).log_softmax(1)[:, -1].mean()
 
     def scorer(self) -> Callable[[Tensor], Tensor]:
+        """With the batch norms folded in, a block of pairs takes a few products and stays in a CPU's cache."""
+        *later, (last_weight, last_bias) = (_folded(layer) for layer in (*self.later, self.last))
+
         def score(features: Tensor) -> Tensor:
-            first, objects = self.first(features), self.task.objects
-            room = _ACTIVATIONS_PER_BLOCK["cpu" if features.is_cpu else "gpu"]
-            scores = features.new_empty(len(features), self.task.states * objects)
-            for pairs in torch.arange(scores.shape[1], device=features.device).split(max(1, room // first.numel())):
-                scores[:, pairs] = self._run(first, self._gates(pairs // objects, pairs % objects))
+            images, objects, first = len(features), self.task.objects, self.first(features).T.reshape(MODULES, -1)
+            size = max(1, _ACTIVATIONS_PER_BLOCK["cpu" if features.is_cpu else "gpu"] // first.numel())
+            scores = features.new_empty(images, self.task.states * objects)
+            for many in torch.arange(scores.shape[1], device=features.device).split(max(size, 4096)):
+                parts = []
+                for gates in self._gates(many // objects, many % objects).split(size):
+                    x = first.expand(len(gates), -1, -1)
+                    for mix, (weight, bias) in zip(gates.split(MODULES, dim=1), later, strict=False):
+                        x = (weight @ (mix @ x).unflatten(2, (-1, images))).add_(bias).relu_().flatten(2)
+                    parts.append((last_weight @ (gates[:, -1:] @ x).view(len(gates), -1, images) + last_bias)[:, 0])
+                scores[:, many] = torch.cat(parts).T
             return scores
 
         return score
@@ -85,20 +94,31 @@ class TMN(PairHead):
         """[pairs, 2 × modules + 1, modules]: the weights of each combination."""
         return self.gate(self.words.joined(states, objects)).unflatten(1, (-1, MODULES)).softmax(2)
 
-    def _run(self, first: Tensor, shared: Tensor, own: Tensor | None = None) -> Tensor:
-        """[images, pairs] scores under the `shared` gates, and in one more column under each image's `own`."""
+    def _run(self, first: Tensor, shared: Tensor, own: Tensor) -> Tensor:
+        """[images, pairs + 1] scores: under the `shared` gates, and last under each image's `own`."""
         images = len(first)
-        x = first.T.reshape(1, MODULES, -1)
-        for number, layer in enumerate([*self.later, self.last]):
-            rows = slice(number * MODULES, (number + 1) * MODULES)
-            x = x.view(len(x), MODULES, -1)
-            for_shared, for_own = x.split(len(shared)) if number and own is not None else (x, x)
-            mixed = shared[:, rows] @ (for_shared if number else x[0])
-            if own is not None:
-                one = torch.einsum("imn,nwi->mwi", own[:, rows], for_own.view(MODULES, -1, images))
-                mixed = torch.cat([mixed, one.flatten(1)[None]])
-            x = layer(mixed.reshape(len(mixed), -1, images))
+        for_shared = for_own = first.T.reshape(MODULES, -1)
+        for layer, mix, own_mix in zip(
+            [*self.later, self.last], shared.split(MODULES, 1), own.split(MODULES, 1), strict=True
+        ):
+            one = torch.einsum("imn,nwi->mwi", own_mix, for_own.reshape(MODULES, -1, images))
+            x = layer(torch.cat([mix @ for_shared, one.flatten(1)[None]]).view(len(shared) + 1, -1, images))
+            for_shared, for_own = x.view(len(x), mix.shape[1], -1).split(len(shared))
         return x[:, 0].T
 
     def rate_factor(self, parameter: str) -> float:
         return self.settings.gate_lr / self.settings.lr if parameter.startswith(("gate.", "words.")) else 1.0
+
+
+def _folded(layer: Any) -> tuple[Tensor, Tensor]:
+    """Batch norms and affine map as one: [modules, outputs, inputs] weights, and [modules, outputs, 1] biases."""
+
+    def as_affine(norm: Any) -> tuple[Tensor, Tensor]:
+        scale = norm.weight / (norm.running_var + norm.eps).sqrt()
+        return scale.view(groups, -1, 1), (norm.bias - scale * norm.running_mean).view(groups, -1, 1)
+
+    groups = layer[1].groups
+    weight, (scale, shift) = layer[1].weight.view(groups, -1, layer[1].weight.shape[1]), as_affine(layer[0])
+    weight, bias = weight * scale.mT, weight @ shift + layer[1].bias.view(groups, -1, 1)
+    scale, shift = as_affine(layer[2]) if len(layer) > 2 else (bias.new_ones(()), bias.new_zeros(()))
+    return scale * weight, scale * bias + shift

@@ -13,6 +13,7 @@ from pairspace.heads import find_head
 from pairspace.report.ablations import SECTIONS
 from pairspace.report.details import details_section
 from pairspace.report.document import Block, Cell, Note, Section, Table
+from pairspace.report.folds import folds_section
 from pairspace.report.groups import Scorer, Setting, group_runs, select
 from pairspace.report.plots import STYLE
 from pairspace.report.ranking import ranking_section
@@ -60,17 +61,24 @@ def write_report(
 
     scorer = Scorer(world, topk, open_cache(cache) if cache else None, device)
     runs = [run for source in opened for run in (source.runs if isinstance(source, Sweep) else [source])]
-    settings = group_runs(runs, scorer)
-    winner = settings[0]
-    test = test if len(scorer.cache(winner.runs[0]).dataset.rows("test")) else "none"
-    pairs = [(select(settings, first), select(settings, second)) for first, second in compare]
     with matplotlib.rc_context(STYLE):
-        ablations = _ablation_sections(opened, scorer, ("val", "test") if test in (None, "all") else ("val",))
-        ranking = ranking_section(settings, test or "winner", pairs)
-        details = details_section(winner, "val" if test == "none" else "test")
-        sections = [*ablations, ranking, details, _provenance(winner)]
+        if any(run.settings.folds for run in runs):
+            if test not in (None, "none") or compare:
+                raise PairspaceError(
+                    "Folds never see the test split, and are compared with the best. Leave out --test and --compare."
+                )
+            sections = headline = [folds_section(runs, scorer)]
+        else:
+            settings = group_runs(runs, scorer)
+            winner = settings[0]
+            test = test if len(scorer.cache(winner.runs[0]).dataset.rows("test")) else "none"
+            pairs = [(select(settings, first), select(settings, second)) for first, second in compare]
+            ablations = _ablation_sections(opened, scorer, ("val", "test") if test in (None, "all") else ("val",))
+            ranking = ranking_section(settings, test or "winner", pairs)
+            details = details_section(winner, "val" if test == "none" else "test")
+            sections, headline = [*ablations, ranking, details, _provenance(winner)], ablations or [ranking]
         write_files(folder, f"pairspace report: {', '.join(source.path.resolve().name for source in opened)}", sections)
-    return Report(folder / "report.html", sections, [block for part in ablations or [ranking] for block in part.blocks])
+    return Report(folder / "report.html", sections, [block for part in headline for block in part.blocks])
 
 
 def _open(source: Source) -> Run | Sweep:

@@ -107,7 +107,7 @@ def group_runs(runs: Sequence[Run], scorer: Scorer) -> list[Setting]:
             [run for run in group if run.status == "failed"],
             scorer,
         )
-        for group, values in zip(by_seed, _differences([group[0] for group in by_seed]), strict=True)
+        for group, values in zip(by_seed, distinguishing_values([group[0] for group in by_seed]), strict=True)
     ]
     return sorted(settings, key=lambda each: (bool(each.failed), -np.mean(each.scores("val") or [-1])))
 
@@ -143,10 +143,10 @@ def difference(first: Sequence[Evaluation], second: Sequence[Evaluation]) -> Dif
     return Difference(*paired_bootstrap(ours, theirs, lambda outcomes: figures(outcomes, criterion)[criterion]))
 
 
-def _differences(runs: Sequence[Run]) -> list[dict[str, str]]:
+def distinguishing_values(runs: Sequence[Run]) -> list[dict[str, str]]:
     """For each run, its values of whatever is not the same in all."""
     shown = [
-        {name: show_setting(value) for name, value in run.settings.as_dict().items() if name != "seed"}
+        {name: show_setting(value) for name, value in run.settings.as_dict().items() if name not in ("seed", "fold")}
         | {name: Path(str(getattr(run.settings, name) or "none")).name for name in FILE_SETTINGS}
         | {"backbone": run.extraction["backbone"], "source": Path(run.record["cache"]["path"]).name}
         for run in runs

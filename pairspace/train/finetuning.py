@@ -10,12 +10,15 @@ from pairspace.data import Dataset, read_dataset
 from pairspace.errors import PairspaceError
 from pairspace.extract.backbone import Backbone, load_backbone
 from pairspace.extract.extractor import Extractor
-from pairspace.extract.images import recipe_preprocessing
+from pairspace.extract.images import Preprocessing
 from pairspace.extract.job import readable_part, update_cache
+from pairspace.extract.recipes import recipe_preprocessing
 from pairspace.extract.reuse import recorded_backbone
 from pairspace.features.cache import cache_identity
+from pairspace.features.layers import ALL
 from pairspace.files import FINE_TUNED_FILE, PathLike, require_ours, sole_writer
 from pairspace.heads import Head, find_head
+from pairspace.settings import parse_setting
 from pairspace.train.plan import Plan, Planner
 from pairspace.train.run import MANIFEST, Run, cache_record, open_run
 from pairspace.train.single import given_settings, needs_training
@@ -64,8 +67,12 @@ def finetune(
         if start and not backbone
         else load_backbone(backbone, weights)
     )
-    preprocessing = recipe_preprocessing(recipe, network.model.pretrained_cfg)
-    initial = Extractor(network, preprocessing, device)
+    if start and "preprocessing" in start.extraction:
+        preprocessing = Preprocessing(**start.extraction["preprocessing"])
+    else:
+        preprocessing = recipe_preprocessing(recipe, network.model.pretrained_cfg, "crop")
+    layers = parse_setting("layers", given.get("layers", start.settings.layers if start else ()))
+    initial = Extractor(network, preprocessing, device, layers=() if layers == (ALL,) else layers)
     record = {key: value for key, value in initial.record().items() if key in ("weights_sha256", "preprocessing")}
 
     readable, fingerprints = readable_part(dataset, skip_unreadable)
@@ -91,7 +98,11 @@ def finetune(
             else:
                 tuned = _store_backbone(tuner, network, folder)
                 cache = update_cache(
-                    dataset, photos.path, Extractor(tuned, preprocessing, device), skip_unreadable, True
+                    dataset,
+                    photos.path,
+                    Extractor(tuned, preprocessing, device, layers=initial.layers),
+                    skip_unreadable,
+                    True,
                 )
                 tuner.trainee.finish(cache=cache_record(cache, folder), finetuned=True)
     return open_run(folder)

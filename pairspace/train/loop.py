@@ -50,7 +50,9 @@ def fit(
     place = choose_device(device)
     by_examples = defaultdict(list)
     for folder, plan in plans.items():
-        by_examples[plan.settings.layers, plan.inputs.get("partial")].append(folder)
+        by_examples[plan.settings.layers, plan.settings.augment, plan.inputs.get("partial"), plan.settings.fold].append(
+            folder
+        )
 
     with progress("Training", sum(plan.settings.epochs for plan in plans.values()), "epoch") as bar:
         for folders in by_examples.values():

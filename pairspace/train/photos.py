@@ -18,7 +18,7 @@ _AREAS, _ASPECTS = [0.08, 1.0], [3 / 4, 4 / 3]  # of a random crop, as in ImageN
 
 
 class PhotoBatch(NamedTuple):
-    pixels: Tensor  # [images, crop, crop, 3] uint8
+    pixels: Tensor  # [images, height, width, 3] uint8
     states: Tensor
     objects: Tensor
     problem: str  # an exception from a worker process would come wrapped in its traceback
@@ -47,7 +47,7 @@ class PhotoBatches(torch.utils.data.Dataset):
             ]
         else:
             rows = self.val_rows[(step - self.train_steps) * size :][:size]
-        pixels, problem = np.zeros((len(rows), self.preprocessing.crop, self.preprocessing.crop, 3), np.uint8), ""
+        pixels, problem = np.zeros((len(rows), *self.preprocessing.size[::-1], 3), np.uint8), ""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seeds(seed, epoch, step + 1)[0])
             for place, row in enumerate(rows):
@@ -60,8 +60,8 @@ class PhotoBatches(torch.utils.data.Dataset):
         return PhotoBatch(torch.from_numpy(pixels), next(labels), next(labels), problem)
 
     def _augmented(self, path: Path) -> np.ndarray:
-        side = self.preprocessing.crop
-        image = open_rgb(path, 2 * self.preprocessing.resize if self.preprocessing.draft else None)
+        size, draft_side = self.preprocessing.size, self.preprocessing.draft_side
+        image = open_rgb(path, draft_side and 2 * draft_side)
         top, left, height, width = RandomResizedCrop.get_params(image, _AREAS, _ASPECTS)
-        image = image.resize((side, side), Image.Resampling.BILINEAR, (left, top, left + width, top + height))
+        image = image.resize(size, self.preprocessing.resampling, (left, top, left + width, top + height))
         return np.asarray(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if torch.rand(()) < 0.5 else image)

@@ -11,12 +11,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from pairspace.data.dataset import Dataset
+from pairspace.data.folds import fold_dataset
 from pairspace.data.leaks import guard_against_leaks
 from pairspace.data.partial import hide_labels
-from pairspace.errors import PairspaceError, look_up
+from pairspace.errors import PairspaceError
 from pairspace.feasibility import Feasibility, Mask, read_feasibility
 from pairspace.feasibility.embeddings import word_vectors
 from pairspace.feasibility.names import plain_vocabulary
+from pairspace.features.layers import choose_layers
 from pairspace.heads import Head, Task, find_head
 from pairspace.settings import FILE_SETTINGS, FINETUNE_SETTINGS, HEAD_SETTINGS, Settings, names_a_file, parse_setting
 from pairspace.train.criteria import choose_criterion
@@ -40,7 +42,7 @@ class Source(Protocol):
 class Plan:
     settings: Settings
     source: Source
-    dataset: Dataset  # the source's, less any labels that the settings hide
+    dataset: Dataset  # the source's, less any labels that the settings hide, or split anew for a fold
     feasibility: Feasibility | None
     criterion: str
     vectors: np.ndarray | None  # of the states, then the objects, for a head that reads them
@@ -100,13 +102,18 @@ class Planner:
             if given.get(name, value) != value:
                 raise PairspaceError(f"The head {values['head']} always has {name} {value}. Leave {name} out.")
             values[name] = value
-        values["layers"] = values["layers"] or list(self.source.widths)[-1:]
-        for layer in values["layers"]:
-            look_up(self.source.widths, layer, f"layer in {self.source.path} named")
+        values["layers"] = choose_layers(self.source.widths, values["layers"], self.source.path)
         values |= {name: str(Path(value).resolve()) for name, value in values.items() if names_a_file(name, value)}
 
         dataset, feasibility = self.source.dataset, None
         self._once(self._guard, values["allow_leaks"])
+        if values["folds"]:
+            if values["partial"] or values["patience"] or self.finetuning:
+                raise PairspaceError(
+                    "Folds are compared at one epoch, on full labels and cached features. "
+                    "Leave out --patience and --partial."
+                )
+            dataset = self._once(fold_dataset, dataset, values["folds"], values["fold"])
         if values["partial"]:
             dataset = self._once(hide_labels, dataset, values["partial"], values["partial_seed"])
         if values["feasibility"]:
@@ -118,6 +125,11 @@ class Planner:
         if values["entropy"] and not dataset.is_partial:
             raise PairspaceError("No training label is missing, so there is no entropy to minimise. Add --partial.")
         values["pseudo_labels"] = _strategy(values["pseudo_labels"], dataset, feasibility)
+        if values["folds"] and feasibility and gives_away(feasibility, self.source.dataset.seen):
+            raise PairspaceError(
+                f"{feasibility.name} marks the seen pairs, some of which each fold holds out. "
+                f"Use scores from outside knowledge."
+            )
         if dataset.is_partial and feasibility:
             values["mask_seen"] = blind_mask(Mask(feasibility), dataset.seen, given.get("mask_seen")).mask_seen
         criterion, words = choose_criterion(dataset), (values["vectors"], values["text_model"], values["aliases"])
@@ -150,13 +162,17 @@ def blind_mask(mask: Mask, seen: np.ndarray, mask_seen: bool | None = None) -> M
         raise PairspaceError(
             "With partial labels the seen pairs are unknown, so no mask can spare them. Leave out --no-mask-seen."
         )
-    scores = mask.feasibility.scores
-    if seen.any() and (scores[seen] == 1).all() and len(np.unique(scores[~seen])) > 2:
+    if gives_away(mask.feasibility, seen):
         raise PairspaceError(
             f"{mask.feasibility.name} scores every seen pair exactly 1, as CompCos's formula does, so it gives "
             "away the seen pairs. With partial labels, use scores from outside knowledge."
         )
     return Mask(mask.feasibility, mask.threshold, mask_seen=True)
+
+
+def gives_away(feasibility: Feasibility, seen: np.ndarray) -> bool:
+    """Whether the scores were made from the seen pairs, as by CompCos's formula."""
+    return bool(seen.any() and (feasibility.scores[seen] == 1).all() and len(np.unique(feasibility.scores[~seen])) > 2)
 
 
 def _strategy(name: str, dataset: Dataset, feasibility: Feasibility | None) -> str:

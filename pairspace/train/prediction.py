@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from pairspace.extract.reuse import Photos, embed, recorded_extractor
+from pairspace.extract.reuse import Photos, embed, recorded_extractors
 from pairspace.files import PathLike
 from pairspace.train.run import Run, open_run
 from pairspace.train.scores import ProductScores, probabilities, score_images
@@ -29,14 +29,14 @@ class Predictor:
     def __init__(self, run: PathLike | Run, *, weights: PathLike | None = None, device: str = "auto") -> None:
         self.run = run = open_run(run)
         self.head, self.candidates = run.head(), run.mask.kept(run.seen) if run.mask else None
-        self.extractor = recorded_extractor(run.extraction, weights or run.own_backbone, device)
-        self.head.to(self.extractor.device)
+        self.extractors = recorded_extractors(run.extraction, weights or run.own_backbone, device)
+        self.head.to(self.extractors[0].device)
 
     def __call__(self, photos: Photos, topk: int = 3, skip_unreadable: bool = False) -> list[Prediction]:
         """`photos` are files, folders or PIL images. Pairs are ranked with the bias chosen on validation."""
         run, vocabulary = self.run, self.run.vocabulary
-        names, features = embed(self.extractor, photos, run.settings.layers, skip_unreadable)
-        inputs = torch.from_numpy(features).to(self.extractor.device)
+        names, features = embed(self.extractors, photos, run.settings.layers, skip_unreadable)
+        inputs = torch.from_numpy(features).to(self.extractors[0].device)
         scores = score_images(self.head, inputs)
         states, objects = scores if isinstance(scores, ProductScores) else probabilities(self.head, inputs)
 

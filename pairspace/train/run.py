@@ -105,8 +105,8 @@ class Run:
                 f"The cache {cache.path} has changed since {self.path} was trained on it. "
                 f"Train again, or pass --cache {cache.path} to use it as it now is."
             )
-        compared = ("weights_sha256", "preprocessing") if "weights_sha256" in self.extraction else ("backbone",)
-        differences = [key for key in compared if cache.extraction.get(key) != self.extraction[key]]
+        compared = ("weights_sha256", "preprocessing") if "weights_sha256" in self.extraction else ("backbone", "parts")
+        differences = [key for key in compared if cache.extraction.get(key) != self.extraction.get(key)]
         differences += ["vocabulary"] * (cache.dataset.vocabulary != self.vocabulary)
         differences += ["width"] * (sum(cache.widths.get(name, 0) for name in self.settings.layers) != self.width)
         if differences:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pairspace.data.folds import fold_dataset
 from pairspace.errors import PairspaceError, look_up
 from pairspace.eval import Outcomes, Point, Result
 from pairspace.eval.result import Ranking
@@ -27,9 +28,16 @@ class Predictions:
 
     def __init__(self, run: Run, cache: Cache, device: str = "auto") -> None:
         self.run, self.cache, self.dataset, self.device = run, cache, cache.dataset, choose_device(device)
+        if run.settings.folds:
+            self.dataset = fold_dataset(cache.dataset, run.settings.folds, run.settings.fold)
         self._splits: dict[str, Scores] = {}
 
     def scores(self, split: str) -> Scores:
+        if split != "val" and self.run.settings.folds:
+            raise PairspaceError(
+                f"{self.run.path} is a fold, with seen pairs of its own. "
+                f"Train its settings without --folds to test them."
+            )
         if split not in self._splits:
             rows = self.dataset.rows(split)
             if not len(rows):

@@ -52,7 +52,7 @@ class Stack:
         """[..., images]: one shuffle for each seed if all are shared by as many heads, else one for each head."""
         distinct = list(dict.fromkeys(seeds))
         shared_evenly = list(seeds) == [seed for seed in distinct for _ in range(len(seeds) // len(distinct))]
-        shuffles = {seed: np.random.default_rng(seed).permutation(len(self.examples)) for seed in distinct}
+        shuffles = {seed: self.examples.shuffled(seed) for seed in distinct}
         orders = torch.from_numpy(np.stack([shuffles[seed] for seed in (distinct if shared_evenly else seeds)]))
         if self.device.type == "cuda":
             orders = orders.pin_memory()

@@ -92,7 +92,8 @@ def sweep(
 ) -> Sweep:
     """Train every combination of the values in `grid`, each with `settings`. Runs already in `out` are kept.
 
-    A list of grids trains each in turn. `grid` and `settings` beat the TOML file `config`, which beats the recipe.
+    A list of grids trains each in turn. With `folds`, each combination is trained once for each fold.
+    `grid` and `settings` beat the TOML file `config`, which beats the recipe.
     """
     cache, folder = open_cache(cache), Path(out)
     from_file, file_grid = read_config(config)
@@ -107,6 +108,10 @@ def sweep(
         raise PairspaceError("The list of grids is empty. Give at least one.")
     if len({plan.criterion for plan in plans.values()}) > 1:
         raise PairspaceError("Full and partial labels are scored in different ways. Make a sweep for each.")
+    folds = {plan.settings.folds for plan in plans.values()}
+    if len(folds) > 1:
+        raise PairspaceError("Settings can be compared only on the same folds. Give one number for --folds.")
+    varying += ["fold"] * any(folds)
     require_ours(folder, MANIFEST, "sweep")
 
     with sole_writer(folder):
@@ -150,7 +155,8 @@ def _combinations(axes: Grid, varying: Sequence[str]) -> Iterator[dict[str, Any]
             unused |= set(head.fixed)
         if "feasibility" in varying and given.get("feasibility") is None:
             unused |= {"threshold", "mask_seen"}
-        yield {name: value for name, value in given.items() if name not in unused}
+        given = {name: value for name, value in given.items() if name not in unused}
+        yield from (given | {"fold": fold} for fold in range(parse_setting("folds", given.get("folds")) or 1))
 
 
 def _hashable(plan: Plan) -> tuple[Any, ...]:

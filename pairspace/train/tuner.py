@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader
 from pairspace.cores import core_count
 from pairspace.errors import PairspaceError
 from pairspace.extract.images import Preprocessing
-from pairspace.extract.network import Normalise, pooled_stages
+from pairspace.extract.network import Normalise
+from pairspace.extract.stages import pool, run_stages
 from pairspace.hardware import PRECISIONS, training_precision
 from pairspace.heads import Batch
 from pairspace.progress import progress
@@ -33,7 +34,6 @@ class Tuner:
         self.trainee = Trainee(plan, folder, device, self.model)
         self.normalise = Normalise(preprocessing).to(device)
         self.batches = PhotoBatches(plan.dataset, plan.settings, preprocessing)
-        self.stages = [list(plan.source.widths).index(layer) for layer in plan.settings.layers]
         self.dtype = PRECISIONS[training_precision(plan.settings.precision, device)]
 
     def run(self, step: int = 0, loss_sum: float = 0.0) -> None:
@@ -84,10 +84,7 @@ class Tuner:
     def _features(self, pixels: Tensor) -> Tensor:
         images = self.normalise(pixels.to(self.device, non_blocking=True))
         with self._autocast():
-            stages = pooled_stages(
-                self.model, images, earlier=self.stages != [len(self.trainee.plan.source.widths) - 1]
-            )
-        return stages[-1] if len(stages) == 1 else torch.cat([stages[index] for index in self.stages], dim=1)
+            return torch.cat(pool(run_stages(self.model, images), self.settings.layers), dim=1)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32)

@@ -15,6 +15,7 @@ from pairspace.extract.extractor import Extractor
 from pairspace.extract.images import Preprocessing
 from pairspace.extract.network import plain_network, tuned_network
 from pairspace.extract.resnet import is_plain_resnet
+from pairspace.extract.stages import usual_layers
 from pairspace.extract.winograd import Winograd
 from tests.helpers import shared
 
@@ -119,18 +120,24 @@ def test_other_backbones_match_timm(name, folded, x86, monkeypatch):
     for norm in (module for module in model.modules() if isinstance(module, nn.BatchNorm2d)):
         for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
             tensor.uniform_(0.2, 0.8)
-    preprocessing, pixels = Preprocessing(crop=side), torch.randint(256, (2, side, side, 3), dtype=torch.uint8)
+    height = side if name == "test_vit" else 50
+    preprocessing, pixels = (
+        Preprocessing(whole=(side, height)),
+        torch.randint(256, (2, height, side, 3), dtype=torch.uint8),
+    )
     assert is_plain_resnet(model) == folded
-    plain = plain_network(model, preprocessing)(pixels)
-    assert len(plain) == 4
-    for ours, theirs in zip(tuned_network(model, preprocessing, CPU, torch.float32)(pixels), plain, strict=True):
+    layers = usual_layers(4, ["max", "std", "mean"])
+    plain = plain_network(model, preprocessing, layers)(pixels)
+    for ours, theirs in zip(
+        tuned_network(model, preprocessing, layers, CPU, torch.float32)(pixels), plain, strict=True
+    ):
         assert (ours - theirs).norm() < 1e-4 * theirs.norm()
 
 
 @torch.no_grad()
 def test_the_whole_network_follows_the_device(resnet):
     """The meta device refuses any tensor that was left on the CPU."""
-    network = tuned_network(resnet.model, Preprocessing(), torch.device("meta"), torch.float16)
+    network = tuned_network(resnet.model, Preprocessing(), usual_layers(4), torch.device("meta"), torch.float16)
     stages = network(torch.empty(2, 224, 224, 3, dtype=torch.uint8, device="meta"))
     assert [(stage.device.type, stage.dtype) for stage in stages] == [("meta", torch.float32)] * 4
 

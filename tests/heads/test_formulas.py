@@ -121,7 +121,9 @@ def test_cge_is_a_dense_graph_network():
 @pytest.mark.parametrize("count", [5, 600])
 def test_tmn(count, monkeypatch):
     monkeypatch.setattr(tmn, "NEGATIVES", count)
-    head = head_of("tmn").eval()
+    head = head_of("tmn")
+    head.loss(BATCH)  # moves the running statistics
+    head.eval()
 
     def score(s, o):
         gates = head.gate(torch.cat([head.words.states[s], head.words.objects[o]])[None]).view(49, 24).softmax(1)

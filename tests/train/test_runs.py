@@ -10,9 +10,10 @@ from pairspace import PairspaceError
 from pairspace.data.benchmarks import BENCHMARKS
 from pairspace.eval import evaluate
 from pairspace.features import write_cache
+from pairspace.heads import HEADS
 from pairspace.settings import Settings
 from pairspace.train import evaluate_run, loop, open_run, train
-from pairspace.train.plan import recipe_settings
+from pairspace.train.recipes import recipe_settings
 from pairspace.train.trainee import Trainee
 from tests.helpers import SMALL, snapshot, toy_cache, toy_data, write_scores
 
@@ -95,7 +96,7 @@ def test_the_paper_recipe():
         shape, count = BENCHMARKS[name].shape, BENCHMARKS[name].seen_pairs
         dataset = toy_data(*([str(index) for index in range(n)] for n in shape))[0]
         dataset.pairs[0] = np.arange(dataset.seen.size).reshape(shape) < count
-        assert recipe_settings("paper", dataset)["epochs"] == epochs
+        assert recipe_settings("paper", HEADS["kgsp"], dataset)["epochs"] == epochs
 
 
 @pytest.mark.parametrize(

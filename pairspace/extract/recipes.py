@@ -1,0 +1,36 @@
+"""Recipes: how photos are shown to a backbone, unless that is chosen."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from pairspace.errors import PairspaceError, look_up
+from pairspace.extract.images import Preprocessing
+
+_SIDES = range(16, 2049)
+
+
+def recipe_preprocessing(
+    recipe: str, config: dict[str, Any], view: str | None = None, size: str | int | None = None
+) -> Preprocessing:
+    """`config` is a backbone's `pretrained_cfg`, whose size, statistics and resampling the default recipe follows."""
+    crop, interpolation = config["input_size"][-1], config.get("interpolation", "bilinear")
+    resize = round(crop / config.get("crop_pct", 0.875))
+    own = Preprocessing(resize, crop, tuple(config["mean"]), tuple(config["std"]), True, interpolation)
+    base, usual_view = look_up({"default": (own, "whole"), "paper": (Preprocessing(), "crop")}, recipe, "recipe")
+    width, height = _parse_size(base.crop if size is None else size)
+    if look_up({"whole": True, "crop": False}, view or usual_view, "view"):
+        return replace(base, whole=(width, height))
+    if width != height:
+        raise PairspaceError(f"A centre crop is square, not {width} × {height}. Give one side, or pass --view whole.")
+    return replace(base, resize=round(base.resize * width / base.crop), crop=width)
+
+
+def _parse_size(size: str | int) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,9})(?:\s*[xX×]\s*(\d{1,9}))?", str(size).strip())
+    if not match or not all(int(side) in _SIDES for side in match.groups(match[1])):
+        raise PairspaceError(
+            f"The size is {size!r}. Give a side such as 224, or a width and a height such as 256x192, "
+            f"from {_SIDES[0]} to {_SIDES[-1]}."
+        )
+    return int(match[1]), int(match[2] or match[1])

@@ -1,0 +1,73 @@
+"""A backbone's stages, and the layers that are pooled from them."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pairspace.errors import PairspaceError
+
+
+class Stage(NamedTuple):
+    positions: Tensor  # [batch, positions, channels]
+    token: Tensor | None = None  # [batch, channels]: a transformer's class token
+    summary: Tensor | None = None  # the last stage has the model's own pooled feature
+
+
+def _std(stage: Stage) -> Tensor:
+    values = stage.positions.float()
+    return (values - values.mean(1, keepdim=True)).square().mean(1).add(1e-12).sqrt()
+
+
+POOLS: dict[str, Callable[[Stage], Tensor | None]] = {
+    "": lambda stage: POOLS["mean"](stage) if stage.summary is None else stage.summary,
+    "mean": lambda stage: stage.positions.mean(1, dtype=torch.float32),
+    "max": lambda stage: stage.positions.amax(1),
+    "std": _std,
+    "token": lambda stage: stage.token,
+}
+
+
+def by_position(feature_map: Tensor) -> Tensor:
+    """[batch, channels, height, width] -> [batch, positions, channels]."""
+    return feature_map.permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def run_stages(model: Any, images: Tensor) -> list[Stage]:
+    """For a timm model, or any that has a method `run_stages`."""
+    if hasattr(type(model), "run_stages"):
+        return model.run_stages(images)
+    if not hasattr(model, "forward_intermediates"):
+        feature = model(images)
+        return [Stage(feature[:, None], summary=feature)]
+    if getattr(model, "cls_token", None) is not None and hasattr(model, "dynamic_img_size"):
+        final, maps = model.forward_intermediates(images, return_prefix_tokens=True, output_fmt="NLC")
+        stages = [Stage(patches, prefix[:, 0]) for patches, prefix in maps]
+    else:
+        final, maps = model.forward_intermediates(images)
+        stages = [Stage(by_position(each)) for each in (maps[1:] if len(maps) == 5 else maps)]  # five include a stem
+    return [*stages[:-1], stages[-1]._replace(summary=model.forward_head(final, pre_logits=True))]
+
+
+def usual_layers(stages: int, pools: Sequence[str] = ()) -> list[str]:
+    """Four stages, evenly spaced up to the last. The model's own feature comes last of all."""
+    numbers = sorted({-(-stages * quarter // 4) for quarter in (1, 2, 3, 4)})
+    return [f"stage{number}{suffix}" for suffix in (*(f".{pool}" for pool in pools), "") for number in numbers]
+
+
+def pool(stages: Sequence[Stage], layers: Sequence[str]) -> list[Tensor]:
+    """[batch, channels] float32 for each layer, such as `stage3` or `stage3.max`."""
+    pooled = []
+    for layer in layers:
+        match = re.fullmatch(r"stage([1-9]\d{0,3})(?:\.(\w+))?", layer)
+        known = match and int(match[1]) <= len(stages) and (match[2] or "") in POOLS
+        values = POOLS[match[2] or ""](stages[int(match[1]) - 1]) if match and known else None
+        if values is None:
+            suffixes = ", ".join(f".{name}" for name, way in POOLS.items() if name and way(stages[-1]) is not None)
+            raise PairspaceError(
+                f"This backbone has no layer {layer!r}. Give stage1 to stage{len(stages)}, alone or with {suffixes}."
+            )
+        pooled.append(values.float())
+    return pooled

@@ -1,0 +1,39 @@
+"""How a cache's layers are named: `stage4`, `stage4.max`, `stage4_view1`, and in a joined cache `2_stage4`."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from pairspace.errors import look_up
+
+ALL = "all"  # in place of a list of layers
+
+
+def view_name(layer: str, view: int) -> str:
+    """View 0 is the plain photo."""
+    return f"{layer}_view{view}" if view else layer
+
+
+def part_name(layer: str, part: int) -> str:
+    return f"{part}_{layer}"
+
+
+def plain_layers(names: Iterable[str]) -> list[str]:
+    return [name for name in names if not re.search(r"_view\d+$", name)]
+
+
+def count_views(names: Iterable[str], layers: Sequence[str]) -> int:
+    """How many augmented views all of these layers have."""
+    held, count = set(names), 0
+    while all(view_name(layer, count + 1) in held for layer in layers):
+        count += 1
+    return count
+
+
+def choose_layers(names: Iterable[str], wanted: Sequence[str], where: object) -> list[str]:
+    """The wanted layers, or all, or if none is named the last: in a joined cache, the last of each part."""
+    plain = plain_layers(names)
+    if list(wanted) == [ALL]:
+        return plain
+    for layer in wanted:
+        look_up(dict.fromkeys(plain), layer, f"layer in {where} named")
+    return list(wanted) or list({re.sub(r"\D.*", "", name): name for name in plain}.values())
