@@ -18,6 +18,7 @@ from benchmarks.training import plain_mlp
 from pairspace.cores import core_count
 from pairspace.extract.backbone import load_backbone
 from pairspace.extract.images import Preprocessing
+from pairspace.ranks import Ranks
 from pairspace.train.plan import Planner
 from pairspace.train.tuner import Tuner
 
@@ -45,11 +46,13 @@ def epoch(bench: Bench) -> None:
             sum(F.cross_entropy(head(features), target) for head in heads).backward()
             optimiser.step()
 
-    source = SimpleNamespace(path=bench.scratch, dataset=dataset, widths={"stage4": 512}, fingerprints=[])
+    source = SimpleNamespace(
+        path=bench.scratch, extraction={}, dataset=dataset, widths={"stage4": 512}, fingerprints=[]
+    )
 
     def ours(network: nn.Module, **settings: object) -> None:
         plan = Planner(source, "paper", finetuning=True).plan({"epochs": 1, "batch_size": batch, **settings})
-        Tuner(plan, bench.scratch, network, Preprocessing(), bench.device).run()
+        Tuner(plan, bench.scratch, network, Preprocessing(), Ranks(bench.device)).run()
 
     jobs = {
         "plain torchvision loop, float32": plain,

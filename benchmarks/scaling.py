@@ -32,7 +32,7 @@ def tenfold(bench: Bench) -> None:
 
         def job() -> None:
             shutil.rmtree(bench.scratch / "run", ignore_errors=True)
-            train(cache.path, bench.scratch / "run", epochs=1, device="cpu")
+            train(cache.path, bench.scratch / "run", recipe="paper", epochs=1, device="cpu")
 
         return job
 

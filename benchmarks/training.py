@@ -111,6 +111,7 @@ def linear_sweep(bench: Bench) -> None:
             cache.path,
             bench.scratch / "sweep",
             grid,
+            recipe="paper",
             head="visprod",
             epochs=epochs,
             device=str(bench.device),

@@ -13,9 +13,8 @@ R = TypeVar("R")
 
 def core_count() -> int:
     """The cores that this process may use, which on a cluster are fewer than the machine's."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))  # torchrun's ranks share a machine's
 
 
 def ordered_map(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
@@ -31,6 +30,18 @@ def ordered_map(work: Callable[[T], R], items: Iterable[T], threads: int) -> Gen
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def read_ahead(work: Callable[[T], R], items: Sequence[T]) -> Generator[R, None, None]:
+    """`map` on a thread that stays one item ahead, for results so large that only two should be held."""
+    with ThreadPoolExecutor(1) as pool:
+        pending = deque(pool.submit(work, item) for item in items[:1])
+        for item in items[1:]:
+            pending[0].result()
+            pending.append(pool.submit(work, item))
+            yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 def quick_map(work: Callable[[T], R], items: Sequence[T]) -> list[R]:

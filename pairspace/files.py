@@ -1,9 +1,11 @@
 """Files that are whole or absent, and output folders that have one owner."""
 
+import hashlib
 import json
 import os
+import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,12 @@ from pairspace.errors import PairspaceError, first_line
 PathLike = str | os.PathLike[str]
 LOCK_NAME = ".lock"
 FINE_TUNED_FILE = "backbone.safetensors"  # in a run's folder
+_SEAL = "checksum"
 _TEMPORARY = ".pairspace-tmp-"
+
+
+class NewerFormat(PairspaceError):
+    """What this version cannot read, it does not replace either."""
 
 
 @contextmanager
@@ -32,6 +39,10 @@ def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
             with temporary.open("r+b") as file:
                 os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(temporary)):  # a failed write names no file
+            error.filename = str(path)
+        raise
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -43,7 +54,7 @@ def write_text(path: Path, text: str) -> None:
 
 def write_manifest(path: Path, kind: str, version: int, fields: dict[str, Any]) -> None:
     """Write the JSON file that says what a folder holds."""
-    manifest = {"format": f"pairspace-{kind}", "format_version": version, **fields}
+    manifest = sealed({"format": f"pairspace-{kind}", "format_version": version, **fields})
     write_text(path, json.dumps(manifest, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
 
 
@@ -52,24 +63,46 @@ def read_manifest(path: Path, kind: str, version: int) -> dict[str, Any]:
     if not path.is_file():
         problem = f"it has no {path.name}" if path.parent.exists() else "there is no such folder"
         raise PairspaceError(f"{path.parent} is not a pairspace {kind}: {problem}. Check the path.")
+    remedy = f"Restore it, or delete the {kind} and make it again."
     try:
         manifest = json.loads(path.read_bytes())
     except ValueError as error:
-        raise PairspaceError(
-            f"{path} is damaged ({first_line(error)}). Restore it, or delete the {kind} and make it again."
-        ) from error
-    check_format(manifest, kind, version, path.parent)
-    return {key: value for key, value in manifest.items() if key not in ("format", "format_version")}
+        raise PairspaceError(f"{path} is damaged ({first_line(error)}). {remedy}") from error
+    check_format(manifest, kind, version, path)
+    if not is_sealed(manifest):
+        raise PairspaceError(f"{path} is not as it was written: its checksum is wrong. {remedy}")
+    return {key: value for key, value in manifest.items() if key not in ("format", "format_version", _SEAL)}
 
 
-def check_format(manifest: object, kind: str, version: int, folder: Path) -> None:
+def sealed(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The record with a checksum of its values, since a flipped bit in a number is still valid JSON."""
+    values = {key: value for key, value in record.items() if key != _SEAL}
+    return values | {_SEAL: hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()}
+
+
+def is_sealed(record: Mapping[str, Any]) -> bool:
+    return record.get(_SEAL) == sealed(record)[_SEAL]
+
+
+def check_format(manifest: object, kind: str, version: int, file: PathLike) -> None:
     if not isinstance(manifest, dict) or manifest.get("format") != f"pairspace-{kind}":
-        raise PairspaceError(f"{folder} is not a pairspace {kind}. Check the path.")
+        raise PairspaceError(f"By its {file}, this is not a pairspace {kind}. Check the path.")
     if manifest.get("format_version") not in range(1, version + 1):
-        raise PairspaceError(
-            f"{folder} has {kind} format {manifest.get('format_version')}, and this pairspace reads "
+        raise NewerFormat(
+            f"{file} has {kind} format {manifest.get('format_version')}, and this pairspace reads "
             f"formats up to {version}. Upgrade pairspace to open it."
         )
+
+
+def is_url(place: object) -> bool:
+    return isinstance(place, str) and bool(re.match(r"\w[\w+.-]+(://|::)", place))
+
+
+def local_path(out: PathLike) -> Path:
+    """A place to write."""
+    if is_url(out):
+        raise PairspaceError(f"{out} is a URL, which can only be read. Write to a folder, and upload that.")
+    return Path(out)
 
 
 def is_vacant(path: Path) -> bool:
@@ -100,6 +133,8 @@ def sole_writer(folder: Path, lock: Path | None = None) -> Iterator[None]:
             f"Another pairspace command is writing {folder}. Wait for it, or choose another --out."
         ) from None
     with held:
+        for leftover in folder.glob(f"{_TEMPORARY}*"):  # of a killed writer
+            leftover.unlink(missing_ok=True)
         yield
 
 

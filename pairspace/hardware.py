@@ -1,5 +1,7 @@
 """Which device and number format to use, by what the hardware reports."""
 
+import math
+import os
 import platform
 import re
 from collections.abc import Iterator
@@ -97,3 +99,23 @@ def true_float32() -> Iterator[None]:
         yield
     finally:
         convolutions.fp32_precision = before
+
+
+def memory_limit(device: torch.device) -> float:
+    """The bytes that this process may hold, by the machine, its control group, its own limit and the device."""
+    limits: list[float] = [torch.cuda.get_device_properties(device).total_memory] if device.type == "cuda" else []
+    with suppress(AttributeError, ValueError, ImportError):  # Windows has neither
+        import resource
+
+        limits += [
+            os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+            resource.getrlimit(resource.RLIMIT_DATA)[0],
+        ]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            for folder in (Path(group), *Path(group).parents):
+                for name in ("memory.max", "memory.limit_in_bytes"):
+                    with suppress(OSError, ValueError):
+                        limits.append(int(Path(f"/sys/fs/cgroup/{controllers}/{folder}/{name}").read_text()))
+    return min((limit for limit in limits if limit > 0), default=math.inf)

@@ -1,13 +1,18 @@
 """Progress bars on stderr. The environment variable TQDM_DISABLE=1 hides them."""
 
 import sys
+from typing import Any
 
 from tqdm import tqdm
+
+from pairspace.launch import current_launch
 
 
 def progress(label: str, total: int | None, unit: str, done: int = 0) -> tqdm:
     """A bar with the rate and the time left. It updates seldom when stderr is a log file."""
+    quiet: dict[str, Any] = {"disable": True} if current_launch().rank else {}  # rank 0 speaks for all
     return tqdm(
+        **quiet,
         desc=label,
         total=total,
         initial=done,

@@ -100,9 +100,15 @@ class Settings:
     augment: bool = _setting(
         False, _switch, "BOOL", "Each epoch, draw one of each photo's views, if the cache has several."
     )
+    standardise: bool = _setting(False, _switch, "BOOL", "Give each feature mean 0 and sd 1 over the training images.")
+    average: bool = _setting(False, _switch, "BOOL", "Validate and keep each epoch's mean weights, not its last.")
+    temperature: float = _setting(1.0, _POSITIVE, "X", "kgsp, visprod: what logits are divided by when scoring.")
     lr: float = _setting(5e-5, _POSITIVE, "X", "Adam's learning rate.")
     weight_decay: float = _setting(5e-5, _WEIGHT, "X", "L2 decay.")
     batch_size: int = _setting(256, _whole(1), "N", "Images in a step.")
+    window: int | None = _setting(
+        None, _optional(_whole(1)), "N", "Hold this many training rows at a time. Set for you if all would not fit."
+    )
     epochs: int = _setting(50, _whole(1), "N", "Passes over the training images.")
     patience: int | None = _setting(
         None, _optional(_whole(1)), "N", "Stop after this many epochs with no gain on validation."
@@ -171,18 +177,13 @@ class Settings:
 
 
 FIELDS: dict[str, Field[Any]] = {item.name: item for item in fields(Settings)}
-FILE_SETTINGS = (
-    "feasibility",
-    "partial",
-    "start",
-    "vectors",
-    "aliases",
-)  # they name a file, and count by what is in it
+FILE_SETTINGS = ("feasibility", "partial", "start", "vectors", "aliases")  # each counts by what is in its file
+CACHE_SETTINGS = ("augment", "average", "window", "folds")  # fine-tuning has no use for these
 FINETUNE_SETTINGS = ("backbone_lr", "unfreeze", "start")
 HEAD_SETTINGS = (  # only some heads read these
     *("depth", "widths", "dropout", "entropy", "vectors", "text_model", "aliases", "freeze_vectors", "embedding"),
     *("marginalise", "margin", "aux_weight", "train_world", "scale", "margin_epochs", "cutoff", "graph_width"),
-    *("gate_lr", "neighbors"),
+    *("gate_lr", "neighbors", "temperature"),
 )
 HALF = "half"  # for `partial`, in place of a file
 

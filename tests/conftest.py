@@ -9,7 +9,13 @@ import pytest
 import torch
 
 from pairspace.data import fetch
-from tests.helpers import toy_cache, write_vectors
+from pairspace.data.shapes import draw_shapes
+from tests.helpers import toy_cache, write_backbone, write_vectors
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-faults", action="store_true", help="Run the whole fault harness, not its quick subset.")
+    parser.addoption("--fault-seed", type=int, default=0, help="Decides the moments, bits and mutations of faults.")
 
 
 def pytest_collection_modifyitems(items):
@@ -65,3 +71,23 @@ def server(monkeypatch):
     yield httpd
     httpd.shutdown()
     httpd.server_close()
+
+
+@pytest.fixture(scope="session")
+def drawn(tmp_path_factory):
+    """540 synthetic photos, which make three chunks."""
+    root = tmp_path_factory.mktemp("drawn")
+    draw_shapes(root, train_per_pair=24, held_out_per_pair=3)
+    return root
+
+
+@pytest.fixture(scope="session")
+def tiny_backbone(tmp_path_factory):
+    return write_backbone(tmp_path_factory.mktemp("weights") / "tiny.safetensors", zero_init_last=False)
+
+
+@pytest.fixture(scope="session")
+def drawn_cache(drawn, tiny_backbone, tmp_path_factory):
+    from pairspace.extract import extract
+
+    return extract(drawn, tmp_path_factory.mktemp("drawn_cache") / "cache", size=32, device="cpu", **tiny_backbone)

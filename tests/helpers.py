@@ -87,3 +87,32 @@ def small_settings(head, vectors):
     return {"head": head} | {
         name: value for name, value in settings.items() if name not in unread_settings(find_head(head))
     }
+
+
+def _flip(path, bit):
+    content = bytearray(path.read_bytes())
+    content[bit // 8 % len(content)] ^= 1 << bit % 8
+    path.write_bytes(content)
+
+
+DAMAGE = {  # each takes a file and a random number
+    "deleted": lambda path, _: path.unlink(),
+    "emptied": lambda path, _: path.write_bytes(b""),
+    "cut": lambda path, number: path.write_bytes(path.read_bytes()[: -2 - number % (path.stat().st_size - 2)]),
+    "flipped": _flip,
+}
+
+
+def write_backbone(path, name="test_resnet", **options):
+    """A network of a few channels with random weights, as the options that name it."""
+    import timm
+    import torch
+    from safetensors.torch import save_file
+
+    torch.manual_seed(0)
+    save_file(timm.create_model(name, **options).state_dict(), path)
+    return {"backbone": name, "weights": path}
+
+
+def flags(**options):
+    return [str(part) for name, value in options.items() for part in (f"--{name.replace('_', '-')}", value)]

@@ -18,6 +18,6 @@ def main() -> None:
 
 main.add_section("First steps", results.demo)
 main.add_section("Data", data.download, data.split, data.check, feasibility.feasibility)
-main.add_section("Features", data.extract, data.join, data.import_, data.export)
+main.add_section("Features", data.extract, data.join, data.import_, data.export, data.verify)
 main.add_section("Training", training.train, training.sweep, training.ablate, training.baselines, training.finetune)
 main.add_section("Results", results.evaluate, results.report, photos.predict, photos.neighbors)

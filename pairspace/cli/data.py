@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from pairspace.cli import options
+from pairspace.launch import current_launch
 
 
 @click.command()
@@ -44,11 +45,13 @@ def download(name: str, out: Path, archives: tuple[Path, ...]) -> None:
 )
 @options.skip_unreadable
 @options.overwrite
+@options.cluster
 def extract(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -> None:
     """Run a frozen backbone over a data set, into a cache.
 
     DATASET is a benchmark's folder, a table of photos, or folders with --pattern.
     Running it again resumes, repairs, or extracts only what is new.
+    Under torchrun or srun, the ranks divide the work.
 
     \b
     Example: pairspace extract data/ut-zappos --out caches/ut-zappos.zarr --recipe paper
@@ -56,8 +59,9 @@ def extract(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) ->
     from pairspace.data import read_dataset
     from pairspace.extract import extract
 
-    cache = extract(read_dataset(dataset, **layout), out, **options.given(choices))
-    click.echo(f"{out}: {cache.dataset.summary()}; {cache.backbone} in {cache.extraction['precision']}")
+    cache = extract(read_dataset(dataset, **layout), out, distributed=True, **options.given(choices))
+    if not current_launch().rank:
+        click.echo(f"{out}: {cache.dataset.summary()}; {cache.backbone} in {cache.extraction['precision']}")
 
 
 @click.command()
@@ -84,7 +88,7 @@ def split(dataset: Path, out: Path, layout: dict[str, Any], overwrite: bool, **c
 
 
 @click.command()
-@click.argument("data", type=options.PATH)
+@click.argument("data", type=options.CACHE)
 @options.layout
 @click.option("--near", default=0.98, metavar="COSINE", help="In a cache, what counts as a near-duplicate.  [0.98]")
 def check(data: Path, layout: dict[str, Any], near: float) -> None:
@@ -107,7 +111,7 @@ def check(data: Path, layout: dict[str, Any], near: float) -> None:
 
 
 @click.command()
-@click.argument("caches", nargs=-1, required=True, type=options.PATH, metavar="CACHE...")
+@click.argument("caches", nargs=-1, required=True, type=options.CACHE, metavar="CACHE...")
 @options.out("CACHE")
 @options.overwrite
 def join(caches: tuple[Path, ...], out: Path, overwrite: bool) -> None:
@@ -147,7 +151,7 @@ def import_(features: Path, dataset: Path, out: Path, layout: dict[str, Any], **
 
 
 @click.command()
-@click.argument("cache", type=options.PATH)
+@click.argument("cache", type=options.CACHE)
 @click.option("--out", required=True, type=options.PATH, metavar="NPZ", help="The file to write.")
 @options.overwrite
 def export(cache: Path, out: Path, overwrite: bool) -> None:
@@ -160,3 +164,19 @@ def export(cache: Path, out: Path, overwrite: bool) -> None:
 
     export_features(cache, out, overwrite)
     click.echo(f"Written to {out}.")
+
+
+@click.command()
+@click.argument("path", type=options.CACHE, metavar="CACHE_OR_RUN")
+def verify(path: Path) -> None:
+    """Read every byte of a cache, a run or a sweep, and name what is damaged.
+
+    \b
+    Example: pairspace verify caches/ut-zappos.zarr
+    """
+    from pairspace.train import verify
+
+    problems = verify(path)
+    click.echo("\n".join(problems) or f"{path} is whole.")
+    if problems:
+        raise click.ClickException(f"{path} is not whole.")

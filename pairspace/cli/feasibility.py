@@ -14,7 +14,7 @@ def feasibility() -> None:
 
 
 @feasibility.command()
-@click.argument("data", type=options.PATH)
+@click.argument("data", type=options.CACHE)
 @options.layout
 @click.option("--out", required=True, type=options.PATH, metavar="CSV", help="The table to write.")
 @click.option("--source", default="cosine", metavar="NAME", help="cosine, compcos or language-model.  [cosine]")
@@ -59,7 +59,7 @@ def show(file: Path, top: int, of: str | None) -> None:
 
 
 @feasibility.command()
-@click.argument("data", type=options.PATH)
+@click.argument("data", type=options.CACHE)
 @options.layout
 @click.argument("files", nargs=-1, required=True, type=options.FILE)
 @click.option("--out", type=options.PATH, metavar="DIR", help="Write the table and its plot here too.")

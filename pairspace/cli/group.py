@@ -2,16 +2,26 @@
 
 import errno
 import logging
+import re
 from typing import Any
 
 import click
 
 from pairspace.errors import PairspaceError, first_line
+from pairspace.launch import current_launch
 
 _REMEDIES = {
-    errno.ENOSPC: "Free some disk space, and run the same command again.",
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some disk space, and run the same command again."),
     errno.EACCES: "Check its permissions, or choose another path.",
     errno.EROFS: "Choose a folder that can be written.",
+}
+_TO_SAVE_MEMORY = {
+    "extract": "Lower --size or --views, choose a smaller --backbone",
+    "finetune": "Lower --batch-size, train fewer stages with --unfreeze",
+    **dict.fromkeys(
+        ("train", "sweep", "ablate", "baselines"),
+        "Lower --batch-size or --widths, pass --window 65536 (or --no-stack to a sweep)",
+    ),
 }
 
 
@@ -33,7 +43,7 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         log, handler = logging.getLogger("pairspace"), _Notes()
         log.addHandler(handler)
-        log.setLevel(logging.INFO)
+        log.setLevel(logging.ERROR if current_launch().rank else logging.INFO)  # rank 0 speaks for all
         try:
             return super().invoke(ctx)
         except PairspaceError as error:
@@ -47,13 +57,15 @@ class Commands(click.Group):
             cause = ": ".join(str(part) for part in (error.filename, error.strerror or first_line(error)) if part)
             raise click.ClickException(f"{cause}. {_REMEDIES.get(error.errno or 0, 'Check the path.')}") from error
         except (MemoryError, RuntimeError) as error:
-            if not isinstance(error, MemoryError) and not any(
-                words in str(error) for words in ("out of memory", "allocate memory")
-            ):
-                raise
-            raise click.ClickException(
-                "Out of memory. Lower --batch-size or --widths, pass --no-stack to a sweep, or use another --device."
-            ) from error
+            if "DataLoader worker" in str(error) or "Pin memory thread" in str(error):
+                raise click.ClickException(
+                    "A process that decodes photos died, most often for lack of memory or of room in /dev/shm. "
+                    "What was done is kept: run the same command again."
+                ) from error
+            if isinstance(error, MemoryError) or re.search("out of memory|allocate memory|bad_alloc", str(error)):
+                remedy = _TO_SAVE_MEMORY.get(ctx.invoked_subcommand or "", "Close other programs")
+                raise click.ClickException(f"Out of memory. {remedy}, or use another --device.") from error
+            raise
         finally:
             log.removeHandler(handler)
 

@@ -7,11 +7,30 @@ from typing import Any
 
 import click
 
-from pairspace.settings import FIELDS, FILE_SETTINGS, FINETUNE_SETTINGS, show_setting
+from pairspace.files import is_url
+from pairspace.settings import CACHE_SETTINGS, FIELDS, FILE_SETTINGS, FINETUNE_SETTINGS, show_setting
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-PATH = click.Path(path_type=Path)
+
+class _PathOrUrl(click.Path):
+    """A URL stays text: as a Path it would lose a slash."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value if is_url(value) else super().convert(value, param, ctx)
+
+
+class _LocalPath(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if is_url(value):
+            self.fail(
+                f"{value} is a URL. Only a cache can be read from one, and nothing is written to one.", param, ctx
+            )
+        return super().convert(value, param, ctx)
+
+
+PATH = _LocalPath(path_type=Path)
+CACHE = _PathOrUrl(path_type=Path)
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -57,7 +76,7 @@ scoring = together(
         "--world", type=click.Choice(["open", "closed"]), default="open", help="Every pair, or the listed ones."
     ),
     click.option("--topk", type=click.IntRange(1), default=1, metavar="K", help="A hit is a true pair in the top K."),
-    click.option("--cache", type=PATH, metavar="CACHE", help="Where the cache is, if it has moved or changed."),
+    click.option("--cache", type=CACHE, metavar="CACHE", help="Where the cache is, if it has moved or changed."),
     device,
 )
 
@@ -75,10 +94,28 @@ def layout(command: Callable[..., Any]) -> Callable[..., Any]:
     @click.option("--images", type=PATH, metavar="DIR", help="For a table: where its paths start.  [beside the table]")
     @functools.wraps(command)
     def gathered(*, pattern: str | None, column: tuple[str, ...], images: Path | None, **others: Any) -> Any:
-        if not all("=" in text for text in column):
-            raise click.BadParameter("give it as in state=Condition.", param_hint="--column")
-        columns = dict(text.split("=", 1) for text in column)
+        columns = _named(column, "--column")
         return command(layout={"pattern": pattern, "columns": columns, "images": images}, **others)
+
+    return gathered
+
+
+def cluster(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The options of a job array, handed to the command as `cluster`, or None."""
+
+    @click.option(
+        "--jobs", type=click.IntRange(1), metavar="N", help="Submit the work as an array of N jobs, and wait."
+    )
+    @click.option("--engine", type=click.Choice(["slurm", "local"]), help="What runs the jobs.  [slurm]")
+    @click.option("--slurm", multiple=True, metavar="NAME=VALUE", help="For each job, as partition=gpu. Repeatable.")
+    @functools.wraps(command)
+    def gathered(*, jobs: int | None, engine: str | None, slurm: tuple[str, ...], **others: Any) -> Any:
+        from pairspace.cluster import Cluster
+
+        if not jobs and (engine or slurm):
+            raise click.UsageError("--engine and --slurm describe a job array. Add --jobs N.")
+        values = {name: int(text) if text.isdecimal() else text for name, text in _named(slurm, "--slurm").items()}
+        return command(cluster=Cluster(jobs, engine or "slurm", values) if jobs else None, **others)
 
     return gathered
 
@@ -88,17 +125,10 @@ def settings(several: Collection[str] = (), without: Collection[str] = (), finet
     flags = []
     for name, field in FIELDS.items():
         flag, metavar, many = f"--{name.replace('_', '-')}", field.metadata["metavar"], name in several
-        usual = (
-            ""
-            if name == "epochs" or field.default in (None, ()) or metavar == "BOOL" or many
-            else f"  [{show_setting(field.default)}]"
-        )
-        if (
-            name in without
-            or name == "fold"
-            or (name == "folds" and not many)
-            or (name in FINETUNE_SETTINGS and not finetuning)
-        ):
+        plain = name == "epochs" or field.default in (None, ()) or metavar == "BOOL" or many
+        usual = "" if plain else f"  [paper: {show_setting(field.default)}]"
+        elsewhere = CACHE_SETTINGS if finetuning else FINETUNE_SETTINGS
+        if name in (*without, *elsewhere, "fold") or (name == "folds" and not many):
             continue
         if metavar == "BOOL" and not many:
             flags.append(click.option(f"{flag}/--no-{flag[2:]}", default=None, help=field.metadata["help"]))
@@ -118,3 +148,9 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 
 def _split(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(value.strip() for text in texts for value in text.split(","))
+
+
+def _named(texts: tuple[str, ...], flag: str) -> dict[str, str]:
+    if not all("=" in text for text in texts):
+        raise click.BadParameter("give it as NAME=VALUE.", param_hint=flag)
+    return dict(text.split("=", 1) for text in texts)

@@ -40,7 +40,7 @@ def predict(run: Path, photos: tuple[Path, ...], as_json: bool, as_csv: bool, **
 
 
 @click.command()
-@click.argument("cache", type=options.PATH)
+@click.argument("cache", type=options.CACHE)
 @_shared
 @click.option("--topk", type=click.IntRange(1), default=5, metavar="K", help="Neighbours for each photo.  [5]")
 def neighbors(cache: Path, photos: tuple[Path, ...], as_json: bool, as_csv: bool, **choices: Any) -> None:

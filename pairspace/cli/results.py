@@ -29,7 +29,7 @@ These figures are on synthetic shapes. To repeat them on UT-Zappos:
 @click.option("--mask-seen/--no-mask-seen", default=None, help="Let the mask remove seen pairs too.")
 @click.option("--biased", is_flag=True, help="For a run on partial labels, add the figures with a bias (table 12).")
 @click.option(
-    "--data", type=options.PATH, metavar="DATASET", help="For a file of scores: a data set or cache with its labels."
+    "--data", type=options.CACHE, metavar="DATASET", help="For a file of scores: a data set or cache with its labels."
 )
 @options.as_json
 def evaluate(run: Path, as_json: bool, biased: bool, data: Path | None, **choices: Any) -> None:

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pairspace.cli import options
+from pairspace.launch import current_launch
 from pairspace.settings import FIELDS, HEAD_SETTINGS
 
 if TYPE_CHECKING:
     from pairspace.train import Sweep
 
-cache_argument = click.argument("cache", type=options.PATH)
-_NOT_FOR_KGSP = {"head", *HEAD_SETTINGS} - {"depth", "widths", "dropout"}
+cache_argument = click.argument("cache", type=options.CACHE)
+_NOT_FOR_KGSP = {"head", *HEAD_SETTINGS} - {"depth", "widths", "dropout", "temperature"}
 
 
 @click.command()
@@ -40,6 +41,7 @@ def train(cache: Path, out: Path, **choices: Any) -> None:
 @options.out("DIR")
 @options.training
 @options.stack
+@options.cluster
 @options.settings(several=FIELDS)
 def sweep(cache: Path, out: Path, **choices: Any) -> None:
     """Train a grid of settings and seeds, and rank it on validation.
@@ -59,7 +61,7 @@ def sweep(cache: Path, out: Path, **choices: Any) -> None:
     choices = options.given(choices)
     grid = {name: choices.pop(name) for name in FIELDS if name in choices}
     runs = sweep(cache, out, grid, **choices).runs
-    scorer = Scorer(device=choices["device"])
+    scorer = Scorer(device=_device_here(choices))
     folded = runs[0].settings.folds
     click.echo(
         blocks_text(folds_section(runs, scorer).blocks if folded else ranking_blocks(group_runs(runs, scorer), "none"))
@@ -76,7 +78,7 @@ def sweep(cache: Path, out: Path, **choices: Any) -> None:
 def finetune(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -> None:
     """Train the backbone and a head together, from the photos.
 
-    Running it again resumes, from within an epoch.
+    Running it again resumes, from within an epoch. Under torchrun or srun, the ranks divide each batch.
 
     \b
     Example: pairspace finetune data/ut-zappos --out runs/tuned --recipe paper --start runs/kgsp --unfreeze 2
@@ -85,14 +87,15 @@ def finetune(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -
     from pairspace.report.text import evaluation_text
     from pairspace.train import evaluate_run, finetune
 
-    run = finetune(read_dataset(dataset, **layout), out, **options.given(choices))
-    click.echo(evaluation_text(evaluate_run(run, "val", device=choices["device"])))
+    run = finetune(read_dataset(dataset, **layout), out, distributed=True, **options.given(choices))
+    if not current_launch().rank:
+        click.echo(evaluation_text(evaluate_run(run, "val", device=choices["device"])))
 
 
 @click.command()
 @cache_argument
 @options.out("DIR")
-@options.together(options.config, options.device, options.cuda_graph, options.stack)
+@options.together(options.config, options.device, options.cuda_graph, options.stack, options.cluster)
 @click.option("--once", multiple=True, metavar="NAME", help="A costly head, to train with the first seed only.")
 @options.settings(several=["head", "seed"], without=["train_world", "pseudo_labels", "entropy", "neighbors"])
 def baselines(cache: Path, out: Path, head: tuple[str, ...], seed: tuple[str, ...], **choices: Any) -> None:
@@ -105,7 +108,7 @@ def baselines(cache: Path, out: Path, head: tuple[str, ...], seed: tuple[str, ..
     """
     from pairspace.train import baselines
 
-    _show(baselines(cache, out, **options.given({"heads": head, "seeds": seed, **choices})), choices["device"])
+    _show(baselines(cache, out, **options.given({"heads": head, "seeds": seed, **choices})), choices)
 
 
 @click.group()
@@ -118,6 +121,7 @@ def ablate() -> None:
 @options.out("DIR")
 @options.training
 @options.stack
+@options.cluster
 @options.settings(several=["depth", "seed"], without=_NOT_FOR_KGSP)
 def depth(cache: Path, out: Path, depth: tuple[str, ...], seed: tuple[str, ...], **choices: Any) -> None:
     """KG-SP at depths 1 to 5, over seeds 0, 1 and 2 (figure 3).
@@ -127,7 +131,7 @@ def depth(cache: Path, out: Path, depth: tuple[str, ...], seed: tuple[str, ...],
     """
     from pairspace.train import ablate_depth
 
-    _show(ablate_depth(cache, out, **options.given({"depths": depth, "seeds": seed, **choices})), choices["device"])
+    _show(ablate_depth(cache, out, **options.given({"depths": depth, "seeds": seed, **choices})), choices)
 
 
 @ablate.command()
@@ -135,6 +139,7 @@ def depth(cache: Path, out: Path, depth: tuple[str, ...], seed: tuple[str, ...],
 @options.out("DIR")
 @options.training
 @options.stack
+@options.cluster
 @options.settings(several=["feasibility", "seed"], without=_NOT_FOR_KGSP)
 def masking(cache: Path, out: Path, seed: tuple[str, ...], **choices: Any) -> None:
     """VisProd and KG-SP without and with each --feasibility, over seeds 0, 1 and 2 (tables 3 and 7).
@@ -144,7 +149,7 @@ def masking(cache: Path, out: Path, seed: tuple[str, ...], **choices: Any) -> No
     """
     from pairspace.train import ablate_masking
 
-    _show(ablate_masking(cache, out, **options.given({"seeds": seed, **choices})), choices["device"])
+    _show(ablate_masking(cache, out, **options.given({"seeds": seed, **choices})), choices)
 
 
 @ablate.command()
@@ -152,6 +157,7 @@ def masking(cache: Path, out: Path, seed: tuple[str, ...], **choices: Any) -> No
 @options.out("DIR")
 @options.training
 @options.stack
+@options.cluster
 @options.settings(several=["seed"], without=["pseudo_labels"])
 def pseudo_labels(cache: Path, out: Path, seed: tuple[str, ...], **choices: Any) -> None:
     """Each way of guessing missing labels, over seeds 0, 1 and 2 (table 5).
@@ -161,11 +167,16 @@ def pseudo_labels(cache: Path, out: Path, seed: tuple[str, ...], **choices: Any)
     """
     from pairspace.train import ablate_pseudo_labels
 
-    _show(ablate_pseudo_labels(cache, out, **options.given({"seeds": seed, **choices})), choices["device"])
+    _show(ablate_pseudo_labels(cache, out, **options.given({"seeds": seed, **choices})), choices)
 
 
-def _show(ablation: "Sweep", device: str) -> None:
+def _device_here(choices: dict[str, Any]) -> str:
+    """With a job array, --device is the jobs'."""
+    return "auto" if choices.get("cluster") else choices["device"]
+
+
+def _show(ablation: "Sweep", choices: dict[str, Any]) -> None:
     from pairspace.cli.results import echo_report
     from pairspace.report import write_report
 
-    echo_report(write_report(ablation, device=device))
+    echo_report(write_report(ablation, device=_device_here(choices)))

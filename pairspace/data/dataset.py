@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from pairspace.errors import PairspaceError, look_up
+from pairspace.limits import require_within
 
 SPLITS = ("train", "val", "test")
 UNKNOWN = -1  # in place of a state or an object that was not labelled
@@ -19,6 +20,11 @@ class Vocabulary:
 
     states: tuple[str, ...]
     objects: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        states, objects = self.shape
+        for limit, count in (("states", states), ("objects", objects), ("pairs", states * objects)):
+            require_within(limit, count, "The vocabulary", "Check that the right columns are read as labels.")
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -26,6 +26,7 @@ def download(name: str, out: PathLike, archives: Sequence[PathLike] = ()) -> Dat
     """
     benchmark = look_up(BENCHMARKS, name, "benchmark")
     out = Path(out).resolve()
+    work = out.with_name(f"{out.name}.pairspace-download")
     require_ours(out, METADATA, "benchmark")
     if (out / METADATA).exists():
         dataset = read_standard(out)
@@ -34,10 +35,10 @@ def download(name: str, out: PathLike, archives: Sequence[PathLike] = ()) -> Dat
         if absent:
             raise PairspaceError(f"{out} lacks {len(absent):,} photos: {some(absent)}. Download into a new folder.")
         log.info(f"{out} already holds {name}.")
+        shutil.rmtree(work, ignore_errors=True)  # left by a kill in the last moment
         return dataset
 
     contents = {Path(archive): member_names(Path(archive)) for archive in archives}
-    work = out.with_name(f"{out.name}.pairspace-download")
     with sole_writer(out, work / ".lock"):
         shutil.rmtree(work / "root", ignore_errors=True)
         dataset = _arrange(benchmark, contents, work)

@@ -6,13 +6,16 @@ import io
 import json
 import re
 import warnings
+import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pairspace.data.text import read_text
 from pairspace.errors import PairspaceError, first_line
 from pairspace.extras import import_extra
+from pairspace.limits import require_within
 
 Grid = Iterator[tuple[int, list[str]]]  # each row's line or row number, counting from 1, and its cells
 _SEPARATORS = ",;\t|"
@@ -76,7 +79,10 @@ class Unusable(str):
 
 
 def _sheets(path: Path) -> dict[str, Grid]:
-    openpyxl = import_extra("openpyxl", "xlsx", f"Reading {path.name}")
+    openpyxl, size = import_extra("openpyxl", "xlsx", f"Reading {path.name}"), 0
+    with suppress(zipfile.BadZipFile, NotImplementedError, ValueError), zipfile.ZipFile(path) as parts:
+        size = sum(part.file_size for part in parts.infolist())
+    require_within("bytes of text", size, f"Unpacked, {path}", "Check that it is the right file.")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about styles, which are of no concern here
@@ -92,6 +98,8 @@ def _sheets(path: Path) -> dict[str, Grid]:
 
 
 def _sheet_rows(sheet: Any, formulas: Any) -> Grid:
+    cells_in_use = sheet.max_row * sheet.max_column
+    require_within("cells", cells_in_use, f"The sheet {sheet.title!r}", "Delete what lies outside the table.")
     anchors = {  # a cell that is merged downwards stands for each of its rows
         (row, span.min_col): sheet.cell(span.min_row, span.min_col)
         for span in sheet.merged_cells.ranges

@@ -1,7 +1,7 @@
 """Photos that stand in more than one split."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from pairspace.data.dataset import SPLITS, Dataset
@@ -12,9 +12,10 @@ log = logging.getLogger(__name__)
 
 def across_splits(dataset: Dataset, keys: Sequence[str]) -> list[list[int]]:
     """The rows of each key that occurs in several splits. An empty key is no key."""
+    repeated = {key for key, count in Counter(keys).items() if key and count > 1}
     rows_of, splits = defaultdict(list), dataset.splits.tolist()
     for row, key in enumerate(keys):
-        if key:
+        if key in repeated:
             rows_of[key].append(row)
     return [rows for rows in rows_of.values() if len({splits[row] for row in rows}) > 1]
 

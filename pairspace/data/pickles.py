@@ -38,7 +38,7 @@ def load_pickle(path: Path) -> Any:
                 old_header = np.lib.format.read_magic(file) == (1, 0)
                 read = np.lib.format.read_array_header_1_0 if old_header else np.lib.format.read_array_header_2_0
                 if not read(file)[2].hasobject:
-                    return np.load(path, allow_pickle=False)
+                    return np.load(path, mmap_mode="r", allow_pickle=False)
             data = _DataUnpickler(file).load()
         except Exception as error:  # a damaged pickle can raise nearly anything
             raise _unreadable(path, first_line(error)) from error

@@ -6,6 +6,7 @@ import unicodedata
 from pathlib import Path
 
 from pairspace.errors import PairspaceError
+from pairspace.limits import require_within
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ _MARKS = (
 
 def read_text(path: Path) -> str:
     """UTF-8, or what a byte-order mark says, or else Windows-1252 with a warning."""
+    require_within("bytes of text", path.stat().st_size, path, "Check that it is the right file.")
     raw = path.read_bytes()
     encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
     if encoding == "utf-8-sig" and b"\0" in raw[:2]:

@@ -15,6 +15,7 @@ from pairspace.data.pickles import load_torch
 from pairspace.errors import PairspaceError, first_line, some
 from pairspace.extract.hub_models import HubModel
 from pairspace.files import FINE_TUNED_FILE, PathLike
+from pairspace.tensors import load_tensors
 
 DEFAULT_BACKBONE = "resnet18.a1_in1k"
 
@@ -108,7 +109,9 @@ def _read_weights(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     if path.suffix == ".safetensors":
         try:
             with safe_open(path, "pt") as file:
-                return load_file(path), file.metadata() or {}
+                notes = file.metadata() or {}
+            ours = path.name == FINE_TUNED_FILE or {"sha256", "architecture"} <= notes.keys()
+            return load_tensors(path, "Restore it, or fine-tune again.") if ours else (load_file(path), notes)
         except SafetensorError as error:
             raise PairspaceError(f"{path} is damaged ({first_line(error)}). Get it again.") from error
     state = load_torch(path)

@@ -10,8 +10,9 @@ from PIL import ExifTags, Image, ImageOps
 
 from pairspace.data.fingerprints import NOT_AN_IMAGE, UnreadablePhoto
 from pairspace.errors import first_line
+from pairspace.limits import LIMITS
 
-MAX_PIXELS = 150_000_000
+MAX_PIXELS = LIMITS["pixels"]
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF")
 _WIDEST = 50  # times the shorter side
 _LEAST_SIDE = 0.7  # of an augmented view, as a share of the photo's

@@ -2,23 +2,25 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pairspace.cluster import Cluster
 from pairspace.data import Dataset, read_dataset
 from pairspace.data.fingerprints import fingerprint_all
 from pairspace.errors import PairspaceError, some
 from pairspace.extract.backbone import load_backbone
 from pairspace.extract.extractor import Extractor
+from pairspace.extract.filling import Gaps
 from pairspace.extract.images import try_decoding
 from pairspace.extract.recipes import recipe_preprocessing
-from pairspace.features.cache import Cache, chunk_rows
-from pairspace.features.writer import hold_cache_folder, write_rows
-from pairspace.files import PathLike
-from pairspace.progress import progress
+from pairspace.extract.sharing import Helpers, cluster_helpers, follow, leading
+from pairspace.features.cache import Cache, open_cache
+from pairspace.features.writer import amend_record, hold_cache_folder
+from pairspace.files import PathLike, local_path
+from pairspace.ranks import joined_ranks
 from pairspace.settings import parse_setting
 
 log = logging.getLogger(__name__)
@@ -41,23 +43,38 @@ def extract(
     precision: str = "auto",
     skip_unreadable: bool = False,
     overwrite: bool = False,
+    distributed: bool = False,
+    cluster: Cluster | None = None,
 ) -> Cache:
     """Make or update the cache `out`. Running it again resumes, repairs, or does nothing.
 
     view: "whole" or "crop", at `size`, such as 224 or "256x192". Unless given, both are the recipe's.
     views: how many augmented views of each photo to store too.
     layers: such as "stage3+stage4+stage4.max".
+    distributed: divide the work among the ranks of torchrun or srun, all of which must make this call.
+    cluster: divide it among the jobs of an array. `device` is then theirs.
 
     A row is reused only for a file with the same bytes, under the same weights and preprocessing.
     A cache made in another way, or from other photos, is replaced only with `overwrite`.
     """
-    dataset = read_dataset(dataset)
-    network = load_backbone(backbone, weights)
-    preprocessing = recipe_preprocessing(recipe, network.model.pretrained_cfg, view, size)
     if not isinstance(views, int) or not 0 <= views <= MAX_VIEWS:
         raise PairspaceError(f"views is {views!r}. Give a whole number from 0 to {MAX_VIEWS}.")
-    extractor = Extractor(network, preprocessing, device, precision, parse_setting("layers", layers), views)
-    return update_cache(dataset, out, extractor, skip_unreadable, overwrite, precision == "auto")
+    out, any_precision = local_path(out), precision == "auto"
+    if cluster and any_precision:  # this machine cannot ask the jobs' hardware
+        precision = "float16" if device.startswith("cuda") else "float32"
+    with joined_ranks(distributed, "cpu" if cluster else device, out) as ranks:
+        if not ranks.leads:
+            follow(ranks)
+            return open_cache(out)
+        dataset, network = read_dataset(dataset), load_backbone(backbone, weights)
+        preprocessing = recipe_preprocessing(recipe, network.model.pretrained_cfg, view, size)
+        extractor = Extractor(
+            network, preprocessing, str(ranks.device), precision, parse_setting("layers", layers), views
+        )
+        with leading(ranks) as helpers:
+            if cluster:
+                helpers = cluster_helpers(cluster, device, out.resolve().with_name(f"{out.name}.jobs"))
+            return update_cache(dataset, out, extractor, skip_unreadable, overwrite, any_precision, helpers)
 
 
 def update_cache(
@@ -67,6 +84,7 @@ def update_cache(
     skip_unreadable: bool = False,
     overwrite: bool = False,
     any_precision: bool = False,
+    helpers: Helpers | None = None,
 ) -> Cache:
     """With `any_precision`, a cache of another precision stands as long as no row has to be computed."""
     with hold_cache_folder(out, overwrite) as folder:
@@ -84,7 +102,8 @@ def update_cache(
             kept = np.setdiff1d(np.arange(len(dataset)), list(problems))
             lenders = [cache for cache in folder.caches() if cache.extraction == record]
             cache = folder.begin(dataset.subset(kept), [fingerprints[row] for row in kept], record, extractor.widths)
-            found = _fill(cache, dataset.root, [other for other in lenders if other.path != cache.path], extractor)
+            gaps = Gaps(cache, [other for other in lenders if other.path != cache.path])
+            found = _fill(gaps, dataset.root, extractor, helpers)
             if not found:
                 break
             problems |= {int(kept[row]): reason for row, reason in found.items()}
@@ -106,59 +125,22 @@ def readable_part(dataset: Dataset, skip_unreadable: bool) -> tuple[Dataset, lis
     return dataset.subset(kept), [fingerprints[row] for row in kept]
 
 
-def _fill(cache: Cache, root: Path, lenders: Sequence[Cache], extractor: Extractor) -> dict[int, str]:
-    """Write every chunk that lacks rows. Returns the rows whose photos cannot be read."""
-    sources = [cache, *lenders]
-    source, source_row = _locate_rows(cache, lenders)
-    chunks = [rows for rows in chunk_rows(len(source)) if (source[rows] != 0).any()]
-    plans = [_batches(rows[source[rows] < 0], extractor.batch_size) for rows in chunks]
-    new = int((source < 0).sum())
-    if not new:
+def _fill(gaps: Gaps, root: Path, extractor: Extractor, helpers: Helpers | None) -> dict[int, str]:
+    cache = gaps.cache
+    if not gaps.count:
         log.info("No photo is new or changed: nothing to extract.")
     elif cache.extraction["precision"] != extractor.precision:
         raise _conflict(cache, ["precision"], extractor.record())
     else:
-        reused = f"; {len(source) - new:,} are already there" if new < len(source) else ""
-        log.info(
-            f"Extracting {new:,} photos with {cache.backbone} on {extractor.device} in {extractor.precision}{reused}."
-        )
-    if chunks and cache.complete:
-        cache.group.update_attributes({"complete": False})
-
-    problems = {}
-    photos = [[root / cache.dataset.images[row] for row in batch] for plan in plans for batch in plan]
-    with closing(extractor.run(photos)) as results, progress("Extracting", new, "img") as bar:
-        for rows, plan in zip(chunks, plans, strict=True):
-            chunk = {layer: np.empty((len(rows), width), np.float32) for layer, width in cache.widths.items()}
-            for index in set(source[rows].tolist()) - {-1}:
-                held = source[rows] == index
-                for layer, values in chunk.items():
-                    values[held] = sources[index].salvage(layer, source_row[rows[held]])
-            for batch in plan:
-                features, unreadable = next(results)
-                for layer, values in chunk.items():
-                    values[batch - rows[0]] = features[layer]
-                for place, reason in unreadable.items():
-                    log.warning(f"{cache.dataset.images[batch[place]]} cannot be read: {reason}")
-                    problems[int(batch[place])] = reason
-                bar.update(len(batch))
-            write_rows(cache, rows, chunk)
-    return problems
-
-
-def _locate_rows(cache: Cache, lenders: Sequence[Cache]) -> tuple[np.ndarray, np.ndarray]:
-    """For each row: who holds it (0 for `cache`, 1 and up for a lender, -1 for none), and at which row."""
-    source, source_row = np.where(cache.intact_rows(), 0, -1), np.arange(len(cache.dataset))
-    for index, lender in enumerate(lenders, 1):
-        held = {lender.fingerprints[row]: row for row in np.flatnonzero(lender.intact_rows())}
-        for row in np.flatnonzero(source < 0):
-            if cache.fingerprints[row] in held:
-                source[row], source_row[row] = index, held[cache.fingerprints[row]]
-    return source, source_row
-
-
-def _batches(rows: np.ndarray, size: int) -> list[np.ndarray]:
-    return [rows[start : start + size] for start in range(0, len(rows), size)]
+        reused = f"; {len(cache.dataset) - gaps.count:,} are already there" if gaps.count < len(cache.dataset) else ""
+        where = "in parts" if helpers else f"on {extractor.device}"
+        log.info(f"Extracting {gaps.count:,} photos with {cache.backbone} {where} in {extractor.precision}{reused}.")
+    if gaps.chunks:
+        amend_record(cache, complete=False)
+    if gaps.count and helpers:
+        helpers(gaps, root)
+        gaps = Gaps(cache, gaps.lenders)  # reads back all that they wrote
+    return gaps.fill(root, extractor)
 
 
 def _require_same_source(

@@ -59,12 +59,20 @@ def recorded_extractors(extraction: Mapping[str, Any], weights: PathLike | None,
     """One for each part of a joined cache. In the recorded precision if that is this device's own, else in float32."""
     extractors, native = [], inference_precision("auto", choose_device(device))
     for part in extraction.get("parts", [extraction]):
-        backbone = recorded_backbone(part, weights if "weights_file" in part or part is extraction else None)
-        precision = native if native == part["precision"] else "float32"
+        file = weights if "weights_file" in part or part is extraction else None
         extractors.append(
-            Extractor(backbone, Preprocessing(**part["preprocessing"]), device, precision, part.get("layers", ()))
+            recorded_extractor(part, file, device, native if native == part.get("precision") else "float32")
         )
     return extractors
+
+
+def recorded_extractor(
+    extraction: Mapping[str, Any], weights: PathLike | None, device: str, precision: str, views: int = 0
+) -> Extractor:
+    backbone = recorded_backbone(extraction, weights)
+    return Extractor(
+        backbone, Preprocessing(**extraction["preprocessing"]), device, precision, extraction["layers"], views
+    )
 
 
 def embed(

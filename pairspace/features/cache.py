@@ -2,120 +2,139 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import zarr
 
-from pairspace.data.dataset import Dataset, Vocabulary
+from pairspace.cores import ordered_map
+from pairspace.data.dataset import SPLITS, Dataset, Vocabulary
 from pairspace.errors import PairspaceError, first_line, look_up, some
 from pairspace.features.layers import choose_layers, view_name
-from pairspace.files import PathLike, check_format
+from pairspace.features.record import MARKER, DamagedCache, read_record, unreachable
+from pairspace.files import PathLike, is_url
 
-FORMAT_VERSION = 1
 CHUNK_ROWS = 256
-MARKER = "zarr.json"
-
-
-class DamagedCache(PairspaceError):
-    """A cache of ours whose labels or metadata cannot be trusted, so that no row can be kept."""
+_COLUMNS = ("image", "sha256", "state", "object", "split", "state_name", "object_name", "split_name", "pairs")
+_REQUESTS = 16  # at a time, to a URL
 
 
 class Cache:
-    """Labels are read and checked on opening; features when they are asked for."""
+    """Labels are read and checked on opening; features when they are asked for. `path` is a folder or a URL."""
 
     def __init__(self, path: PathLike, mode: Literal["r", "r+"] = "r") -> None:
-        self.path = Path(path)
-        if not (self.path / MARKER).is_file():
-            problem = "is not a feature cache" if self.path.exists() else "does not exist"
-            raise PairspaceError(f"{path} {problem}. Make one with `pairspace extract DATASET --out CACHE`.")
+        self.path: Path | str = str(path).rstrip("/") if is_url(path) else Path(path)
+        self.record = record = read_record(self.path)
+        self.complete: bool = record["complete"]
+        self.identity: str = record["identity"]
+        self.extraction: dict[str, Any] = record["extraction"]
+        self.skipped: dict[str, dict[str, str]] = record["skipped"]
+        self.widths: dict[str, int] = dict(record["layers"])
+        place = MARKER
         try:
             self.group = zarr.open_group(self.path, mode=mode, zarr_format=3, use_consolidated=False)
-        except Exception as error:
-            raise PairspaceError(
-                f"{self.path / MARKER} cannot be read ({first_line(error)}). If this was a cache, "
-                "delete it and run `pairspace extract` again."
-            ) from error
-        attributes: dict[str, Any] = self.group.attrs.asdict()
-        check_format(attributes, "cache", FORMAT_VERSION, self.path)
-        try:
-            self.complete: bool = attributes["complete"]
-            self.identity: str = attributes["identity"]
-            self.extraction: dict[str, Any] = attributes["extraction"]
-            self.skipped: dict[str, dict[str, str]] = attributes["skipped"]
-            self.widths: dict[str, int] = dict(attributes["layers"])
-            self.fingerprints: list[str] = self._column("sha256").tolist()
-            self.dataset = Dataset(
-                Path(attributes["image_root"]),
-                Vocabulary(*(tuple(self._column(name).tolist()) for name in ("state_name", "object_name"))),
-                tuple(self._column("image").tolist()),
-                self._column("state"),
-                self._column("object"),
-                self._column("split"),
-                self._column("pairs"),
+            columns, self.arrays = {}, {}
+            for place in _COLUMNS:
+                columns[place] = self._column(place)
+            for place in self.widths:
+                self.arrays[place] = self._layer(place, len(columns["image"]))
+            place = "its labels"
+            images, fingerprints, states, objects, splits = (
+                columns.pop(name).tolist() for name in ("image", "sha256", "state_name", "object_name", "split_name")
             )
-            self.arrays = {layer: self._array(layer) for layer in self.widths}
-            if cache_identity(self.dataset, self.fingerprints, self.extraction) != self.identity:
-                raise ValueError("its labels or its record differ from those it was written with")
-            if any(array.shape != (len(self.dataset), self.widths[name]) for name, array in self.arrays.items()):
-                raise ValueError("a layer has the wrong shape")
+            self.fingerprints: list[str] = fingerprints
+            vocabulary = Vocabulary(tuple(states), tuple(objects))
+            self.dataset = Dataset(Path(record["image_root"]), vocabulary, tuple(images), *columns.values())
+            if tuple(splits) != SPLITS or cache_identity(self.dataset, fingerprints, self.extraction) != self.identity:
+                raise ValueError("they differ from those it was written with")
+        except (MemoryError, PermissionError):
+            raise
         except Exception as error:  # zarr's codecs and parsers raise many kinds
-            raise DamagedCache(
-                f"The cache {path} is damaged: {first_line(error)}. "
-                "Run the same `pairspace extract` command with --overwrite to make it again."
-            ) from error
+            raise DamagedCache(path, f"{place} cannot be trusted ({first_line(error)})") from error
 
     @property
     def backbone(self) -> str:
         return str(self.extraction["backbone"])
 
-    def features(self, layers: Sequence[str] = (), rows: np.ndarray | None = None, view: int = 0) -> np.ndarray:
+    def features(
+        self, layers: Sequence[str] = (), rows: np.ndarray | None = None, view: int = 0, out: np.ndarray | None = None
+    ) -> np.ndarray:
         """[rows, width] float32: the named layers side by side, or the last layer. View 0 is the plain photo."""
         rows = np.arange(len(self.dataset)) if rows is None else np.asarray(rows)
-        parts = []
-        for layer in (view_name(name, view) for name in choose_layers(self.widths, layers, self.path)):
-            look_up(self.widths, layer, f"layer in {self.path} named")
-            parts.append(self.salvage(layer, rows))
-            lost = rows[~np.isfinite(parts[-1]).all(axis=1)]
-            if len(lost):
-                files = (f"{layer}/c/{chunk}/0" for chunk in np.unique(lost // CHUNK_ROWS))
-                raise PairspaceError(
-                    f"The cache {self.path} has missing, cut or corrupt chunks: {some(files)}. "
-                    "Run the same `pairspace extract` command again, which repairs only those."
-                )
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+        names = [view_name(name, view) for name in choose_layers(self.widths, layers, self.path)]
+        edges = np.cumsum([look_up(self.widths, name, f"layer in {self.path} named") for name in names])
+        values = np.empty((len(rows), edges[-1]), np.float32) if out is None else out
+        parts = zip(names, np.split(values, edges[:-1], axis=1), strict=True)
+        lost = [chunk_file(name, chunk) for name, part in parts for chunk in self._read(name, rows, part)]
+        self.require_unchanged()
+        if lost:
+            raise DamagedCache(self.path, f"it has missing, cut or corrupt chunks: {some(lost)}")
+        return values
 
     def salvage(self, layer: str, rows: np.ndarray) -> np.ndarray:
         """[rows, width] float32, with NaN where a chunk is missing or fails its checksum."""
-        values = np.full((len(rows), self.widths[layer]), np.nan, np.float32)
-        order = np.argsort(rows, kind="stable")
-        chunks, starts = np.unique(rows[order] // CHUNK_ROWS, return_index=True)
-        for chunk, places in zip(chunks.tolist(), np.split(order, starts[1:]), strict=False):
-            try:
-                block = np.asarray(self.arrays[layer].blocks[chunk, 0])
-            except ValueError:
-                continue
-            values[places] = block[rows[places] % CHUNK_ROWS]
+        values = np.empty((len(rows), self.widths[layer]), np.float32)
+        self._read(layer, rows, values)
         return values
 
-    def intact_rows(self) -> np.ndarray:
-        """[images] bool: the rows that every layer holds. Reads the whole cache, a chunk at a time."""
-        intact = np.ones(len(self.dataset), bool)
-        for rows in chunk_rows(len(self.dataset)):
-            for layer in self.widths:
-                intact[rows] &= np.isfinite(self.salvage(layer, rows)).all(axis=1)
+    def intact_rows(self, chunks: Iterable[np.ndarray] | None = None) -> np.ndarray:
+        """[images] bool: the rows, of these chunks or of all, that every layer holds. Reads a chunk at a time."""
+        intact = np.zeros(len(self.dataset), bool)
+        for rows in chunk_rows(len(self.dataset)) if chunks is None else chunks:
+            intact[rows] = np.all([np.isfinite(self.salvage(layer, rows)).all(axis=1) for layer in self.widths], axis=0)
         return intact
+
+    def require_unchanged(self) -> None:
+        """Another command may have put a new cache in this place, whose rows would not match the labels in hand."""
+        if read_record(self.path)["identity"] != self.identity:
+            raise PairspaceError(f"The cache {self.path} was replaced while it was in use. Run the command again.")
+
+    def _read(self, layer: str, rows: np.ndarray, values: np.ndarray) -> list[int]:
+        """Fill `values`, and return the chunks that lack any of these rows."""
+        order = np.argsort(rows, kind="stable")
+        chunks, starts = np.unique(rows[order] // CHUNK_ROWS, return_index=True)
+
+        def copy(part: tuple[int, np.ndarray]) -> bool:
+            chunk, places = part
+            try:
+                block = np.asarray(self.arrays[layer].blocks[chunk, 0])[rows[places] % CHUNK_ROWS]
+            except ValueError:  # a wrong length or checksum
+                block = np.full(1, np.nan, np.float32)
+            except MemoryError:
+                raise
+            except Exception as error:  # each protocol's client has errors of its own
+                raise unreachable(f"{self.path}/{chunk_file(layer, chunk)}", error) from error
+            values[places] = block
+            return bool(np.isfinite(block).all())
+
+        parts = list(zip(chunks.tolist(), np.split(order, starts[1:]), strict=False))
+        whole = ordered_map(copy, parts, _REQUESTS) if is_url(self.path) else map(copy, parts)
+        return [chunk for (chunk, _), is_whole in zip(parts, whole, strict=True) if not is_whole]
 
     def _array(self, name: str) -> zarr.Array:
         array = self.group.get(name)
         if not isinstance(array, zarr.Array):
-            raise ValueError(f"its array {name!r} is missing")
+            raise ValueError(f"{name}/{MARKER} is missing")
         return array
 
     def _column(self, name: str) -> np.ndarray:
-        return np.asarray(self._array(name)[...])
+        array = self._array(name)
+        if not is_url(self.path) and array.nchunks_initialized < array.nchunks:
+            raise ValueError("a chunk is missing")
+        return np.asarray(array[...])
+
+    def _layer(self, name: str, rows: int) -> zarr.Array:
+        array, width = self._array(name), self.widths[name]
+        found = array.shape, array.chunks, array.dtype, str(array.fill_value), array.metadata.encode_chunk_key((0, 0))
+        if found != ((rows, width), (CHUNK_ROWS, width), np.float32, "nan", "c/0/0"):
+            raise ValueError(f"{name}/{MARKER} describes another array")
+        return array
+
+
+def chunk_file(layer: str, chunk: int) -> str:
+    return f"{layer}/c/{chunk}/0"
 
 
 def open_cache(cache: PathLike | Cache) -> Cache:

@@ -7,15 +7,18 @@ import numpy as np
 
 from pairspace.data import SPLITS, Dataset, Vocabulary, read_dataset
 from pairspace.data.standard import read_pair_lists
-from pairspace.features.cache import MARKER, Cache, open_cache
-from pairspace.files import PathLike
+from pairspace.features.cache import Cache, open_cache
+from pairspace.features.record import MARKER
+from pairspace.files import PathLike, is_url
 from pairspace.nearest import Index
 
 Data = PathLike | Dataset | Cache
 
 
 def is_cache(source: Data) -> bool:
-    return isinstance(source, Cache) or (not isinstance(source, Dataset) and Path(source, MARKER).is_file())
+    if isinstance(source, Cache | Dataset):
+        return isinstance(source, Cache)
+    return is_url(source) or any(Path(source, name).is_file() for name in (MARKER, f"pairs/{MARKER}"))
 
 
 def read_either(source: Any, **layout: Any) -> tuple[Dataset, Cache | None]:

@@ -1,6 +1,7 @@
 """Several caches of one data set as one, so that a head can read them all."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from pairspace.errors import PairspaceError
 from pairspace.features.cache import Cache, chunk_rows, open_cache
@@ -32,7 +33,7 @@ def join_caches(caches: Sequence[PathLike | Cache], out: PathLike, overwrite: bo
     extraction = {"backbone": " + ".join(part.backbone for part in parts), "parts": [part.extraction for part in parts]}
     widths = {name: part.widths[layer] for name, (part, layer, _) in sources.items()}
     with hold_cache_folder(out, overwrite) as folder:
-        if any(part.path.resolve() == folder.path for part in parts):
+        if any(Path(part.path).resolve() == folder.path for part in parts):
             raise PairspaceError(f"{out} is one of the caches to join. Choose another --out.")
         if folder.current and folder.current.extraction != extraction and not overwrite:
             raise PairspaceError(f"{out} holds other features. Choose another --out, or pass --overwrite.")

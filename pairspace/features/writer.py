@@ -2,6 +2,8 @@
 
 import glob
 import hashlib
+import json
+import logging
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -10,13 +12,17 @@ from typing import Any
 
 import numpy as np
 import zarr
+from zarr.buffer import default_buffer_prototype
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
 from pairspace import __version__
 from pairspace.data.dataset import SPLITS, Dataset
 from pairspace.errors import PairspaceError
-from pairspace.features.cache import CHUNK_ROWS, FORMAT_VERSION, MARKER, Cache, DamagedCache, cache_identity, chunk_rows
-from pairspace.files import PathLike, is_vacant, require_ours, sole_writer
+from pairspace.features.cache import CHUNK_ROWS, Cache, cache_identity, chunk_rows
+from pairspace.features.record import FORMAT_VERSION, IDENTITY, MARKER, DamagedCache, layer_identities
+from pairspace.files import PathLike, is_vacant, local_path, require_ours, sealed, sole_writer, write_text
+
+log = logging.getLogger(__name__)
 
 _DRAFT = ".pairspace-draft-"
 
@@ -29,15 +35,16 @@ class CacheFolder:
     """
 
     def __init__(self, path: Path, overwrite: bool) -> None:
-        self.path = path
+        self.path, self.overwrite = path, overwrite
         self.current: Cache | None = None
-        require_ours(path, MARKER, "cache")
+        self.damage: DamagedCache | None = None
+        if not layer_identities(path):
+            require_ours(path, MARKER, "cache")
         if not is_vacant(path):
             try:
                 self.current = Cache(path, "r+")
-            except DamagedCache:
-                if not overwrite:
-                    raise
+            except DamagedCache as error:
+                self.damage = error
 
     def caches(self) -> list[Cache]:
         """The current cache and the drafts that interrupted commands left."""
@@ -52,10 +59,20 @@ class CacheFolder:
     ) -> Cache:
         """The cache to fill: one already begun for these contents, or else an empty one."""
         identity = cache_identity(dataset, fingerprints, extraction)
+        if self.damage and not self.overwrite:
+            if identity not in _claimed_identities(self.path):
+                raise PairspaceError(
+                    f"The cache {self.path} is damaged: {self.damage.problem}. Only the command and the photos "
+                    "that made it can repair it. Repeat those, or pass --overwrite to make it anew."
+                )
+            log.warning(f"Repairing {self.path}: {self.damage.problem}.")
+            _create(self.path, dataset, fingerprints, extraction, widths, identity)
+            self.current, self.damage = Cache(self.path, "r+"), None
         for cache in self.caches():
             if cache.identity == identity:
                 return cache
         draft = self.path.with_name(f"{self.path.name}{_DRAFT}{identity[:12]}")
+        shutil.rmtree(draft, ignore_errors=True)
         _create(draft, dataset, fingerprints, extraction, widths, identity)
         if not is_vacant(self.path):
             return Cache(draft, "r+")
@@ -65,13 +82,13 @@ class CacheFolder:
 
     def finish(self, cache: Cache, root: Path, skipped: Mapping[str, Mapping[str, str]]) -> Cache:
         """Set the completion mark, last of all, and put the cache in its place."""
-        final: dict[str, Any] = {"complete": True, "image_root": str(root), "skipped": dict(skipped)}
-        if any(cache.group.attrs[key] != value for key, value in final.items()):
-            cache.group.update_attributes(final)
+        amend_record(cache, complete=True, image_root=str(root), skipped=dict(skipped))
         if cache.path != self.path:
-            self._install(cache.path)
+            self._install(Path(cache.path))
         for draft in self._drafts():
             shutil.rmtree(draft)
+        for leftover in self.path.rglob("*.partial"):  # of a chunk that zarr was writing when it was killed
+            leftover.unlink(missing_ok=True)
         return Cache(self.path)
 
     def _install(self, draft: Path) -> None:
@@ -87,13 +104,19 @@ class CacheFolder:
 
 @contextmanager
 def hold_cache_folder(out: PathLike, overwrite: bool) -> Iterator[CacheFolder]:
-    path = Path(out).resolve()
+    path = local_path(out).resolve()
     with sole_writer(path, path.with_name(f".{path.name}.lock")):  # outside, since the folder may be swapped
         yield CacheFolder(path, overwrite)
 
 
+def amend_record(cache: Cache, **changes: Any) -> None:
+    if cache.record | changes != cache.record:
+        cache.record = _write_record(Path(cache.path), cache.record | changes)
+
+
 def write_rows(cache: Cache, rows: np.ndarray, features: Mapping[str, np.ndarray]) -> None:
     """Write one chunk's rows of every layer."""
+    cache.require_unchanged()  # a cluster's job may outlive the command that holds the lock
     for layer, array in cache.arrays.items():
         array[int(rows[0]) : int(rows[-1]) + 1] = features[layer]
 
@@ -104,13 +127,16 @@ def write_cache(out: PathLike, dataset: Dataset, features: np.ndarray, backbone:
         raise PairspaceError(
             f"The features have shape {features.shape}. Give one row for each of the {len(dataset):,} images."
         )
-    features = np.ascontiguousarray(features, np.float32)
-    bad = np.flatnonzero(~np.isfinite(features).all(axis=1))
-    if len(bad):
-        raise PairspaceError(
-            f"Row {bad[0]} of the features ({dataset.images[bad[0]]}) has NaN or infinity. Compute it again."
-        )
-    extraction = {"backbone": backbone, "features_sha256": hashlib.sha256(features.data).hexdigest()}
+    digest = hashlib.sha256()
+    for rows in chunk_rows(len(dataset)):  # a chunk at a time, since `features` may be a file larger than memory
+        with np.errstate(over="ignore"):
+            chunk = np.ascontiguousarray(features[rows], np.float32)
+        for row in rows[~np.isfinite(chunk).all(axis=1)]:
+            raise PairspaceError(
+                f"Row {row} of the features ({dataset.images[row]}) has NaN or infinity. Compute it again."
+            )
+        digest.update(chunk.data)
+    extraction = {"backbone": backbone, "features_sha256": digest.hexdigest()}
     with hold_cache_folder(out, overwrite) as folder:
         if folder.current and folder.current.extraction != extraction and not overwrite:
             raise PairspaceError(f"{out} holds other features. Choose another --out, or pass --overwrite.")
@@ -118,6 +144,18 @@ def write_cache(out: PathLike, dataset: Dataset, features: np.ndarray, backbone:
         for rows in chunk_rows(len(dataset)):
             write_rows(cache, rows, {"features": features[rows]})
         return folder.finish(cache, dataset.root, {})
+
+
+def _claimed_identities(path: Path) -> set[str]:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return layer_identities(path) | {json.loads((path / MARKER).read_bytes())["attributes"]["identity"]}
+    return layer_identities(path)
+
+
+def _write_record(path: Path, record: dict[str, Any]) -> dict[str, Any]:
+    record = sealed(record)
+    write_text(path / MARKER, json.dumps({"zarr_format": 3, "node_type": "group", "attributes": record}, indent=1))
+    return record
 
 
 def _create(
@@ -128,7 +166,8 @@ def _create(
     widths: Mapping[str, int],
     identity: str,
 ) -> None:
-    attributes = {
+    """Write all but the features. Chunks that are already there stay."""
+    record = {
         "format": "pairspace-cache",
         "format_version": FORMAT_VERSION,
         "written_by": __version__,
@@ -139,7 +178,8 @@ def _create(
         "image_root": str(dataset.root),
         "skipped": {},
     }
-    group = zarr.create_group(path, zarr_format=3, attributes=attributes, overwrite=True)
+    _write_record(path, record)
+    group = zarr.open_group(path, mode="r+", zarr_format=3)
     columns = {
         "image": (dataset.images, ["image"]),
         "sha256": (fingerprints, ["image"]),
@@ -161,14 +201,19 @@ def _create(
             compressors=[ZstdCodec(level=1), Crc32cCodec()],
             dimension_names=dimensions,
             config={"write_empty_chunks": True},
+            overwrite=True,
         )[...] = values
     for layer, width in widths.items():
-        group.create_array(
-            layer,
+        array = zarr.create_array(
+            {},  # in memory: zarr would delete the chunks of an array that it replaces
             shape=(len(dataset), width),
             chunks=(CHUNK_ROWS, width),
             dtype="float32",
             fill_value=np.nan,  # zarr reads a missing chunk as its fill value
             compressors=[Crc32cCodec()],
             dimension_names=["image", f"{layer}_channel"],
+            attributes={IDENTITY: identity},
+        )
+        write_text(
+            path / layer / MARKER, array.metadata.to_buffer_dict(default_buffer_prototype())[MARKER].to_bytes().decode()
         )

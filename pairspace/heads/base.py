@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from pairspace.heads.noise import Noise
+from pairspace.heads.standardise import Standardise
 from pairspace.settings import Settings
 
 NO_LABEL = -1
@@ -45,6 +46,7 @@ class Head(nn.Module):
 
     reads: ClassVar[tuple[str, ...]] = ()  # which of the settings in HEAD_SETTINGS it uses
     paper: ClassVar[dict[str, Any]] = {}  # its published settings, where they are not the defaults
+    tuned: ClassVar[dict[str, Any]] = {}  # what the default recipe changes from those, on cached features
     fixed: ClassVar[dict[str, Any]] = {}  # settings that define the method, and cannot be changed
     learns: ClassVar[bool] = True  # if not, it has `memorise` in place of `loss`
     takes_partial_labels: ClassVar[bool] = False
@@ -55,6 +57,7 @@ class Head(nn.Module):
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__()
         self.task, self.settings, self.noise = task, settings, Noise()
+        self.standardise = Standardise(task.width) if settings.standardise else nn.Identity()  # applied by the caller
 
     def loss(self, batch: Batch) -> Tensor:
         """[...]: the mean over the batch."""

@@ -11,8 +11,16 @@ from pairspace.settings import Settings
 
 
 class KGSP(Head):
-    reads: ClassVar[tuple[str, ...]] = ("depth", "widths", "dropout")
+    reads: ClassVar[tuple[str, ...]] = ("depth", "widths", "dropout", "temperature")
     paper: ClassVar[dict[str, Any]] = {"epochs": ByBenchmark(200, 50, 80)}
+    tuned: ClassVar[dict[str, Any]] = {
+        "layers": "all",
+        "standardise": True,
+        "average": True,
+        "temperature": 2,
+        "lr": 1e-3,
+        "epochs": 12,
+    }
     takes_partial_labels = stackable = capturable = True
 
     def __init__(self, task: Task, settings: Settings) -> None:
@@ -27,4 +35,5 @@ class KGSP(Head):
         return cross_entropy(state_logits, states) + cross_entropy(object_logits, objects)
 
     def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        return self.states(features).softmax(-1), self.objects(features).softmax(-1)
+        states, objects = (logits(features) / self.settings.temperature for logits in (self.states, self.objects))
+        return states.softmax(-1), objects.softmax(-1)

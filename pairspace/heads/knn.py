@@ -25,7 +25,9 @@ class NearestNeighbours(Head):
         super().__init__(task, settings)
         for name in Batch._fields:
             self.register_buffer(name, torch.empty(0))
-        self.register_load_state_dict_pre_hook(lambda _, state, *__: self.memorise(Batch(**state)))
+        self.register_load_state_dict_pre_hook(
+            lambda _, state, *__: self.memorise(Batch(*(state[name] for name in Batch._fields)))
+        )
 
     def memorise(self, examples: Batch) -> None:
         self.features, self.states, self.objects = (column.cpu() for column in examples)

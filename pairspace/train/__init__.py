@@ -8,14 +8,14 @@ from pairspace.train.run import Run, open_run
 from pairspace.train.scoring import Evaluation, evaluate_run
 from pairspace.train.single import train
 from pairspace.train.sweep import Sweep, open_sweep, sweep
+from pairspace.train.verification import verify
 
 if TYPE_CHECKING:
     from pairspace.train.finetuning import finetune
     from pairspace.train.prediction import Predictor, predict
 
-__getattr__ = lazy_names(
-    __name__, finetune="finetuning", predict="prediction", Predictor="prediction"
-)  # they need timm
+# These need timm.
+__getattr__ = lazy_names(__name__, finetune="finetuning", predict="prediction", Predictor="prediction")
 __all__ = [
     "Evaluation",
     "Predictor",
@@ -32,4 +32,5 @@ __all__ = [
     "predict",
     "sweep",
     "train",
+    "verify",
 ]

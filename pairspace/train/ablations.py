@@ -15,10 +15,10 @@ from pairspace.feasibility.table import distinct_names
 from pairspace.features import Cache, open_cache
 from pairspace.files import PathLike, read_manifest, write_manifest
 from pairspace.settings import STRATEGIES, parse_setting, read_config
+from pairspace.tensors import load_tensors, save_tensors
 from pairspace.train.plan import blind_mask
 from pairspace.train.scoring import Evaluation, Predictions
 from pairspace.train.sweep import ABLATION, Grid, Sweep, sweep
-from pairspace.train.tensors import load_tensors, save_tensors
 
 log = logging.getLogger(__name__)
 

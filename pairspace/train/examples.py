@@ -1,44 +1,102 @@
-"""A cache's training and validation images, loaded once and kept on the device."""
+"""A cache's training and validation images on the device: all at once, or a window of them at a time."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pairspace.cores import read_ahead
 from pairspace.features import Cache
+from pairspace.features.cache import CHUNK_ROWS
 from pairspace.features.layers import count_views
 from pairspace.heads import Batch
+from pairspace.heads.standardise import Standardise
 from pairspace.train.plan import Plan
 
 
-@dataclass(frozen=True, eq=False)
 class Examples:
-    train: Batch  # every image's plain view, then every image's first augmented view, and so on
-    val_features: Tensor
-    views: int = 1  # the plain one included
+    """`train` holds every image's plain view, then every image's first augmented view, and so on.
+
+    Its features are already standardised, if the settings ask for that. `val_features` are as the cache has them.
+    """
+
+    def __init__(self, cache: Cache, plan: Plan, device: torch.device) -> None:
+        self.cache, self.dataset, self.settings, self.device = cache, plan.dataset, plan.settings, device
+        self.rows, layers = plan.dataset.rows("train"), plan.settings.layers
+        self.views = 1 + (count_views(cache.widths, layers) if plan.settings.augment else 0)
+        self.val_features = torch.from_numpy(cache.features(layers, plan.dataset.rows("val"))).to(device)
+        self.train = Batch(*(column.to(device) for column in self._first_load()))
+        self.standardise = None
+        if plan.settings.standardise:
+            self.standardise = Standardise(plan.task.width).fit(self.train.features[: len(self)])
+            self.standardise.in_place(self.train.features)
 
     def __len__(self) -> int:
-        return len(self.train.features) // self.views
+        return len(self.rows)
 
-    def shuffled(self, seed: int) -> np.ndarray:
-        """The rows of an epoch: each image once, in one of its views."""
-        rng = np.random.default_rng(seed)
-        return rng.permutation(len(self)) + len(self) * rng.integers(self.views, size=len(self))
+    def epoch(self, seeds: Sequence[int], batch_size: int) -> Iterator[Tensor]:
+        """Each step's [seeds, images] rows of `train`. Every image comes once, in one of its views."""
+        orders = {}
+        for seed in set(seeds):
+            rng = np.random.default_rng(seed)
+            orders[seed] = rng.permutation(len(self)) + len(self) * rng.integers(self.views, size=len(self))
+        yield from self._on_device(np.stack([orders[seed] for seed in seeds])).split(batch_size, dim=1)
 
     def batch(self, rows: Tensor) -> Batch:
         """`rows` is [..., images]."""
         return Batch(*(column.index_select(0, rows.flatten()).unflatten(0, rows.shape) for column in self.train))
 
+    def _first_load(self) -> Batch:
+        return self._read(np.tile(self.rows, self.views), np.arange(self.views).repeat(len(self)))
+
+    def _read(self, rows: np.ndarray, views: np.ndarray) -> Batch:
+        """`views` must be sorted."""
+        features = np.empty((len(rows), self.val_features.shape[1]), np.float32)
+        for view, start, count in zip(*np.unique(views, return_index=True, return_counts=True), strict=True):
+            self.cache.features(self.settings.layers, rows[start:][:count], view, out=features[start:][:count])
+        states, objects = (torch.from_numpy(each[rows]).long() for each in (self.dataset.states, self.dataset.objects))
+        return Batch(torch.from_numpy(features), states, objects)
+
+    def _on_device(self, rows: np.ndarray) -> Tensor:
+        if self.device.type == "cuda":
+            return torch.from_numpy(rows).pin_memory().to(self.device, non_blocking=True)
+        return torch.from_numpy(rows).to(self.device)
+
+
+class WindowedExamples(Examples):
+    """For a cache larger than memory. Chunks come in a random order, and the rows of each window are shuffled.
+
+    `train` holds the window in hand, while a thread reads the next. Standardising goes by one fixed window.
+    """
+
+    def epoch(self, seeds: Sequence[int], batch_size: int) -> Iterator[Tensor]:
+        (seed,) = seeds  # heads with different orders could not share a window
+        rng = np.random.default_rng(seed)
+        with closing(read_ahead(lambda window: self._read(*window), self._windows(rng))) as windows:
+            for window in windows:
+                count = len(window.features)
+                for held, column in zip(self.train, window, strict=True):
+                    held[:count] = column  # in place, since a CUDA graph reads from a fixed address
+                del window, column
+                if self.standardise:
+                    self.standardise.in_place(self.train.features[:count])
+                yield from self._on_device(rng.permutation(count)[None]).split(batch_size, dim=1)
+
+    def _first_load(self) -> Batch:
+        rows, views = self._windows(np.random.default_rng(0))[0]
+        return self._read(rows, np.zeros_like(views))
+
+    def _windows(self, rng: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Rows and their views. All but the last hold whole batches."""
+        chunks, count = self.rows // CHUNK_ROWS, self.rows[-1] // CHUNK_ROWS + 1
+        order = np.argsort(rng.permutation(count)[chunks], kind="stable")
+        rows, views = self.rows[order], rng.integers(self.views, size=count, dtype=np.int8)[chunks[order]]
+        size = max(1, (self.settings.window or 0) // self.settings.batch_size) * self.settings.batch_size
+        by_view = (start + np.argsort(views[start:][:size], kind="stable") for start in range(0, len(rows), size))
+        return [(rows[places], views[places]) for places in by_view]
+
 
 def load_examples(cache: Cache, plan: Plan, device: torch.device) -> Examples:
-    layers, train = plan.settings.layers, plan.dataset.rows("train")
-    views = 1 + (count_views(cache.widths, layers) if plan.settings.augment else 0)
-    features = torch.empty(views, len(train), plan.task.width, device=device)
-    for view in range(views):
-        features[view] = torch.from_numpy(cache.features(layers, train, view))
-    states, objects = (
-        torch.from_numpy(labels).long().repeat(views).to(device) for labels in plan.dataset.labels("train")
-    )
-    val_features = torch.from_numpy(cache.features(layers, plan.dataset.rows("val"))).to(device)
-    return Examples(Batch(features.flatten(0, 1), states, objects), val_features, views)
+    return (WindowedExamples if plan.settings.window else Examples)(cache, plan, device)

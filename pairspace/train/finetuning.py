@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,19 +15,21 @@ from pairspace.extract.images import Preprocessing
 from pairspace.extract.job import readable_part, update_cache
 from pairspace.extract.recipes import recipe_preprocessing
 from pairspace.extract.reuse import recorded_backbone
-from pairspace.features.cache import cache_identity
+from pairspace.extract.sharing import follow, leading
+from pairspace.features.cache import Cache, cache_identity
 from pairspace.features.layers import ALL
-from pairspace.files import FINE_TUNED_FILE, PathLike, require_ours, sole_writer
+from pairspace.files import FINE_TUNED_FILE, PathLike, local_path, require_ours, sole_writer
 from pairspace.heads import Head, find_head
+from pairspace.ranks import joined_ranks
 from pairspace.settings import parse_setting
+from pairspace.tensors import save_tensors
 from pairspace.train.plan import Plan, Planner
 from pairspace.train.run import MANIFEST, Run, cache_record, open_run
 from pairspace.train.single import given_settings, needs_training
-from pairspace.train.tensors import save_tensors
 from pairspace.train.tuner import Tuner
 
 # What a head must share with the one it starts from
-_SHAPE = ("head", "layers", "depth", "widths", "embedding", "graph_width", "train_world")
+_SHAPE = ("head", "layers", "standardise", "depth", "widths", "embedding", "graph_width", "train_world")
 
 
 @dataclass
@@ -52,60 +55,85 @@ def finetune(
     device: str = "auto",
     skip_unreadable: bool = False,
     overwrite: bool = False,
+    distributed: bool = False,
     **settings: Any,
 ) -> Run:
     """Train a backbone and a head together. The same call resumes, from within an epoch.
 
     `settings` are fields of `Settings`, among them `backbone_lr`, `unfreeze` and `start`. At the end the best
     epoch's backbone is stored and run over the data set, so that the run evaluates like any other.
+    `distributed` divides each batch among the ranks of torchrun or srun, all of which must make this call.
     """
-    dataset, folder, given = read_dataset(dataset), Path(out), given_settings(config, settings)
+    dataset, folder, given = read_dataset(dataset), local_path(out), given_settings(config, settings)
     require_ours(folder, MANIFEST, "run")
     start = open_run(given["start"]) if given.get("start") else None
-    network = (
-        recorded_backbone(start.extraction, weights or start.own_backbone)
-        if start and not backbone
-        else load_backbone(backbone, weights)
-    )
+    initial = _initial_extractor(start, recipe, backbone, weights, given)
+    plan = _plan(dataset, folder, initial, start, recipe, given, skip_unreadable)
+    first_head = _starting_head(start, plan) if start else None
+
+    def extract_own_cache(tuned: Backbone) -> Cache:
+        extractor = Extractor(tuned, initial.preprocessing, str(ranks.device), layers=initial.layers)
+        return update_cache(dataset, plan.source.path, extractor, skip_unreadable, training, not training, helpers)
+
+    with joined_ranks(distributed, device, folder) as ranks, sole_writer(folder) if ranks.leads else nullcontext():
+        if training := ranks.from_lead(ranks.leads and needs_training(folder, plan, overwrite)):
+            tuner = Tuner(plan, folder, initial.backbone.model, initial.preprocessing, ranks)
+            if first_head:
+                tuner.trainee.head.load_state_dict(first_head.state_dict())
+            tuner.run(*tuner.begin(resume=not overwrite))
+        if not ranks.leads:
+            follow(ranks)
+            return open_run(folder)
+        with leading(ranks) as helpers:
+            if not training:
+                extract_own_cache(load_backbone(weights=folder / FINE_TUNED_FILE))  # repairs it, if it is damaged
+            elif tuner.trainee.failure:
+                tuner.trainee.finish()
+            else:
+                checksums = {FINE_TUNED_FILE: _store_backbone(tuner, initial.backbone, folder)}
+                cache = extract_own_cache(load_backbone(weights=folder / FINE_TUNED_FILE))
+                tuner.trainee.finish(cache=cache_record(cache, folder), finetuned=True, checksums=checksums)
+    return open_run(folder)
+
+
+def _initial_extractor(
+    start: Run | None, recipe: str, backbone: str | None, weights: PathLike | None, given: dict[str, Any]
+) -> Extractor:
+    """It says what the backbone is before training, and is never run."""
+    if start and not backbone:
+        network = recorded_backbone(start.extraction, weights or start.own_backbone)
+    else:
+        network = load_backbone(backbone, weights)
     if start and "preprocessing" in start.extraction:
         preprocessing = Preprocessing(**start.extraction["preprocessing"])
     else:
         preprocessing = recipe_preprocessing(recipe, network.model.pretrained_cfg, "crop")
     layers = parse_setting("layers", given.get("layers", start.settings.layers if start else ()))
-    initial = Extractor(network, preprocessing, device, layers=() if layers == (ALL,) else layers)
-    record = {key: value for key, value in initial.record().items() if key in ("weights_sha256", "preprocessing")}
+    return Extractor(network, preprocessing, "cpu", layers=() if layers == (ALL,) else layers)
 
-    readable, fingerprints = readable_part(dataset, skip_unreadable)
-    origin = json.dumps([cache_identity(readable, fingerprints, record), start and start.record["checksums"]])
+
+def _plan(
+    dataset: Dataset,
+    folder: Path,
+    initial: Extractor,
+    start: Run | None,
+    recipe: str,
+    given: dict[str, Any],
+    skip_unreadable: bool,
+) -> Plan:
+    extraction, (readable, fingerprints) = initial.record(), readable_part(dataset, skip_unreadable)
+    decisive = {key: extraction[key] for key in ("weights_sha256", "preprocessing")}
+    origin = json.dumps([cache_identity(readable, fingerprints, decisive), start and start.record["checksums"]])
     identity = hashlib.sha256(origin.encode()).hexdigest()
-    photos = _Photos(folder / "cache", identity, readable, initial.widths, initial.record(), fingerprints)
-    kept = ("head", "layers", *find_head(start.settings.head).reads) if start else ()
+    photos = _Photos(folder / "cache", identity, readable, initial.widths, extraction, fingerprints)
+    kept = ("head", "layers", "standardise", *find_head(start.settings.head).reads) if start else ()
     inherited = {name: getattr(start.settings, name) for name in kept if start}
     plan = Planner(photos, recipe, finetuning=True).plan(inherited | given)
     if not find_head(plan.settings.head).learns:
         raise PairspaceError(f"The head {plan.settings.head} has no loss to fine-tune with. Choose another --head.")
-    first_head = _starting_head(start, plan) if start else None
-
-    with sole_writer(folder):
-        if overwrite or needs_training(folder, plan):
-            tuner = Tuner(plan, folder, network.model, preprocessing, initial.device)
-            if first_head:
-                tuner.trainee.head.load_state_dict(first_head.state_dict())
-            notes = tuner.trainee.begin(resume=not overwrite)
-            tuner.run(notes.get("step", 0), notes.get("loss_sum", 0.0))
-            if tuner.trainee.failure:
-                tuner.trainee.finish()
-            else:
-                tuned = _store_backbone(tuner, network, folder)
-                cache = update_cache(
-                    dataset,
-                    photos.path,
-                    Extractor(tuned, preprocessing, device, layers=initial.layers),
-                    skip_unreadable,
-                    True,
-                )
-                tuner.trainee.finish(cache=cache_record(cache, folder), finetuned=True)
-    return open_run(folder)
+    if plan.settings.standardise and not start:
+        raise PairspaceError("Standardising takes its means from a cache. Give a standardised run as --start.")
+    return plan
 
 
 def _starting_head(start: Run, plan: Plan) -> Head:
@@ -122,9 +150,7 @@ def _starting_head(start: Run, plan: Plan) -> Head:
     return start.head()
 
 
-def _store_backbone(tuner: Tuner, initial: Backbone, folder: Path) -> Backbone:
-    name = f"{initial.name.removesuffix(', fine-tuned')}, fine-tuned"
-    save_tensors(
-        folder / FINE_TUNED_FILE, tuner.trainee.best_weights("backbone"), architecture=initial.architecture, name=name
-    )
-    return load_backbone(weights=folder / FINE_TUNED_FILE)
+def _store_backbone(tuner: Tuner, initial: Backbone, folder: Path) -> str:
+    """Returns the file's checksum."""
+    name, weights = f"{initial.name.removesuffix(', fine-tuned')}, fine-tuned", tuner.trainee.best_weights("backbone")
+    return save_tensors(folder / FINE_TUNED_FILE, weights, architecture=initial.architecture, name=name)

@@ -4,12 +4,14 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
 from pairspace.features import Cache
+from pairspace.files import sole_writer
 from pairspace.hardware import choose_device
 from pairspace.heads import find_head
 from pairspace.progress import progress
@@ -24,18 +26,13 @@ log = logging.getLogger(__name__)
 CHECKPOINT_SECONDS = 30.0
 # Heads that differ only in these settings have one shape and one way of computing their loss.
 _FREE_IN_A_STACK = {
-    "lr",
-    "weight_decay",
-    "dropout",
-    "seed",
-    "epochs",
-    "patience",
-    "feasibility",
-    "threshold",
-    "mask_seen",
+    *("lr", "weight_decay", "dropout", "temperature", "seed", "epochs", "patience"),
+    *("feasibility", "threshold", "mask_seen"),
 }
+_DECIDE_THE_EXAMPLES = ("layers", "augment", "standardise", "window", "fold")
 # How many parameters a stack may have. On a CPU, larger heads fill the cores alone and only crowd the cache.
 _STACK_PARAMETERS = {"cpu": 1_000_000, "gpu": 64_000_000}
+_STACK_HEADS = 128  # each holds a lock, and so an open file
 
 
 def fit(
@@ -45,12 +42,17 @@ def fit(
     cuda_graph: bool = True,
     stack: bool = True,
     resume: bool = True,
+    lock: bool = False,
 ) -> None:
-    """Train each plan into its folder, going on from a checkpoint of the same plan if one is there."""
+    """Train each plan into its folder, going on from a checkpoint of the same plan if one is there.
+
+    `lock` is for a caller that does not hold those folders itself.
+    """
     place = choose_device(device)
     by_examples = defaultdict(list)
     for folder, plan in plans.items():
-        by_examples[plan.settings.layers, plan.settings.augment, plan.inputs.get("partial"), plan.settings.fold].append(
+        shared = (getattr(plan.settings, name) for name in _DECIDE_THE_EXAMPLES)
+        by_examples[plan.inputs.get("partial"), plan.settings.window and plan.settings.batch_size, *shared].append(
             folder
         )
 
@@ -58,14 +60,23 @@ def fit(
         for folders in by_examples.values():
             examples = load_examples(cache, plans[folders[0]], place)
             for group in _stacks({folder: plans[folder] for folder in folders}, place, stack):
-                trainees = [Trainee(plans[folder], folder, place) for folder in group]
-                for trainee in trainees:
-                    trainee.begin(resume)
-                _shorten(bar, sum(trainee.epoch for trainee in trainees))
-                if trainees[0].head.learns:
-                    _train_together(trainees, examples, cuda_graph, bar)
-                else:
-                    _memorise(trainees[0], examples, bar)
+                with ExitStack() as locks:
+                    for folder in group if lock else ():
+                        locks.enter_context(sole_writer(folder))
+                    trainees = [_begun(Trainee(plans[folder], folder, place), examples, resume) for folder in group]
+                    _shorten(bar, sum(trainee.epoch for trainee in trainees))
+                    if trainees[0].head.learns:
+                        _train_together(trainees, examples, cuda_graph, bar)
+                    else:
+                        _memorise(trainees[0], examples, bar)
+            del examples  # before the next are loaded
+
+
+def _begun(trainee: Trainee, examples: Examples, resume: bool) -> Trainee:
+    if examples.standardise:
+        trainee.head.standardise.load_state_dict(examples.standardise.state_dict())
+    trainee.begin(resume)
+    return trainee
 
 
 def _stacks(plans: Mapping[Path, Plan], device: torch.device, stack: bool) -> Iterator[list[Path]]:
@@ -74,11 +85,11 @@ def _stacks(plans: Mapping[Path, Plan], device: torch.device, stack: bool) -> It
         shape = tuple(value for name, value in plan.settings.as_dict().items() if name not in _FREE_IN_A_STACK)
         alike[shape].append(folder)
     for folders in alike.values():
-        size = 1
-        if stack and len(folders) > 1 and find_head(plans[folders[0]].settings.head).stackable:
-            head = build_head(plans[folders[0]].task, plans[folders[0]].settings)
+        size, plan = 1, plans[folders[0]]
+        if stack and len(folders) > 1 and find_head(plan.settings.head).stackable and not plan.settings.window:
+            head = build_head(plan.task, plan.settings)
             room = _STACK_PARAMETERS["cpu" if device.type == "cpu" else "gpu"]
-            size = max(1, room // sum(weight.numel() for weight in head.parameters()))
+            size = min(max(1, room // sum(weight.numel() for weight in head.parameters())), _STACK_HEADS)
         yield from (folders[start : start + size] for start in range(0, len(folders), size))
 
 
@@ -91,8 +102,7 @@ def _train_together(trainees: Sequence[Trainee], examples: Examples, cuda_graph:
                 for trainee in trainees:
                     trainee.save_checkpoint()
                 saved = time.monotonic()
-            for trainee, loss in zip(stack.trainees, stack.train_epoch().tolist(), strict=True):
-                trainee.close_epoch(loss, examples.val_features)
+            stack.close_epoch(stack.train_epoch())
             best = max((score for trainee in trainees for score in trainee.scores), default=0)
             bar.set_postfix_str(f"best val {trainees[0].plan.criterion} {100 * best:.1f}", refresh=False)
             bar.update(len(trainees))

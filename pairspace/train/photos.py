@@ -21,14 +21,18 @@ class PhotoBatch(NamedTuple):
     pixels: Tensor  # [images, height, width, 3] uint8
     states: Tensor
     objects: Tensor
+    share: float  # of the whole batch, which ranks divide
     problem: str  # an exception from a worker process would come wrapped in its traceback
 
 
 class PhotoBatches(torch.utils.data.Dataset):
     """Each epoch's training batches and then its validation batches, so that decoding never pauses."""
 
-    def __init__(self, dataset: Dataset, settings: Settings, preprocessing: Preprocessing) -> None:
+    def __init__(
+        self, dataset: Dataset, settings: Settings, preprocessing: Preprocessing, rank: int = 0, ranks: int = 1
+    ) -> None:
         self.dataset, self.settings, self.preprocessing = dataset, settings, preprocessing
+        self.rank, self.ranks = rank, ranks
         self.train_rows, self.val_rows = dataset.rows("train"), dataset.rows("val")
         self.train_steps, self.val_steps = (
             -(-len(rows) // settings.batch_size) for rows in (self.train_rows, self.val_rows)
@@ -42,14 +46,15 @@ class PhotoBatches(torch.utils.data.Dataset):
         epoch, step = divmod(index, self.per_epoch)
         size, seed, training = self.settings.batch_size, self.settings.seed, step < self.train_steps
         if training:
-            rows = np.random.default_rng(derive_seeds(seed, epoch)[0]).permutation(self.train_rows)[step * size :][
-                :size
-            ]
+            order = np.random.default_rng(derive_seeds(seed, epoch)[0]).permutation(self.train_rows)
+            whole = order[step * size :][:size]
         else:
-            rows = self.val_rows[(step - self.train_steps) * size :][:size]
+            whole = self.val_rows[(step - self.train_steps) * size :][:size]
+        own = whole[self.rank :: self.ranks]
+        rows = own if len(own) else whole[:1]  # every rank must take the step, if with no weight
         pixels, problem = np.zeros((len(rows), *self.preprocessing.size[::-1], 3), np.uint8), ""
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(derive_seeds(seed, epoch, step + 1)[0])
+            torch.default_generator.manual_seed(derive_seeds(seed, epoch, step + 1)[0] ^ self.rank)
             for place, row in enumerate(rows):
                 path = self.dataset.root / self.dataset.images[row]
                 try:
@@ -57,7 +62,7 @@ class PhotoBatches(torch.utils.data.Dataset):
                 except UnreadablePhoto as error:
                     problem = f"{path} cannot be read: {error}"
         labels = (torch.from_numpy(column[rows]).long() for column in (self.dataset.states, self.dataset.objects))
-        return PhotoBatch(torch.from_numpy(pixels), next(labels), next(labels), problem)
+        return PhotoBatch(torch.from_numpy(pixels), next(labels), next(labels), len(own) / len(whole), problem)
 
     def _augmented(self, path: Path) -> np.ndarray:
         size, draft_side = self.preprocessing.size, self.preprocessing.draft_side

@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,19 +19,31 @@ from pairspace.errors import PairspaceError
 from pairspace.feasibility import Feasibility, Mask, read_feasibility
 from pairspace.feasibility.embeddings import word_vectors
 from pairspace.feasibility.names import plain_vocabulary
-from pairspace.features.layers import choose_layers
+from pairspace.features.layers import choose_layers, count_views
 from pairspace.heads import Head, Task, find_head
-from pairspace.settings import FILE_SETTINGS, FINETUNE_SETTINGS, HEAD_SETTINGS, Settings, names_a_file, parse_setting
+from pairspace.settings import (
+    CACHE_SETTINGS,
+    FILE_SETTINGS,
+    FINETUNE_SETTINGS,
+    HEAD_SETTINGS,
+    Settings,
+    names_a_file,
+    parse_setting,
+)
 from pairspace.train.criteria import choose_criterion
-from pairspace.train.recipes import recipe_settings
+from pairspace.train.recipes import has_paper_view, recipe_settings
 
 log = logging.getLogger(__name__)
+
+_WINDOW_BYTES = 1 << 28
 
 
 class Source(Protocol):
     """Where features come from: a cache, or photos and a backbone that is being fine-tuned."""
 
-    path: Path
+    @property
+    def path(self) -> Path | str: ...
+
     identity: str
     dataset: Dataset
     widths: dict[str, int]
@@ -85,33 +98,43 @@ def run_key(settings: Settings, inputs: Mapping[str, str]) -> dict[str, Any]:
 class Planner:
     """Makes plans for one source, reading each input file once."""
 
-    def __init__(self, source: Source, recipe: str, finetuning: bool = False) -> None:
-        self.source, self.recipe, self.finetuning = source, recipe, finetuning
+    def __init__(self, source: Source, recipe: str, finetuning: bool = False, memory: float = math.inf) -> None:
+        """`memory` is the bytes that training may hold."""
+        self.source, self.recipe, self.finetuning, self.memory = source, recipe, finetuning, memory
         self._read: dict[tuple[Any, ...], Any] = {}
 
     def plan(self, given: Mapping[str, Any]) -> Plan:
         given = {name: parse_setting(name, value) for name, value in given.items()}
-        if not self.finetuning and (misplaced := [name for name in FINETUNE_SETTINGS if name in given]):
-            raise PairspaceError(f"{misplaced[0]} is a setting of `pairspace finetune`. Leave it out here.")
+        for name in given.keys() & set(CACHE_SETTINGS if self.finetuning else FINETUNE_SETTINGS):
+            home = "training on a cache" if self.finetuning else "`pairspace finetune`"
+            raise PairspaceError(f"{name} is a setting of {home}. Leave it out here.")
         head = find_head(method := given.get("head", Settings.head))
         for name in sorted(unread_settings(head) & given.keys()):
             self._once(log.warning, f"The head {method} has no use for {name}, which is left out.")
             del given[name]
-        values: dict[str, Any] = Settings(**recipe_settings(self.recipe, head, self.source.dataset) | given).as_dict()
+        recipe = recipe_settings(self.recipe, head, self.source.dataset, self.finetuning)
+        values: dict[str, Any] = Settings(**recipe | given).as_dict()
+        if self.recipe == "paper" and not has_paper_view(self.source.extraction):
+            self._once(
+                log.warning, f"{self.source.path} was not extracted with --recipe paper, so results will differ."
+            )
         for name, value in head.fixed.items():
             if given.get(name, value) != value:
                 raise PairspaceError(f"The head {values['head']} always has {name} {value}. Leave {name} out.")
             values[name] = value
         values["layers"] = choose_layers(self.source.widths, values["layers"], self.source.path)
+        if head.learns and not self.finetuning and "window" not in given:
+            values["window"] = self._window(values["layers"], values["augment"])
+        if values["window"] and not head.learns:
+            raise PairspaceError(f"The head {method} holds every training image at once. Leave out --window.")
         values |= {name: str(Path(value).resolve()) for name, value in values.items() if names_a_file(name, value)}
 
         dataset, feasibility = self.source.dataset, None
         self._once(self._guard, values["allow_leaks"])
         if values["folds"]:
-            if values["partial"] or values["patience"] or self.finetuning:
+            if values["partial"] or values["patience"]:
                 raise PairspaceError(
-                    "Folds are compared at one epoch, on full labels and cached features. "
-                    "Leave out --patience and --partial."
+                    "Folds are compared at one epoch, on full labels. Leave out --patience and --partial."
                 )
             dataset = self._once(fold_dataset, dataset, values["folds"], values["fold"])
         if values["partial"]:
@@ -138,6 +161,19 @@ class Planner:
         if plan.mask:
             plan.mask.kept(dataset.seen)  # a mask that leaves nothing fails here, before any folder is written
         return plan
+
+    def _window(self, layers: Sequence[str], augment: bool) -> int | None:
+        """How many rows to hold at a time, if all would take over half of the memory."""
+        row = 4 * sum(self.source.widths[layer] for layer in layers)
+        need = row * len(self.source.dataset.rows("train")) * (1 + augment * count_views(self.source.widths, layers))
+        if need <= self.memory / 2:
+            return None
+        self._once(
+            log.warning,
+            f"The training features take {need / 1e9:.1f} GB, and there are {self.memory / 1e9:.1f} GB. "
+            f"They are read in shuffled chunks, with --window {_WINDOW_BYTES // row}.",
+        )
+        return _WINDOW_BYTES // row
 
     def _guard(self, allow_leaks: bool) -> None:
         guard_against_leaks(self.source.dataset, self.source.fingerprints, allow_leaks)

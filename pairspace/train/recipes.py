@@ -1,5 +1,6 @@
 """Recipes: the settings that a head has unless others are given."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from pairspace.data.benchmarks import recognise
@@ -11,14 +12,20 @@ from pairspace.settings import Settings
 _LEAST_STEPS = 1000
 
 
-def recipe_settings(recipe: str, head: type[Head], dataset: Dataset) -> dict[str, Any]:
+def recipe_settings(recipe: str, head: type[Head], dataset: Dataset, finetuning: bool = False) -> dict[str, Any]:
     """What a recipe changes from the defaults of `Settings`."""
     benchmark = recognise(dataset)
     column = (benchmark.name if benchmark else "ut-zappos").replace("-", "_")
     paper = {
         name: getattr(value, column) if isinstance(value, ByBenchmark) else value for name, value in head.paper.items()
     }
+    default = paper if finetuning else paper | head.tuned
     # Epochs that were chosen for 23,000 photos are far too few steps on a thousand.
-    steps = max(1, -(-len(dataset.rows("train")) // paper.get("batch_size", Settings.batch_size)))
-    enough = {"epochs": max(paper.get("epochs", Settings.epochs), -(-_LEAST_STEPS // steps))}
-    return look_up({"default": paper | enough, "paper": paper}, recipe, "recipe")
+    steps = max(1, -(-len(dataset.rows("train")) // default.get("batch_size", Settings.batch_size)))
+    enough = {"epochs": max(default.get("epochs", Settings.epochs), -(-_LEAST_STEPS // steps))}
+    return look_up({"default": default | enough, "paper": paper}, recipe, "recipe")
+
+
+def has_paper_view(extraction: Mapping[str, Any]) -> bool:
+    """Whether photos were cropped as in the paper. Features that were made elsewhere are taken on trust."""
+    return not extraction.get("preprocessing", {}).get("whole")

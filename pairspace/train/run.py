@@ -18,11 +18,11 @@ from pairspace.data.dataset import Vocabulary
 from pairspace.errors import PairspaceError, first_line
 from pairspace.feasibility import Feasibility, Mask
 from pairspace.features import Cache, open_cache
-from pairspace.files import FINE_TUNED_FILE, PathLike, read_manifest, relative_path, write_manifest
+from pairspace.files import FINE_TUNED_FILE, PathLike, is_url, read_manifest, relative_path, write_manifest
 from pairspace.heads import Head, Task, find_head
 from pairspace.settings import Settings
+from pairspace.tensors import load_tensors, save_tensors
 from pairspace.train.plan import Plan, Source, run_key
-from pairspace.train.tensors import load_tensors, save_tensors
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ MANIFEST = "run.json"
 WEIGHTS = "weights.safetensors"
 PAIRS = "pairs.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
-_RETRAIN = "Restore it, or train the run again with --overwrite."
+_RETRAIN = "Restore it, or delete the run's folder and repeat the command that made it."
 
 
 class Run:
@@ -82,7 +82,7 @@ class Run:
         vectors = self._pairs["vectors"].numpy() if "vectors" in self._pairs else None
         task = Task(self.width, *self.vocabulary.shape, scores, None if self.is_partial else self.seen, vectors)
         head = build_head(task, self.settings)
-        head.load_state_dict(self._tensors(WEIGHTS))
+        head.load_state_dict(self.tensors(WEIGHTS))
         return head.eval()
 
     @property
@@ -117,8 +117,10 @@ class Run:
         log.warning(f"{cache.path} is not the cache that {self.path} was trained on: its photos or labels differ.")
         return cache
 
-    def _find_cache(self) -> Path:
+    def _find_cache(self) -> PathLike:
         """Where it was beside the run, in case both have moved; else where it was."""
+        if is_url(self.record["cache"]["path"]):
+            return self.record["cache"]["path"]
         places = [(self.path / self.record["cache"][key]).resolve() for key in ("relative_path", "path")]
         for place in places:
             if place.is_dir():
@@ -127,9 +129,10 @@ class Run:
 
     @cached_property
     def _pairs(self) -> dict[str, Tensor]:
-        return self._tensors(PAIRS)
+        return self.tensors(PAIRS)
 
-    def _tensors(self, name: str) -> dict[str, Tensor]:
+    def tensors(self, name: str) -> dict[str, Tensor]:
+        """The contents of one of the files in `record["checksums"]`."""
         return load_tensors(self.path / name, _RETRAIN, self.record["checksums"][name])[0]
 
 
@@ -150,7 +153,7 @@ def build_head(task: Task, settings: Settings) -> Head:
         return find_head(settings.head)(task, settings)
 
 
-def begin_run(folder: Path, plan: Plan, environment: Mapping[str, str]) -> None:
+def begin_run(folder: Path, plan: Plan, environment: Mapping[str, Any]) -> None:
     """Mark the folder as an unfinished run of this plan, in place of any run that was there."""
     (folder / CHECKPOINT).unlink(missing_ok=True)
     versions = {"pairspace": __version__, "python": platform.python_version()}
@@ -183,17 +186,18 @@ def end_run(folder: Path, plan: Plan, weights: Mapping[str, Tensor] | None, **ou
         if plan.vectors is not None:
             pairs["vectors"] = torch.tensor(plan.vectors)
         files = {WEIGHTS: weights, PAIRS: pairs}
-        record["checksums"] = {name: save_tensors(folder / name, tensors) for name, tensors in files.items()}
+        checksums = {name: save_tensors(folder / name, tensors) for name, tensors in files.items()}
+        record["checksums"] = checksums | outcome.get("checksums", {})
         record["status"] = "finished"
     write_manifest(folder / MANIFEST, "run", FORMAT_VERSION, record)
     (folder / CHECKPOINT).unlink(missing_ok=True)
 
 
 def cache_record(cache: Source, folder: Path) -> dict[str, Any]:
-    path = cache.path.resolve()
+    path = None if is_url(cache.path) else Path(cache.path).resolve()
     return {
         "identity": cache.identity,
-        "path": str(path),
-        "relative_path": relative_path(path, folder),
+        "path": str(path or cache.path),
+        "relative_path": relative_path(path, folder) if path else None,
         "extraction": cache.extraction,
     }

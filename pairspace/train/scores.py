@@ -51,7 +51,7 @@ class PairScores(NamedTuple):
         score, size = self.head.eval().scorer(), block_rows(self.head.task)
         for start in range(0, len(self.features), size):
             with true_float32():
-                scores = score(self.features[start : start + size])
+                scores = score(self.head.standardise(self.features[start : start + size]))
             yield slice(start, start + size), scores
 
 
@@ -65,5 +65,7 @@ def score_images(head: Head, features: Tensor) -> Scores:
 @torch.no_grad()
 def probabilities(head: Head, features: Tensor) -> ProductScores:
     with true_float32():
-        states, objects = zip(*map(head.eval().probabilities, features.split(_ROWS)), strict=True)
+        states, objects = zip(
+            *map(head.eval().probabilities, map(head.standardise, features.split(_ROWS))), strict=True
+        )
     return ProductScores(torch.cat(states).cpu().numpy(), torch.cat(objects).cpu().numpy())

@@ -6,7 +6,8 @@ from typing import Any
 
 from pairspace.errors import PairspaceError
 from pairspace.features import Cache, open_cache
-from pairspace.files import PathLike, require_ours, sole_writer
+from pairspace.files import NewerFormat, PathLike, local_path, require_ours, sole_writer
+from pairspace.hardware import choose_device, memory_limit
 from pairspace.settings import FILE_SETTINGS, read_config, show_setting
 from pairspace.train.loop import fit
 from pairspace.train.plan import Plan, Planner
@@ -31,11 +32,11 @@ def train(
     `settings` are fields of `Settings`; they beat the TOML file `config`, which beats the recipe.
     The same call resumes an unfinished run, and leaves a finished one as it is.
     """
-    cache, folder = open_cache(cache), Path(out)
-    plan = Planner(cache, recipe).plan(given_settings(config, settings))
+    cache, folder = open_cache(cache), local_path(out)
+    plan = Planner(cache, recipe, memory=memory_limit(choose_device(device))).plan(given_settings(config, settings))
     require_ours(folder, MANIFEST, "run")
     with sole_writer(folder):
-        if overwrite or needs_training(folder, plan):
+        if needs_training(folder, plan, overwrite):
             fit(cache, {folder: plan}, device, cuda_graph, resume=not overwrite)
     return open_run(folder)
 
@@ -47,11 +48,17 @@ def given_settings(config: PathLike | None, flags: dict[str, Any]) -> dict[str, 
     return from_file | flags
 
 
-def needs_training(folder: Path, plan: Plan) -> bool:
+def needs_training(folder: Path, plan: Plan, overwrite: bool) -> bool:
     """Whether the folder lacks this plan's finished run. Other work that is stored there is an error."""
     if not (folder / MANIFEST).exists():
         return True
-    run = Run(folder)
+    try:
+        run = Run(folder)
+    except PairspaceError as error:
+        if not overwrite or isinstance(error, NewerFormat):
+            raise
+    if overwrite:
+        return True
     changed = [name for name, value in plan.key.items() if run.key.get(name) != value]
     if changed and (run.status == "finished" or (folder / CHECKPOINT).exists()):
         changes = "".join(f"\n  {_change(name, run.key.get(name), plan.key[name])}" for name in changed)

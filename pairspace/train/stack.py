@@ -3,14 +3,15 @@
 import copy
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pairspace.hardware import PRECISIONS, keep_freed_memory, training_precision
 from pairspace.heads import Head
+from pairspace.train.averaging import EpochMean
 from pairspace.train.examples import Examples
 from pairspace.train.graphs import Graphs
 from pairspace.train.trainee import Trainee
@@ -29,7 +30,9 @@ class Stack:
         self.batch_size = settings.batch_size
         self.dtype = PRECISIONS[training_precision(settings.precision, self.device)]
         self.head = _stacked([trainee.head for trainee in self.trainees])
-        self.adam = _Adam(self.head, self.trainees, steps_per_epoch=-(-len(examples) // self.batch_size))
+        steps = -(-len(examples) // self.batch_size)
+        self.adam = _Adam(self.head, self.trainees, steps)
+        self.mean = EpochMean(self.head, steps) if settings.average else None
         self.loss_sums = torch.zeros(len(trainees), device=self.device)
         captured = cuda_graph and self.head.capturable and self.device.type == "cuda"
         self.graphs = Graphs(self.head.noise, self.device) if captured else None
@@ -41,23 +44,20 @@ class Stack:
         self.loss_sums.zero_()
         for trainee in self.trainees:
             trainee.head.begin_epoch(trainee.epoch)
-        for rows in self._orders(order_seeds).split(self.batch_size, dim=-1):
+        for step, rows in enumerate(self.examples.epoch(_shared(order_seeds), self.batch_size)):
+            rows = rows[0] if len(self.trainees) == 1 else rows
             if self.graphs:
                 self.graphs.run(self.step, rows)
             else:
                 self.step(rows)
+            if self.mean:
+                self.mean.after_step(step)
         return self.loss_sums / len(self.examples)
 
-    def _orders(self, seeds: Sequence[int]) -> Tensor:
-        """[..., images]: one shuffle for each seed if all are shared by as many heads, else one for each head."""
-        distinct = list(dict.fromkeys(seeds))
-        shared_evenly = list(seeds) == [seed for seed in distinct for _ in range(len(seeds) // len(distinct))]
-        shuffles = {seed: self.examples.shuffled(seed) for seed in distinct}
-        orders = torch.from_numpy(np.stack([shuffles[seed] for seed in (distinct if shared_evenly else seeds)]))
-        if self.device.type == "cuda":
-            orders = orders.pin_memory()
-        orders = orders.to(self.device, non_blocking=self.device.type == "cuda")
-        return orders[0] if len(seeds) == 1 else orders
+    def close_epoch(self, losses: Tensor) -> None:
+        with self.mean.in_place_of_weights() if self.mean else nullcontext():
+            for trainee, loss in zip(self.trainees, losses.tolist(), strict=True):
+                trainee.close_epoch(loss, self.examples.val_features)
 
     def step(self, rows: Tensor) -> None:
         batch = self.examples.batch(rows)
@@ -101,6 +101,13 @@ class _Adam:
         for (rate, decay), (places, weights, means, squares, steps) in self.groups.items():
             gradients = [slices[number][index] for number, index in places]
             torch._fused_adam_(weights, gradients, means, squares, [], steps, lr=rate, weight_decay=decay, **_ADAM)
+
+
+def _shared(seeds: Sequence[int]) -> Sequence[int]:
+    """Each seed once if all are shared by as many heads, which then share their batches; else one for each head."""
+    distinct = list(dict.fromkeys(seeds))
+    evenly = list(seeds) == [seed for seed in distinct for _ in range(len(seeds) // len(distinct))]
+    return distinct if evenly else seeds
 
 
 def _stacked(heads: Sequence[Head]) -> Head:

@@ -2,14 +2,17 @@
 
 import itertools
 import logging
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pairspace.cluster import Cluster
 from pairspace.errors import PairspaceError
 from pairspace.features import Cache, open_cache
-from pairspace.files import PathLike, read_manifest, require_ours, sole_writer, write_manifest
+from pairspace.files import PathLike, local_path, read_manifest, require_ours, sole_writer, write_manifest
+from pairspace.hardware import choose_device, memory_limit
 from pairspace.heads import find_head
 from pairspace.settings import FILE_SETTINGS, Settings, parse_setting, read_config, show_setting
 from pairspace.train.loop import fit
@@ -88,21 +91,23 @@ def sweep(
     device: str = "auto",
     cuda_graph: bool = True,
     stack: bool = True,
+    cluster: Cluster | None = None,
     **settings: Any,
 ) -> Sweep:
     """Train every combination of the values in `grid`, each with `settings`. Runs already in `out` are kept.
 
     A list of grids trains each in turn. With `folds`, each combination is trained once for each fold.
     `grid` and `settings` beat the TOML file `config`, which beats the recipe.
+    With a `cluster`, the runs are divided among the jobs of an array, and `device` is theirs.
     """
-    cache, folder = open_cache(cache), Path(out)
+    cache, folder = open_cache(cache), local_path(out)
     from_file, file_grid = read_config(config)
     common = {name: [value] for name, value in from_file.items()} | file_grid
     common |= {name: [value] for name, value in settings.items()}
     grids = [common | _parsed(each) for each in (grid if isinstance(grid, Sequence) else [grid or {}])]
     axes = {name: [value for each in grids for value in each.get(name, [None])] for each in grids for name in each}
     varying = [name for name, values in axes.items() if len(set(map(show_setting, values))) > 1]
-    planner = Planner(cache, recipe)
+    planner = Planner(cache, recipe, memory=math.inf if cluster else memory_limit(choose_device(device)))
     plans = {_hashable(plan): plan for each in grids for plan in map(planner.plan, _combinations(each, varying))}
     if not plans:
         raise PairspaceError("The list of grids is empty. Give at least one.")
@@ -129,12 +134,24 @@ def sweep(
         log.info(f"{len(places)} runs in the grid: {len(places) - len(todo)} already done, {len(todo)} to train.")
         if ended - set(places):
             log.info(f"{len(ended - set(places))} other runs stay in {folder / 'runs'}, outside this grid's results.")
-        fit(cache, todo, device, cuda_graph, stack)
+        if cluster:
+            size, items = max(1, -(-len(todo) // cluster.jobs)), [(path.resolve(), plan) for path, plan in todo.items()]
+            shares = [dict(items[start : start + size]) for start in range(0, len(items), size)]
+            cluster.run(_train_share, [(cache, each, device, cuda_graph, stack) for each in shares], folder / "jobs")
+        else:
+            _train_share(cache, todo, device, cuda_graph, stack)
     finished = open_sweep(folder)
     for run in finished.runs:
         if run.status == "failed":
             log.warning(f"{run.path.name} failed: {run.failure}.")
     return finished
+
+
+def _train_share(cache: Cache, plans: Mapping[Path, Plan], device: str, cuda_graph: bool, stack: bool) -> None:
+    """A job that was pre-empted comes here again, with some of its runs done."""
+    ended = {path for path in plans if (path / RUN_MANIFEST).exists() and Run(path).status != "training"}
+    todo = {path: plan for path, plan in plans.items() if path not in ended}
+    fit(cache, todo, device, cuda_graph, stack, lock=True)
 
 
 def _parsed(grid: Grid) -> dict[str, list[Any]]:
@@ -166,14 +183,14 @@ def _hashable(plan: Plan) -> tuple[Any, ...]:
 def _place(
     plans: Mapping[tuple[Any, ...], Plan], existing: Sequence[Run], parent: Path, varying: Sequence[str]
 ) -> dict[Path, Plan]:
-    """A folder for each plan. Runs are found by their settings; a name's number is what makes it unique."""
-    known = {tuple(sorted(run.key.items())): run.path for run in existing}
-    taken = [int(match[0]) for path in parent.glob("*") if (match := re.match(r"\d+", path.name))]
-    numbers = itertools.count(max(taken, default=0) + 1)
-
-    def new_folder(settings: Settings) -> Path:
-        shown = {name: show_setting(getattr(settings, name)) for name in varying}
+    """A folder for each plan. Runs are found by their settings, and a new one is numbered by its place in the grid."""
+    known, places = {tuple(sorted(run.key.items())): run.path for run in existing}, {}
+    taken = set(known.values())
+    for position, (key, plan) in enumerate(plans.items(), 1):
+        shown = {name: show_setting(getattr(plan.settings, name)) for name in varying}
         words = [f"{name}={Path(text).stem if name in FILE_SETTINGS else text}" for name, text in shown.items()]
-        return parent / re.sub(r"[^\w.=+-]", "", "_".join([f"{next(numbers):03d}", *words]))[:100]
-
-    return {known.get(key) or new_folder(plan.settings): plan for key, plan in plans.items()}
+        names = (re.sub(r"[^\w.=+-]", "", "_".join([f"{n:03d}", *words]))[:100] for n in itertools.count(position))
+        folder = known.get(key) or next(parent / name for name in names if parent / name not in taken)
+        taken.add(folder)
+        places[folder] = plan
+    return places

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from pairspace.errors import PairspaceError
 from pairspace.eval.inputs import InvalidScore
 from pairspace.hardware import training_precision
+from pairspace.tensors import load_tensors, save_tensors
 from pairspace.train.criteria import figures
 from pairspace.train.plan import Plan
 from pairspace.train.run import CHECKPOINT, MANIFEST, Run, begin_run, build_head, end_run
 from pairspace.train.scores import score_images
-from pairspace.train.tensors import load_tensors, save_tensors
 
 log = logging.getLogger(__name__)
 
@@ -64,17 +64,17 @@ class Trainee:
         """For the coming epoch's batches and for its noise."""
         return derive_seeds(self.settings.seed, self.epoch)
 
-    def begin(self, resume: bool) -> dict[str, Any]:
+    def begin(self, resume: bool, **environment: Any) -> dict[str, Any]:
         """Go on from a checkpoint of this very plan and return its notes, or else start the folder afresh."""
         if resume and (self.folder / CHECKPOINT).exists() and (self.folder / MANIFEST).exists():
             try:
                 if Run(self.folder).key == self.plan.key:
-                    return self._load_checkpoint()
+                    return self.load_checkpoint()
             except PairspaceError as error:
                 log.warning(error)
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
         precision = training_precision(self.settings.precision, self.device)
-        begin_run(self.folder, self.plan, {"device": name, "precision": precision})
+        begin_run(self.folder, self.plan, {"device": name, "precision": precision, **environment})
         return {}
 
     def close_epoch(self, loss: float, val_features: Tensor) -> None:
@@ -110,7 +110,7 @@ class Trainee:
     def save_checkpoint(self, **notes: Any) -> None:
         save_tensors(self.folder / CHECKPOINT, self._state(), notes=json.dumps({"history": self.history, **notes}))
 
-    def _load_checkpoint(self) -> dict[str, Any]:
+    def load_checkpoint(self) -> dict[str, Any]:
         tensors, texts = load_tensors(self.folder / CHECKPOINT, "The run starts again from its first epoch.")
         for name, tensor in self._state().items():
             tensor.copy_(tensors[name])

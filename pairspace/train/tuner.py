@@ -2,11 +2,14 @@
 
 import time
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from pairspace.cores import core_count
@@ -15,8 +18,9 @@ from pairspace.extract.images import Preprocessing
 from pairspace.extract.network import Normalise
 from pairspace.extract.stages import pool, run_stages
 from pairspace.hardware import PRECISIONS, training_precision
-from pairspace.heads import Batch
+from pairspace.heads import Batch, Head
 from pairspace.progress import progress
+from pairspace.ranks import Ranks
 from pairspace.train.photos import PhotoBatch, PhotoBatches
 from pairspace.train.plan import Plan
 from pairspace.train.trainee import Trainee, derive_seeds
@@ -24,27 +28,62 @@ from pairspace.train.trainee import Trainee, derive_seeds
 CHECKPOINT_SECONDS = 60.0
 
 
+class _Loss(nn.Module):
+    """Backbone and head as one module, which DistributedDataParallel can wrap."""
+
+    def __init__(self, model: Any, head: Head, preprocessing: Preprocessing, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.head, self.normalise, self.dtype = model, head, Normalise(preprocessing), dtype
+
+    def forward(self, pixels: Tensor, states: Tensor, objects: Tensor) -> Tensor:
+        features = self.head.standardise(self.features(pixels))
+        with self._autocast(pixels.device):
+            return self.head.loss(Batch(features, states, objects))
+
+    def features(self, pixels: Tensor) -> Tensor:
+        images = self.normalise(pixels)
+        with self._autocast(pixels.device):
+            return torch.cat(pool(run_stages(self.model, images), self.head.settings.layers), dim=1)
+
+    def _autocast(self, device: torch.device) -> torch.autocast:
+        return torch.autocast(device.type, self.dtype, self.dtype != torch.float32)
+
+
 class Tuner:
-    def __init__(
-        self, plan: Plan, folder: Path, model: Any, preprocessing: Preprocessing, device: torch.device
-    ) -> None:
-        self.settings, self.device = plan.settings, device
-        self.model = model.to(device, memory_format=torch.channels_last)
+    """Ranks divide each batch, so a step is the same size however many there are. Rank 0 alone writes."""
+
+    def __init__(self, plan: Plan, folder: Path, model: Any, preprocessing: Preprocessing, ranks: Ranks) -> None:
+        self.settings, self.ranks, self.device = plan.settings, ranks, ranks.device
+        self.model = model.to(self.device, memory_format=torch.channels_last)
         self.frozen = freeze(self.model, plan.settings.unfreeze)
-        self.trainee = Trainee(plan, folder, device, self.model)
-        self.normalise = Normalise(preprocessing).to(device)
-        self.batches = PhotoBatches(plan.dataset, plan.settings, preprocessing)
-        self.dtype = PRECISIONS[training_precision(plan.settings.precision, device)]
+        self.trainee = Trainee(plan, folder, self.device, self.model)
+        self.batches = PhotoBatches(plan.dataset, plan.settings, preprocessing, ranks.rank, ranks.count)
+        dtype = PRECISIONS[training_precision(plan.settings.precision, self.device)]
+        self.loss = _Loss(self.model, self.trainee.head, preprocessing, dtype).to(self.device)
+        self.shared_loss: nn.Module = self.loss
+        if ranks.count > 1:
+            self.group = ranks.gradient_group()
+            self.shared_loss = DistributedDataParallel(  # all start alike, and only rank 0's statistics are kept
+                self.loss,
+                process_group=self.group,
+                init_sync=False,
+                broadcast_buffers=False,
+                find_unused_parameters=True,
+            )
+
+    def begin(self, resume: bool) -> tuple[int, float]:
+        """The step to go on from, and the epoch's loss so far."""
+        notes = self.ranks.from_lead(self.ranks.leads and self.trainee.begin(resume, ranks=self.ranks.count))
+        if notes and not self.ranks.leads:
+            self.trainee.load_checkpoint()
+        return notes.get("step", 0), notes.get("loss_sum", 0.0)
 
     def run(self, step: int = 0, loss_sum: float = 0.0) -> None:
         """Train to the end, from this step of the trainee's coming epoch."""
         trainee, batches, size = self.trainee, self.batches, self.settings.batch_size
         optimiser = self._optimiser(trainee.epoch * batches.train_steps + step)
-        stream, images, saved = (
-            self._stream(trainee.epoch * batches.per_epoch + step),
-            len(batches.train_rows),
-            time.monotonic(),
-        )
+        stream = self._stream(trainee.epoch * batches.per_epoch + step)
+        images, saved = len(batches.train_rows), time.monotonic()
         done = trainee.epoch * images + min(step * size, images)
         with progress("Fine-tuning", self.settings.epochs * images, "img", done) as bar:
             while not trainee.done:
@@ -55,39 +94,43 @@ class Tuner:
                 for module in self.frozen:
                     module.training = False  # so that frozen batch norms keep their statistics
                 for index in range(step, batches.train_steps):
-                    if time.monotonic() - saved >= CHECKPOINT_SECONDS:
+                    if self.ranks.leads and time.monotonic() - saved >= CHECKPOINT_SECONDS:
                         trainee.save_checkpoint(step=index, loss_sum=total.item())
                         saved = time.monotonic()
-                    batch = next(stream)
-                    trainee.head.noise.seed(derive_seeds(self.settings.seed, trainee.epoch, index + 1)[1:], self.device)
-                    total += len(batch.pixels) * self._step(batch, optimiser)
-                    bar.update(len(batch.pixels))
-                trainee.parts.eval()
-                with torch.no_grad():
-                    features = torch.cat([self._features(next(stream).pixels) for _ in range(batches.val_steps)])
-                trainee.close_epoch(total.item() / images, features)
+                    seed = derive_seeds(self.settings.seed, trainee.epoch, index + 1)[1] ^ self.ranks.rank
+                    trainee.head.noise.seed([seed], self.device)
+                    count = min(size, images - index * size)
+                    total += count * self._step(next(stream), optimiser)
+                    bar.update(count)
+                self._validate(stream, total.item() / images)
                 bar.set_postfix_str(f"best val {trainee.plan.criterion} {100 * max(trainee.scores, default=0):.1f}")
                 step, loss_sum = 0, 0.0
-        if not trainee.failure:
+        if self.ranks.leads and not trainee.failure:
             trainee.save_checkpoint()  # extraction comes next, and may be interrupted
 
     def _step(self, batch: PhotoBatch, optimiser: torch.optim.Optimizer) -> Tensor:
-        states, objects = (labels.to(self.device, non_blocking=True) for labels in (batch.states, batch.objects))
-        features = self._features(batch.pixels)
-        with self._autocast():
-            loss = self.trainee.head.loss(Batch(features, states, objects))
-        loss.backward()
+        """Returns the loss of the whole batch."""
+        loss = batch.share * self.shared_loss(*(part.to(self.device, non_blocking=True) for part in batch[:3]))
+        (loss * self.ranks.count).backward()  # the wrapper takes the mean over ranks
         optimiser.step()
         optimiser.zero_grad()
-        return loss.detach()
+        loss = loss.detach()
+        if self.ranks.count > 1:
+            dist.all_reduce(loss, group=self.group)
+        return loss
 
-    def _features(self, pixels: Tensor) -> Tensor:
-        images = self.normalise(pixels.to(self.device, non_blocking=True))
-        with self._autocast():
-            return torch.cat(pool(run_stages(self.model, images), self.settings.layers), dim=1)
-
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32)
+    @torch.no_grad()
+    def _validate(self, stream: Iterator[PhotoBatch], loss: float) -> None:
+        trainee, ranks, parts = self.trainee, self.ranks, []
+        trainee.parts.eval()
+        for statistic in self.model.buffers() if ranks.count > 1 else ():
+            dist.broadcast(statistic, 0, self.group)
+        for batch in islice(stream, self.batches.val_steps):
+            own = self.loss.features(batch.pixels.to(self.device, non_blocking=True))
+            parts.append(own if ranks.count == 1 else _interleaved(ranks.gather(own if batch.share else own[:0])))
+        if ranks.leads:
+            trainee.close_epoch(loss, torch.cat(parts).to(self.device))
+        trainee.history, trainee.failure = ranks.from_lead([trainee.history, trainee.failure])
 
     def _optimiser(self, steps_done: int) -> torch.optim.Optimizer:
         """Adam, with its moments in the trainee, which checkpoints them."""
@@ -123,6 +166,14 @@ class Tuner:
             if batch.problem:
                 raise PairspaceError(f"{batch.problem}. Mend it, or pass --skip-unreadable.")
             yield batch
+
+
+def _interleaved(shares: list[Tensor]) -> Tensor:
+    """Undo the dealing of rows to ranks."""
+    whole = torch.cat(shares)
+    for rank, share in enumerate(shares):
+        whole[rank :: len(shares)] = share
+    return whole
 
 
 def freeze(model: Any, unfrozen_stages: int | None) -> list[nn.Module]:

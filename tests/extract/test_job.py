@@ -139,8 +139,9 @@ def test_a_killed_extraction_resumes(update, dataset, tmp_path):
     program = f"""
 import os, pathlib, signal
 from tests.extract.test_job import Counting, dataset_in, job
-write = job.write_rows
-job.write_rows = lambda *given: os.kill(os.getpid(), signal.SIGKILL) if given[1][0] else write(*given)
+from pairspace.extract import filling
+write = filling.write_rows
+filling.write_rows = lambda *given: os.kill(os.getpid(), signal.SIGKILL) if given[1][0] else write(*given)
 job.update_cache(dataset_in(pathlib.Path({str(dataset.root)!r})), {str(tmp_path / "cache")!r}, Counting())
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL

@@ -126,9 +126,9 @@ def test_views_are_seeded_by_the_photo():
 def test_each_epoch_draws_one_view_of_each_photo(shapes, tiny, tmp_path):
     cache, plain = extract(shapes, tmp_path / "c", views=2, **tiny), extract(shapes, tmp_path / "p", **tiny)
     assert np.array_equal(cache.features(["all"]), plain.features(["all"]))
-    plan, rows = Planner(cache, "default").plan({"augment": True}), cache.dataset.rows("train")
+    plan, rows = Planner(cache, "paper").plan({"augment": True}), cache.dataset.rows("train")
     examples = load_examples(cache, plan, torch.device("cpu"))
-    views, images = np.divmod(order := examples.shuffled(0), len(rows))
+    views, images = np.divmod(order := torch.cat([*examples.epoch([0], 7)], dim=1)[0].numpy(), len(rows))
     assert sorted(images) == list(range(len(rows))) and set(views) == {0, 1, 2}
     batch, stored = (
         examples.batch(torch.from_numpy(order)),

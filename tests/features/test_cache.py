@@ -7,14 +7,7 @@ import zarr
 
 from pairspace import PairspaceError
 from pairspace.features import open_cache, write_cache
-from tests.helpers import toy_cache, toy_data
-
-DAMAGE = {
-    "deleted": lambda path: path.unlink(),
-    "emptied": lambda path: path.write_bytes(b""),
-    "cut": lambda path: path.write_bytes(path.read_bytes()[:-9]),
-    "flipped": lambda path: path.write_bytes(bytes([path.read_bytes()[0] ^ 1]) + path.read_bytes()[1:]),
-}
+from tests.helpers import DAMAGE, toy_cache, toy_data
 
 
 def test_plain_zarr_and_xarray_read_it(cache):
@@ -44,10 +37,9 @@ def test_zeros_and_odd_names_survive(tmp_path):
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damage_to_any_file_is_an_error_and_never_a_wrong_value(tmp_path, damage):
     toy_cache(tmp_path / "c")
-    unread = {"split_name", "sha256"}  # one is there for xarray alone, and toy features come from no files
-    for path in [path for path in (tmp_path / "c").rglob("*") if path.is_file() and not unread & set(path.parts)]:
+    for path in [path for path in (tmp_path / "c").rglob("*") if path.is_file()]:
         original = path.read_bytes()
-        DAMAGE[damage](path)
+        DAMAGE[damage](path, 0)
         with pytest.raises(PairspaceError, match="pairspace extract"):
             open_cache(tmp_path / "c").features()
         path.write_bytes(original)
@@ -55,7 +47,7 @@ def test_damage_to_any_file_is_an_error_and_never_a_wrong_value(tmp_path, damage
 
 def test_the_damaged_chunk_is_named(tmp_path):
     cache = toy_cache(tmp_path / "c")
-    DAMAGE["flipped"](tmp_path / "c/features/c/2/0")
+    DAMAGE["flipped"](tmp_path / "c/features/c/2/0", 0)
     with pytest.raises(PairspaceError, match="chunks: features/c/2/0"):
         cache.features()
 

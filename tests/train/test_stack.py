@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pairspace.heads import Batch, layers
-from pairspace.train.examples import Examples, load_examples
+from pairspace.heads import layers
+from pairspace.train.examples import load_examples
 from pairspace.train.plan import Planner
 from pairspace.train.stack import Stack
 from pairspace.train.trainee import Trainee
@@ -97,8 +97,7 @@ def test_a_step_leaves_nothing_on_the_cpu_and_reads_no_value(cache, monkeypatch)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
     (trainee,), stack = stack_of(cache, [{}])
     trainees = [Trainee(copy.copy(trainee.plan), cache.path, torch.device("meta")) for _ in range(2)]
-    on_meta = Batch(*(column.to("meta") for column in stack.examples.train))
-    stack = Stack(trainees, Examples(on_meta, stack.examples.val_features.to("meta")))
+    stack = Stack(trainees, load_examples(cache, trainee.plan, torch.device("meta")))
     stack.step(torch.zeros(1, 50, dtype=torch.long, device="meta"))
     assert {weight.device.type for each in trainees for weight in each.head.parameters()} == {"meta"}
 

@@ -32,7 +32,7 @@ def load_tensors(path: Path, remedy: str, expected: str | None = None) -> tuple[
         with safe_open(path, "pt") as file:
             names, notes = file.keys(), dict(file.metadata() or {})
             tensors = {name: file.get_tensor(name).clone() for name in names}
-    except (SafetensorError, OSError) as error:
+    except (SafetensorError, OSError, RuntimeError, ValueError) as error:
         raise PairspaceError(f"{path} is missing or damaged ({first_line(error)}). {remedy}") from error
     stated = notes.pop("sha256", None)
     if stated != _checksum(tensors, notes) or expected not in (None, stated):

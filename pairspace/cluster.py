@@ -1,0 +1,95 @@
+"""Job arrays on Slurm, through submitit."""
+
+import logging
+import shutil
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pairspace.errors import PairspaceError, first_line, look_up, some
+from pairspace.extras import import_extra
+from pairspace.progress import progress
+
+log = logging.getLogger(__name__)
+
+_ON_ANY_ENGINE = ("name", "timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node")
+_DEFAULTS = {"name": "pairspace", "timeout_min": 60, "cpus_per_task": 2}
+_TIMEOUTS = 50  # how often a job that reaches its time limit is queued again
+_POLL_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """At most `jobs` jobs on "slurm", or as "local" processes. `options` are submitit's, such as `partition`."""
+
+    jobs: int
+    engine: str = "slurm"
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        look_up(dict.fromkeys(("slurm", "local")), self.engine, "engine")
+        if not isinstance(self.jobs, int) or self.jobs < 1:
+            raise PairspaceError(f"jobs is {self.jobs!r}. Give a whole number, 1 or more.")
+        if self.engine == "slurm" and not shutil.which("sbatch"):
+            raise PairspaceError("There is no sbatch here. Run this on a Slurm login node, or pass --engine local.")
+        import_extra("submitit", "submitit", "A job array")
+
+    def run(self, work: Callable[..., None], shares: Sequence[tuple[Any, ...]], logs: Path) -> None:
+        """Call `work` with each share in a job of its own, and wait. It must resume when it is called again."""
+        jobs = self._submit(work, shares, logs) if shares else []
+        try:
+            with progress("Jobs", len(jobs), "job") as bar:
+                while (done := sum(job.done() for job in jobs)) < len(jobs):
+                    bar.update(done - bar.n)
+                    time.sleep(_POLL_SECONDS)
+        except BaseException:
+            for job in jobs:
+                job.cancel(check=False)
+            raise
+        if failures := [failure for job in jobs if (failure := _failure(job))]:
+            raise PairspaceError(
+                f"{len(failures)} of {len(jobs)} jobs failed:\n  " + some(failures, 5, "\n  ") + "\n"
+                "What was done is kept. Mend the cause, and run the same command again."
+            )
+
+    def _submit(self, work: Callable[..., None], shares: Sequence[tuple[Any, ...]], logs: Path) -> list[Any]:
+        submitit = import_extra("submitit", "submitit", "A job array")
+        options = {name if name in _ON_ANY_ENGINE else f"slurm_{name}": value for name, value in self.options.items()}
+        try:
+            executor = submitit.AutoExecutor(logs, self.engine, **{f"{self.engine}_max_num_timeout": _TIMEOUTS})
+            executor.update_parameters(**_DEFAULTS | options)
+            with submitit.helpers.clean_env():
+                jobs = executor.map_array(_Resumable(work), shares)
+        except (NameError, ValueError, AssertionError, submitit.core.utils.FailedJobError) as error:
+            raise PairspaceError(f"The jobs were not submitted: {first_line(error)} Check --slurm.") from error
+        log.info(f"Submitted {len(jobs)} jobs, from {jobs[0].job_id}. Their logs are in {logs}.")
+        return jobs
+
+
+@dataclass
+class _Resumable:
+    work: Callable[..., None]
+
+    def __call__(self, share: tuple[Any, ...]) -> str | None:
+        """What went wrong, if the user can mend it."""
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("pairspace").setLevel(logging.INFO)
+        try:
+            self.work(*share)
+        except (PairspaceError, OSError) as error:
+            return str(error)
+        return None
+
+    def __submitit_checkpoint__(self, share: tuple[Any, ...]) -> Any:
+        """submitit calls this on pre-emption and at the time limit. The work keeps its own progress on disk."""
+        return import_extra("submitit", "submitit", "A job array").helpers.DelayedSubmission(self, share)
+
+
+def _failure(job: Any) -> str | None:
+    try:
+        problem = job.result()
+    except RuntimeError:  # submitit's errors quote whole logs
+        problem = f"it stopped without a result. See {job.paths.stderr}"
+    return problem and f"job {job.job_id}: {problem}"

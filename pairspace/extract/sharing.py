@@ -1,0 +1,70 @@
+"""Dividing a cache's chunks among ranks or among a cluster's jobs. Each chunk has one writer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from pairspace.cluster import Cluster
+from pairspace.errors import PairspaceError
+from pairspace.extract.filling import Gaps
+from pairspace.extract.reuse import recorded_extractor
+from pairspace.features import Cache
+from pairspace.ranks import Ranks
+
+Helpers = Callable[[Gaps, Path], None]  # given the photos' folder, they fill what they can
+
+
+class Share(NamedTuple):
+    cache: str
+    identity: str
+    lenders: list[str]
+    root: str
+    chunks: list[int]
+
+
+def fill_share(share: Share, device: str) -> None:
+    """Unreadable photos are left as gaps, for the lead to find."""
+    cache = Cache(share.cache, "r+")
+    if cache.identity != share.identity:
+        raise PairspaceError(f"The cache {cache.path} was replaced while this job waited. Run the command again.")
+    gaps = Gaps(cache, [Cache(lender) for lender in share.lenders], share.chunks)
+    if gaps.count:
+        record = cache.extraction
+        gaps.fill(Path(share.root), recorded_extractor(record, None, device, record["precision"], record["views"]))
+
+
+def cluster_helpers(cluster: Cluster, device: str, logs: Path) -> Helpers:
+    def submit(gaps: Gaps, root: Path) -> None:
+        cluster.run(fill_share, [(share, device) for share in _deal(gaps, root, cluster.jobs) if share.chunks], logs)
+
+    return submit
+
+
+@contextmanager
+def leading(ranks: Ranks) -> Iterator[Helpers | None]:
+    """For rank 0, while each of the others is in `follow`."""
+
+    def divide(gaps: Gaps, root: Path) -> None:
+        _do_own(ranks, ranks.from_lead(_deal(gaps, root, ranks.count)))
+
+    yield divide if ranks.count > 1 else None
+    ranks.from_lead(None)
+
+
+def follow(ranks: Ranks) -> None:
+    while shares := ranks.from_lead():
+        _do_own(ranks, shares)
+
+
+def _do_own(ranks: Ranks, shares: list[Share]) -> None:
+    fill_share(Share(*shares[ranks.rank]), str(ranks.device))
+    ranks.tell_all()
+
+
+def _deal(gaps: Gaps, root: Path, hands: int) -> list[Share]:
+    cache, lenders, chunks = gaps.cache, [str(lender.path) for lender in gaps.lenders], gaps.costly_chunks()
+    return [
+        Share(str(cache.path), cache.identity, lenders, str(root.resolve()), chunks[hand::hands])
+        for hand in range(hands)
+    ]

@@ -1,0 +1,74 @@
+"""The JSON record at the root of a cache, in a folder or at a URL."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pairspace.errors import PairspaceError, first_line
+from pairspace.files import PathLike, check_format, is_sealed, is_url
+
+FORMAT_VERSION = 1
+MARKER = "zarr.json"
+IDENTITY = "pairspace_identity"  # each layer repeats it, so that rows outlive the loss of the record
+
+
+class DamagedCache(PairspaceError):
+    """A cache of ours whose labels or metadata cannot be trusted."""
+
+    def __init__(self, cache: PathLike, problem: str) -> None:
+        super().__init__(
+            f"The cache {cache} is damaged: {problem}. "
+            "Run the same `pairspace extract` command again, which repairs only that."
+        )
+        self.problem = problem
+
+
+def read_record(cache: PathLike) -> dict[str, Any]:
+    content, record = _download(f"{cache}/{MARKER}") if is_url(cache) else _read(Path(cache, MARKER)), None
+    with suppress(ValueError, KeyError, TypeError):
+        record = json.loads(content or b"")["attributes"]
+    if not isinstance(record, dict) or record.get("format") != "pairspace-cache":
+        if not is_url(cache) and layer_identities(Path(cache)):
+            raise DamagedCache(cache, f"{MARKER} is missing or unreadable")
+        absent = content is None and not Path(cache).exists()
+        raise PairspaceError(
+            f"{cache} {'does not exist' if absent else 'is not a pairspace cache'}. "
+            "Make one with `pairspace extract DATASET --out CACHE`."
+        )
+    check_format(record, "cache", FORMAT_VERSION, f"{cache}/{MARKER}")
+    if not is_sealed(record):
+        raise DamagedCache(cache, f"{MARKER} fails its checksum")
+    return record
+
+
+def layer_identities(folder: Path) -> set[str]:
+    """Which cache the arrays in a folder say that they are part of."""
+    found = set()
+    for path in folder.glob(f"*/{MARKER}"):
+        with suppress(ValueError, KeyError, TypeError):
+            found.add(json.loads(path.read_bytes())["attributes"][IDENTITY])
+    return found
+
+
+def _read(path: Path) -> bytes | None:
+    return path.read_bytes() if path.is_file() else None
+
+
+def _download(url: str) -> bytes | None:
+    import fsspec
+
+    try:
+        system, path = fsspec.url_to_fs(url)
+        return system.cat_file(path)
+    except FileNotFoundError:
+        return None
+    except ImportError as error:
+        remedy = 'In your clone of pairspace, run: pip install ".[s3]"' if url.startswith("s3") else "Install that."
+        raise PairspaceError(f"{url} needs a library that is not installed: {first_line(error)}. {remedy}") from error
+    except Exception as error:  # each protocol's client has errors of its own
+        raise unreachable(url, error) from error
+
+
+def unreachable(place: PathLike, error: Exception) -> PairspaceError:
+    return PairspaceError(f"{place} cannot be read: {first_line(error)}. Check the connection and your permissions.")

@@ -1,0 +1,22 @@
+"""What torchrun or srun tells a process about its place among the ranks."""
+
+import os
+from typing import NamedTuple
+
+
+class Launch(NamedTuple):
+    rank: int = 0
+    count: int = 1
+    local_rank: int = 0
+    slurm_step: str | None = None
+
+
+def current_launch() -> Launch:
+    """A batch script has Slurm's variables too, but only a step that srun started has several ranks."""
+    env = os.environ
+    if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= env.keys():
+        return Launch(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)))
+    if {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"} <= env.keys():
+        step = "-".join(env.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT"))
+        return Launch(int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_LOCALID"]), step)
+    return Launch()

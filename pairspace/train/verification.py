@@ -1,0 +1,65 @@
+"""Reading every byte of a cache, a run or a sweep, to name what is damaged."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from pairspace.errors import PairspaceError
+from pairspace.features import Cache
+from pairspace.features.cache import CHUNK_ROWS, chunk_file, chunk_rows
+from pairspace.features.inspection import is_cache
+from pairspace.files import PathLike, read_manifest
+from pairspace.progress import progress
+from pairspace.train import run as runs
+from pairspace.train.ablations import ablation_masks, read_ablation
+from pairspace.train.sweep import FORMAT_VERSION, MANIFEST, Sweep
+
+
+def verify(path: PathLike) -> list[str]:
+    """Each thing that is wrong, with its remedy: nothing for a whole and finished cache, run or sweep."""
+    if is_cache(path):
+        return _problems_of(_cache, path)
+    folder = Path(path)
+    if (folder / MANIFEST).exists() or any(folder.glob(f"runs/*/{runs.MANIFEST}")):
+        return _problems_of(_sweep, folder)
+    if any((folder / name).exists() for name in (runs.MANIFEST, runs.WEIGHTS)):
+        return _problems_of(_run, folder)
+    raise PairspaceError(f"{path} is no cache, run or sweep. Check the path.")
+
+
+def _problems_of(check: Callable[..., object], subject: object) -> list[str]:
+    try:
+        found = check(subject)
+    except PairspaceError as error:
+        return [str(error)]
+    return found if isinstance(found, list) else []
+
+
+def _cache(path: PathLike) -> list[str]:
+    cache, lost = Cache(path), []
+    if not cache.complete:
+        return [f"The cache {path} is unfinished. Run the same `pairspace extract` command to resume it."]
+    with progress("Verifying", len(cache.dataset), "img") as bar:
+        for rows in chunk_rows(len(cache.dataset)):
+            bad = (layer for layer in cache.widths if not np.isfinite(cache.salvage(layer, rows)).all())
+            lost += [chunk_file(layer, rows[0] // CHUNK_ROWS) for layer in bad]
+            bar.update(len(rows))
+    remedy = "The command that made the cache repairs it."
+    return [f"{cache.path}/{name} is missing, cut or corrupt. {remedy}" for name in lost]
+
+
+def _run(folder: Path) -> list[str]:
+    run = runs.Run(folder)
+    if run.status == "training":
+        runs.open_run(run)
+    problems = [problem for name in run.record.get("checksums", ()) for problem in _problems_of(run.tensors, name)]
+    return problems + (_problems_of(_cache, folder / "cache") if run.own_backbone else [])
+
+
+def _sweep(folder: Path) -> list[str]:
+    names = read_manifest(folder / MANIFEST, "sweep", FORMAT_VERSION)["runs"]
+    problems = [problem for name in names for problem in _problems_of(_run, folder / "runs" / name)]
+    if not problems and read_ablation(folder).get("kind") == "masking":
+        ablation_masks(Sweep(folder))
+    return problems

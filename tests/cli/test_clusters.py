@@ -1,0 +1,167 @@
+"""Several ranks, job arrays and a cache at a URL. All of them stay on this machine's loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from pairspace import PairspaceError
+from pairspace.cluster import Cluster
+from pairspace.data import read_dataset, write_photo_table
+from pairspace.extract import extract
+from pairspace.features import open_cache
+from pairspace.launch import Launch, current_launch
+from pairspace.train import evaluate_run, finetune, open_run, sweep, train, verify
+from tests.faults.commands import Command, become_slurm_task, result_in
+from tests.helpers import SMALL, cli, flags, write_backbone
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="gloo is told Linux's name for loopback")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def as_under_srun(arguments, dies_at=None):
+    step = time.time_ns()
+    return [Command(arguments, partial(become_slurm_task, rank, 2, step, dies_at if rank else None)) for rank in (0, 1)]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def test_a_batch_script_is_one_rank_and_a_step_is_several(monkeypatch):
+    for name, value in {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert current_launch() == Launch()
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    assert current_launch() == Launch(3, 4, 1, "7-0-0")
+
+
+def test_two_ranks_of_torchrun_extract_what_one_process_does(drawn, drawn_cache, tiny_backbone, tmp_path):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    arguments = ["extract", drawn, *flags(out=tmp_path / "cache", size=32, device="cpu", **tiny_backbone)]
+    command = [sys.executable, *launcher, f"--master-port={free_port()}", "-m", "pairspace", *arguments]
+    result = subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, text=True)
+    assert result.returncode == 0 and "in parts" in result.stderr, result.stderr
+    assert len(result.stdout.splitlines()) == 1
+    assert result_in(tmp_path / "cache") == result_in(drawn_cache.path)
+
+
+def test_a_rank_that_dies_is_a_clear_error_and_loses_only_its_share(drawn, drawn_cache, tiny_backbone, tmp_path):
+    arguments = ["extract", drawn, *flags(out=tmp_path / "cache", size=32, device="cpu", **tiny_backbone)]
+    lead, other = as_under_srun(arguments, dies_at="write_rows")
+    assert other.wait().status == -signal.SIGKILL
+    lead.fails("lost touch with another rank")
+    lead, other = (command.succeeds() for command in as_under_srun(arguments))
+    assert "Extracting 256 photos" in lead.output and other.output == ""
+    assert result_in(tmp_path / "cache") == result_in(drawn_cache.path)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_two_ranks_fine_tune_as_one_does_where_nothing_is_random(drawn, tmp_path, device):
+    """Flat photos make crops moot, and this backbone has no batch norm. The last batch has one image for two ranks."""
+    dataset = replace(read_dataset(drawn), root=tmp_path)
+    dataset = dataset.subset(np.concatenate([dataset.rows("train")[::12][:33], dataset.rows("val")]))
+    for image, colour in zip(dataset.images, np.random.default_rng(0).integers(256, size=(999, 3)), strict=False):
+        (tmp_path / image).parent.mkdir(exist_ok=True)
+        Image.new("RGB", (40, 40), tuple(colour)).save(tmp_path / image, "PNG")
+    write_photo_table(dataset, table := tmp_path / "photos.csv")
+    backbone = write_backbone(tmp_path / "start.safetensors", "test_convnext")
+    options = {"depth": 1, "epochs": 2, "batch_size": 16, "lr": 1e-3, "backbone_lr": 1e-4, "precision": "float32"}
+    frozen = train(
+        extract(table, tmp_path / "c", size=32, **backbone), tmp_path / "f", recipe="paper", depth=1, epochs=1
+    )
+    options |= {"start": frozen.path, "device": device}
+    alone, arguments = (
+        finetune(table, tmp_path / "one", **options),
+        ["finetune", table, *flags(out=tmp_path / "two", **options)],
+    )
+
+    lead, other = as_under_srun(arguments, dies_at="_validate")
+    assert other.wait().status == -signal.SIGKILL
+    lead.fails("lost touch with another rank")
+    for command in as_under_srun(arguments):
+        command.succeeds()
+    shared = open_run(tmp_path / "two")
+    assert shared.record["environment"]["ranks"] == 2 and verify(shared.path) == []
+    for ours, theirs in zip(shared.history, alone.history, strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-3)
+    start, one, two = (load_file(file) for file in (backbone["weights"], alone.own_backbone, shared.own_backbone))
+    apart, moved = (sum(torch.dist(one[name], other[name]) for name in one) for other in (two, start))
+    assert apart < 0.05 * moved
+
+
+def test_a_job_array_extracts_what_one_process_does(drawn, drawn_cache, tiny_backbone, tmp_path):
+    options = {"size": 32, "device": "cpu", "precision": drawn_cache.extraction["precision"]}
+    cli("extract", drawn, *flags(out=tmp_path / "cache", jobs=2, engine="local", **options, **tiny_backbone))
+    logs = [path.read_text() for path in tmp_path.glob("cache.jobs/*.out")]
+    assert len(logs) == 2 and all("completed successfully" in text for text in logs)
+    assert result_in(tmp_path / "cache") == result_in(drawn_cache.path)
+
+
+def test_a_sweep_of_jobs_survives_pre_emption(cache, tmp_path, monkeypatch):
+    submit, grid, options = Cluster._submit, {"depth": [1, 2]}, SMALL | {"epochs": 150}
+
+    def pre_empt(job):
+        while not list(tmp_path.glob("shared/runs/001*/run.json")):
+            time.sleep(0.005)
+        job._interrupt()
+
+    def submit_and_pre_empt(*arguments):
+        jobs = submit(*arguments)
+        threading.Thread(target=pre_empt, args=jobs[:1], daemon=True).start()
+        return jobs
+
+    monkeypatch.setattr(Cluster, "_submit", submit_and_pre_empt)
+    sweep(cache, tmp_path / "shared", grid, cluster=Cluster(1, "local"), **options)
+    assert "Requeued" in "".join(path.read_text() for path in tmp_path.glob("shared/jobs/*.out"))
+    assert result_in(tmp_path / "shared") == result_in(sweep(cache, tmp_path / "alone", grid, **options).path)
+
+
+def test_slurm_is_never_replaced_by_something_else(cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert "no sbatch" in cli("sweep", cache.path, "--out", tmp_path, "--jobs", 2, fails=True).stderr
+    assert "Add --jobs" in cli("sweep", cache.path, "--out", tmp_path, "--slurm", "qos=low", fails=True).stderr
+
+
+@pytest.fixture
+def bucket(cache, monkeypatch):
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", free_port(), verbose=False)
+    server.start()
+    settings = {"ENDPOINT_URL": "http://{}:{}".format(*server.get_host_and_port()), "EC2_METADATA_DISABLED": "true"}
+    for name, value in (settings | {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    store = s3fs.S3FileSystem(skip_instance_cache=True)
+    store.mkdir("bucket")
+    store.put(str(cache.path), "bucket/toy.zarr", recursive=True)
+    yield store
+    server.stop()
+
+
+def test_a_cache_on_s3_trains_evaluates_and_shows_its_damage(bucket, cache, tmp_path):
+    url = "s3://bucket/toy.zarr"
+    assert np.array_equal(open_cache(url).features(), cache.features())
+    cli("train", url, *flags(out=tmp_path / "remote", epochs=2, device="cpu"))
+    local = train(cache, tmp_path / "local", epochs=2, device="cpu")
+    assert evaluate_run(tmp_path / "remote").figures() == evaluate_run(local).figures()
+    bucket.rm("bucket/toy.zarr/features/c/1/0")
+    assert "features/c/1/0" in cli("verify", url, fails=True).stdout
+    with pytest.raises(PairspaceError, match="does not exist"):
+        open_cache("s3://bucket/other.zarr")
+    assert "nothing is written" in cli("train", url, "--out", "s3://bucket/run", fails=True).stderr
