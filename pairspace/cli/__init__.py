@@ -3,7 +3,7 @@
 import click
 
 from pairspace import __version__
-from pairspace.cli import data, feasibility, photos, results, training
+from pairspace.cli import data, entail, feasibility, photos, results, training
 from pairspace.cli.group import Commands
 
 
@@ -21,3 +21,4 @@ main.add_section("Data", data.download, data.split, data.check, feasibility.feas
 main.add_section("Features", data.extract, data.join, data.import_, data.export, data.verify)
 main.add_section("Training", training.train, training.sweep, training.ablate, training.baselines, training.finetune)
 main.add_section("Results", results.evaluate, results.report, photos.predict, photos.neighbors)
+main.add_section("Claims", entail.entail)

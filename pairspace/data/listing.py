@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 def assemble(root: Path, entries: Sequence[Entry]) -> Dataset:
     """Rows keep their order. If no entry has a split, all are left in training."""
     has_splits = any(entry.split for entry in entries)
-    splits = np.array([_split_of(entry) if has_splits else 0 for entry in entries], np.int8)
+    splits = np.array([parse_split(entry.split, entry.where) if has_splits else 0 for entry in entries], np.int8)
     for entry, split in zip(entries, splits, strict=True):
         if not tidy(entry.state) and not tidy(entry.object):
             raise PairspaceError(f"{entry.where} has neither a state nor an object. Label it, or delete the row.")
@@ -58,12 +58,10 @@ def assemble(root: Path, entries: Sequence[Entry]) -> Dataset:
     )
 
 
-def _split_of(entry: Entry) -> int:
-    name = _SPLIT_NAMES.get(name_key(entry.split), name_key(entry.split))
+def parse_split(text: str, where: str) -> int:
+    name = _SPLIT_NAMES.get(name_key(text), name_key(text))
     if name not in SPLITS:
-        raise PairspaceError(
-            f"{entry.where} has the split {entry.split!r}. Give every row train, val or test, or give none."
-        )
+        raise PairspaceError(f"{where} has the split {text!r}. Give every row train, val or test, or give none.")
     return SPLITS.index(name)
 
 

@@ -16,7 +16,7 @@ from pairspace.files import PathLike, relative_path, require_new
 
 log = logging.getLogger(__name__)
 
-_COLUMNS: dict[str, Sequence[str]] = {
+PHOTO_COLUMNS: dict[str, Sequence[str]] = {
     "image": (
         "image",
         "path",
@@ -39,11 +39,11 @@ _COLUMNS: dict[str, Sequence[str]] = {
 def read_photo_table(path: Path, named: Mapping[str, str], root: Path | None) -> Dataset:
     """`named` maps our name for a column to the table's. Paths are relative to `root`, or else to the table."""
     for name in named:
-        look_up(_COLUMNS, name, "column")
+        look_up(PHOTO_COLUMNS, name, "column")
     taken = {header.casefold() for header in named.values()}
     columns = {
         name: [named[name]] if name in named else [h for h in headers if h not in taken]
-        for name, headers in _COLUMNS.items()
+        for name, headers in PHOTO_COLUMNS.items()
     }
     required = dict.fromkeys(("image", "state", "object", *named))
     rows = read_table(path, columns, list(required), "Name the right ones, as in --column state=HEADER.")
@@ -54,7 +54,7 @@ def read_photo_table(path: Path, named: Mapping[str, str], root: Path | None) ->
         if not entry.image:
             raise PairspaceError(f"{entry.where} names no image. Fill it in, or delete the row.")
     root = root or path.parent
-    images = _locate(root, [posixpath.normpath(entry.image.replace("\\", "/")) for entry in entries])
+    images = locate_photos(root, [entry.image for entry in entries])
     return assemble(root, [entry._replace(image=image) for entry, image in zip(entries, images, strict=True)])
 
 
@@ -72,8 +72,9 @@ def write_photo_table(dataset: Dataset, out: PathLike, overwrite: bool = False) 
     write_csv(path, list(columns), zip(*columns.values(), strict=True))
 
 
-def _locate(root: Path, images: list[str]) -> list[str]:
+def locate_photos(root: Path, images: list[str]) -> list[str]:
     """The names as the files have them. A table from another computer may differ in case, accents or drive."""
+    images = [posixpath.normpath(image.replace("\\", "/")) for image in images]
 
     @cache
     def names_in(folder: Path) -> dict[str, list[str]]:

@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -26,8 +26,13 @@ class Row(NamedTuple):
     cells: dict[str, str]
 
 
-def read_table(path: Path, columns: Columns, required: Sequence[str], remedy: str = "Mend the header.") -> list[Row]:
-    """The rows under the first one that names the required columns. Empty rows are passed over."""
+def read_table(
+    path: Path, columns: Columns, required: Sequence[str], remedy: str = "Mend the header.", long: Container[str] = ()
+) -> list[Row]:
+    """The rows under the first one that names the required columns. Empty rows are passed over.
+
+    Only the cells of `long` columns may have several lines.
+    """
     widest: list[str] = []
     found = {}
     for reading, grid in readings(path).items():
@@ -48,7 +53,7 @@ def read_table(path: Path, columns: Columns, required: Sequence[str], remedy: st
         if len(rivals) > 1:
             titles = " and ".join(repr(header[place]) for place in rivals)
             raise PairspaceError(f"{path}: {titles} could each be the {name}. {remedy}")
-    return list(_rows(path, grid, header, {name: place for name, (place,) in places.items()}))
+    return list(_rows(path, grid, header, {name: place for name, (place,) in places.items()}, long))
 
 
 def parse_number(text: str, where: str) -> float:
@@ -76,7 +81,7 @@ def _header_key(cell: str) -> str:
     return re.sub(r"[ _-]", "", name_key(cell))
 
 
-def _rows(path: Path, grid: Grid, header: list[str], places: dict[str, int]) -> Iterator[Row]:
+def _rows(path: Path, grid: Grid, header: list[str], places: dict[str, int], long: Container[str]) -> Iterator[Row]:
     for number, cells in grid:
         if not any(cell.strip() for cell in cells) or cells == header:
             continue
@@ -88,7 +93,7 @@ def _rows(path: Path, grid: Grid, header: list[str], places: dict[str, int]) -> 
                 "each column, with quotes around any that holds the separator, or delete the row."
             )
         for name, place in places.items():
-            if isinstance(cells[place], Unusable) or "\n" in cells[place].strip():
+            if isinstance(cells[place], Unusable) or ("\n" in cells[place].strip() and name not in long):
                 raise PairspaceError(
                     f"{path}, row {number}: the {name} is {cells[place][:40]!r}, which is not one line of text or a "
                     "number. Type it as text, and look for a stray quote."

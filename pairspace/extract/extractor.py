@@ -57,6 +57,8 @@ class Extractor:
         self.batch_size = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
         stages = blank_stages(backbone, preprocessing)
         self.layers = list(dict.fromkeys(layers)) or usual_layers(len(stages))
+        if len(set(preprocessing.size)) > 1 and any(".grid" in layer for layer in self.layers):
+            raise PairspaceError("A grid of regions needs square images. Give --size one side.")
         pooled = list(zip(self.layers, pool(stages, self.layers), strict=True))
         self.widths = {view_name(layer, view): values.shape[1] for view in range(1 + views) for layer, values in pooled}
 

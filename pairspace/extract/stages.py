@@ -1,10 +1,13 @@
 """A backbone's stages, and the layers that are pooled from them."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pairspace.errors import PairspaceError
@@ -21,12 +24,22 @@ def _std(stage: Stage) -> Tensor:
     return (values - values.mean(1, keepdim=True)).square().mean(1).add(1e-12).sqrt()
 
 
+def _grid(side: int, stage: Stage) -> Tensor | None:
+    """[batch, side² × channels]: the means of a grid of regions, row by row. The positions must form a square."""
+    rows = math.isqrt(stage.positions.shape[1])
+    if rows**2 != stage.positions.shape[1]:
+        return None
+    feature_map = stage.positions.float().unflatten(1, (rows, rows)).permute(0, 3, 1, 2)
+    return by_position(F.adaptive_avg_pool2d(feature_map, side)).flatten(1)
+
+
 POOLS: dict[str, Callable[[Stage], Tensor | None]] = {
     "": lambda stage: POOLS["mean"](stage) if stage.summary is None else stage.summary,
     "mean": lambda stage: stage.positions.mean(1, dtype=torch.float32),
     "max": lambda stage: stage.positions.amax(1),
     "std": _std,
     "token": lambda stage: stage.token,
+    **{f"grid{side}": partial(_grid, side) for side in (2, 3, 4)},
 }
 
 

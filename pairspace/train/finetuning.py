@@ -23,8 +23,9 @@ from pairspace.heads import Head, find_head
 from pairspace.ranks import joined_ranks
 from pairspace.settings import parse_setting
 from pairspace.tensors import save_tensors
+from pairspace.train.folder import MANIFEST
 from pairspace.train.plan import Plan, Planner
-from pairspace.train.run import MANIFEST, Run, cache_record, open_run
+from pairspace.train.run import Run, cache_record, open_run
 from pairspace.train.single import given_settings, needs_training
 from pairspace.train.tuner import Tuner
 

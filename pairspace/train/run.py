@@ -1,11 +1,9 @@
 """The run folder. docs/formats.md describes the format."""
 
 import logging
-import platform
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import cached_property
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -13,35 +11,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pairspace import __version__
 from pairspace.data.dataset import Vocabulary
 from pairspace.errors import PairspaceError, first_line
 from pairspace.feasibility import Feasibility, Mask
 from pairspace.features import Cache, open_cache
-from pairspace.files import FINE_TUNED_FILE, PathLike, is_url, read_manifest, relative_path, write_manifest
+from pairspace.files import FINE_TUNED_FILE, PathLike, is_url, relative_path
 from pairspace.heads import Head, Task, find_head
 from pairspace.settings import Settings
-from pairspace.tensors import load_tensors, save_tensors
-from pairspace.train.plan import Plan, Source, run_key
+from pairspace.train.folder import MANIFEST, WEIGHTS, RunFolder, write_run
+from pairspace.train.plan import Plan, run_key
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-MANIFEST = "run.json"
-WEIGHTS = "weights.safetensors"
 PAIRS = "pairs.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
-_RETRAIN = "Restore it, or delete the run's folder and repeat the command that made it."
 
 
-class Run:
-    """A run folder as it stood when it was opened. `status` is training, finished or failed."""
+class Run(RunFolder):
+    """A head that names states and objects."""
 
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path)
-        self.record = record = read_manifest(self.path / MANIFEST, "run", FORMAT_VERSION)
+        super().__init__(path, "pairs")
+        record = self.record
         try:
-            self.status: str = record["status"]
             self.settings = Settings(**record["settings"])
             self.key = run_key(self.settings, record["inputs"])
             self.criterion: str = record["criterion"]
@@ -97,7 +89,7 @@ class Run:
 
     def cache(self, given: PathLike | Cache | None = None) -> Cache:
         """The cache that the run was trained on, or another that was made in the same way."""
-        cache = open_cache(self._find_cache() if given is None else given)
+        cache = open_cache(find_cache(self) if given is None else given)
         if cache.identity == self.record["cache"]["identity"]:
             return cache
         if given is None:
@@ -117,32 +109,15 @@ class Run:
         log.warning(f"{cache.path} is not the cache that {self.path} was trained on: its photos or labels differ.")
         return cache
 
-    def _find_cache(self) -> PathLike:
-        """Where it was beside the run, in case both have moved; else where it was."""
-        if is_url(self.record["cache"]["path"]):
-            return self.record["cache"]["path"]
-        places = [(self.path / self.record["cache"][key]).resolve() for key in ("relative_path", "path")]
-        for place in places:
-            if place.is_dir():
-                return place
-        raise PairspaceError(f"The cache of {self.path} is no longer at {places[1]}. Say where with --cache.")
-
     @cached_property
     def _pairs(self) -> dict[str, Tensor]:
         return self.tensors(PAIRS)
-
-    def tensors(self, name: str) -> dict[str, Tensor]:
-        """The contents of one of the files in `record["checksums"]`."""
-        return load_tensors(self.path / name, _RETRAIN, self.record["checksums"][name])[0]
 
 
 def open_run(run: PathLike | Run) -> Run:
     """Open a finished run."""
     run = run if isinstance(run, Run) else Run(run)
-    if run.status == "failed":
-        raise PairspaceError(f"The run {run.path} failed: {run.failure}. Train it again with a lower --lr.")
-    if run.status != "finished":
-        raise PairspaceError(f"The run {run.path} is unfinished. Repeat the command that began it, to resume.")
+    run.require_finished()
     return run
 
 
@@ -156,14 +131,13 @@ def build_head(task: Task, settings: Settings) -> Head:
 def begin_run(folder: Path, plan: Plan, environment: Mapping[str, Any]) -> None:
     """Mark the folder as an unfinished run of this plan, in place of any run that was there."""
     (folder / CHECKPOINT).unlink(missing_ok=True)
-    versions = {"pairspace": __version__, "python": platform.python_version()}
     record = {
+        "task": "pairs",
         "status": "training",
         "settings": plan.settings.as_dict(),
         "inputs": plan.inputs,
         "cache": cache_record(plan.source, folder),
         "finetuned": False,
-        "versions": versions | {name: metadata.version(name) for name in ("torch", "numpy", "numba", "zarr")},
         "environment": dict(environment),
         "feature_width": plan.task.width,
         "criterion": plan.criterion,
@@ -172,28 +146,24 @@ def begin_run(folder: Path, plan: Plan, environment: Mapping[str, Any]) -> None:
         "history": [],
         **asdict(plan.dataset.vocabulary),
     }
-    write_manifest(folder / MANIFEST, "run", FORMAT_VERSION, record)
+    write_run(folder, record)
     (folder / WEIGHTS).unlink(missing_ok=True)
 
 
 def end_run(folder: Path, plan: Plan, weights: Mapping[str, Tensor] | None, **outcome: Any) -> None:
-    """Store the kept weights, or None for a failed run. The manifest is written last."""
-    record = Run(folder).record | outcome | {"status": "failed"}
-    if weights is not None:
-        pairs = {"seen": torch.tensor(plan.dataset.seen)}
-        if plan.feasibility:
-            pairs["feasibility"] = torch.tensor(plan.feasibility.scores)
-        if plan.vectors is not None:
-            pairs["vectors"] = torch.tensor(plan.vectors)
-        files = {WEIGHTS: weights, PAIRS: pairs}
-        checksums = {name: save_tensors(folder / name, tensors) for name, tensors in files.items()}
-        record["checksums"] = checksums | outcome.get("checksums", {})
-        record["status"] = "finished"
-    write_manifest(folder / MANIFEST, "run", FORMAT_VERSION, record)
+    """Store the kept weights, or None for a failed run."""
+    record = Run(folder).record | outcome | {"status": "failed" if weights is None else "finished"}
+    pairs = {"seen": torch.tensor(plan.dataset.seen)}
+    if plan.feasibility:
+        pairs["feasibility"] = torch.tensor(plan.feasibility.scores)
+    if plan.vectors is not None:
+        pairs["vectors"] = torch.tensor(plan.vectors)
+    write_run(folder, record, {} if weights is None else {WEIGHTS: weights, PAIRS: pairs})
     (folder / CHECKPOINT).unlink(missing_ok=True)
 
 
-def cache_record(cache: Source, folder: Path) -> dict[str, Any]:
+def cache_record(cache: Any, folder: Path) -> dict[str, Any]:
+    """Of anything with a `path`, an `identity` and an `extraction`."""
     path = None if is_url(cache.path) else Path(cache.path).resolve()
     return {
         "identity": cache.identity,
@@ -201,3 +171,14 @@ def cache_record(cache: Source, folder: Path) -> dict[str, Any]:
         "relative_path": relative_path(path, folder) if path else None,
         "extraction": cache.extraction,
     }
+
+
+def find_cache(run: RunFolder) -> PathLike:
+    """Where it was beside the run, in case both have moved; else where it was."""
+    if is_url(run.record["cache"]["path"]):
+        return run.record["cache"]["path"]
+    places = [(run.path / run.record["cache"][key]).resolve() for key in ("relative_path", "path")]
+    for place in places:
+        if place.is_dir():
+            return place
+    raise PairspaceError(f"The cache of {run.path} is no longer at {places[1]}. Say where with --cache.")

@@ -9,9 +9,10 @@ from pairspace.features import Cache, open_cache
 from pairspace.files import NewerFormat, PathLike, local_path, require_ours, sole_writer
 from pairspace.hardware import choose_device, memory_limit
 from pairspace.settings import FILE_SETTINGS, read_config, show_setting
+from pairspace.train.folder import MANIFEST
 from pairspace.train.loop import fit
 from pairspace.train.plan import Plan, Planner
-from pairspace.train.run import CHECKPOINT, MANIFEST, Run, open_run
+from pairspace.train.run import CHECKPOINT, Run, open_run
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from pairspace.files import PathLike, local_path, read_manifest, require_ours, s
 from pairspace.hardware import choose_device, memory_limit
 from pairspace.heads import find_head
 from pairspace.settings import FILE_SETTINGS, Settings, parse_setting, read_config, show_setting
+from pairspace.train.folder import MANIFEST as RUN_MANIFEST
 from pairspace.train.loop import fit
 from pairspace.train.plan import Plan, Planner, unread_settings
-from pairspace.train.run import MANIFEST as RUN_MANIFEST
 from pairspace.train.run import Run
 
 if TYPE_CHECKING:

@@ -15,8 +15,9 @@ from pairspace.eval.inputs import InvalidScore
 from pairspace.hardware import training_precision
 from pairspace.tensors import load_tensors, save_tensors
 from pairspace.train.criteria import figures
+from pairspace.train.folder import MANIFEST
 from pairspace.train.plan import Plan
-from pairspace.train.run import CHECKPOINT, MANIFEST, Run, begin_run, build_head, end_run
+from pairspace.train.run import CHECKPOINT, Run, begin_run, build_head, end_run
 from pairspace.train.scores import score_images
 
 log = logging.getLogger(__name__)

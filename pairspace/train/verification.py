@@ -11,7 +11,7 @@ from pairspace.features.cache import CHUNK_ROWS, chunk_file, chunk_rows
 from pairspace.features.inspection import is_cache
 from pairspace.files import PathLike, read_manifest
 from pairspace.progress import progress
-from pairspace.train import run as runs
+from pairspace.train import folder as runs
 from pairspace.train.ablations import ablation_masks, read_ablation
 from pairspace.train.sweep import FORMAT_VERSION, MANIFEST, Sweep
 
@@ -25,6 +25,8 @@ def verify(path: PathLike) -> list[str]:
         return _problems_of(_sweep, folder)
     if any((folder / name).exists() for name in (runs.MANIFEST, runs.WEIGHTS)):
         return _problems_of(_run, folder)
+    if caches := [inner for inner in sorted(folder.glob("*.zarr")) if is_cache(inner)]:
+        return [problem for inner in caches for problem in verify(inner)]
     raise PairspaceError(f"{path} is no cache, run or sweep. Check the path.")
 
 
@@ -50,11 +52,11 @@ def _cache(path: PathLike) -> list[str]:
 
 
 def _run(folder: Path) -> list[str]:
-    run = runs.Run(folder)
+    run = runs.RunFolder(folder)
     if run.status == "training":
-        runs.open_run(run)
-    problems = [problem for name in run.record.get("checksums", ()) for problem in _problems_of(run.tensors, name)]
-    return problems + (_problems_of(_cache, folder / "cache") if run.own_backbone else [])
+        run.require_finished()
+    problems = [problem for name in run.record["checksums"] for problem in _problems_of(run.tensors, name)]
+    return problems + (_problems_of(_cache, folder / "cache") if run.record.get("finetuned") else [])
 
 
 def _sweep(folder: Path) -> list[str]:

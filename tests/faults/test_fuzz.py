@@ -17,6 +17,7 @@ from pairspace.data import Vocabulary, read_dataset
 from pairspace.data.archives import member_names, unpack
 from pairspace.data.partial import hide_labels
 from pairspace.data.standard import read_pair_lists
+from pairspace.entail import read_claims
 from pairspace.extract.images import Preprocessing, load_pixels
 from pairspace.feasibility import read_feasibility
 from pairspace.feasibility.names import plain_vocabulary
@@ -111,6 +112,11 @@ READERS = {
         vectors,
     ),
     "sweep.toml": (b'lr = 1e-3\nwidths = [8, 4]\nvectors = "v.txt"\n[grid]\ndepth = [1, 2]\n', read_config),
+    "claims.csv": (
+        b'image,split,label,amr\na.jpg,test,e,"(r / ride-01 :ARG0-of (b / boy :quant 2) :mod b)"\n',
+        read_claims,
+    ),
+    "annotations.json": (b'{"a.jpg#1": {"hyp": 2, "z0 cat": 0, "z0 cat :quant 2": 2}}', read_claims),
     "model.npz": (written(scored), evaluate_file),
     "data.zip": (written(zipped), archive),
     "data.tar.gz": (written(tarred), archive),

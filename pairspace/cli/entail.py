@@ -1,0 +1,161 @@
+"""Commands that check a claim about a photo, element by element."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pairspace.cli import options
+
+_images = click.option("--images", type=options.PATH, metavar="DIR", help="Where paths start.  [beside the file]")
+_claim = options.together(
+    click.option("--amr", metavar="GRAPH", help="The claim, as in '(r / ride-01 :ARG0 (b / boy))'."),
+    click.option("--state", metavar="NAME", help="With --object, a claim in place of --amr."),
+    click.option("--object", metavar="NAME", help="With --state."),
+)
+
+
+@click.group()
+def entail() -> None:
+    """Say which parts of a claim a photo supports, leaves open or contradicts."""
+
+
+@entail.command()
+@click.argument("dataset", type=options.PATH)
+@options.layout
+@click.option("--out", required=True, type=options.PATH, metavar="CSV", help="The table to write.")
+@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="[0]")
+@options.overwrite
+def claims(dataset: Path, layout: dict[str, Any], out: Path, **choices: Any) -> None:
+    """Make one true and three false claims for each photo of a data set.
+
+    \b
+    Example: pairspace entail claims data/ut-zappos --out claims.csv
+    """
+    from pairspace.data import read_dataset
+    from pairspace.entail import write_pair_claims
+
+    click.echo(f"{write_pair_claims(read_dataset(dataset, **layout), out, **choices):,} claims are written to {out}.")
+
+
+@entail.command()
+@_claim
+def elements(amr: str | None, state: str | None, object: str | None) -> None:
+    """List a claim's nodes and tuples.
+
+    \b
+    Example: pairspace entail elements --amr '(r / ride-01 :ARG0 (b / boy) :ARG1 (m / motorcycle))'
+    """
+    from pairspace.entail.claims import claim_elements
+
+    click.echo("\n".join(element.name for element in claim_elements(amr, state, object)))
+
+
+@entail.command()
+@click.argument("file", type=options.FILE)
+def check(file: Path) -> None:
+    """Count a file's claims and elements, and score the answers that need no model.
+
+    \b
+    Example: pairspace entail check amr_annotations.json
+    """
+    from pairspace.entail import read_claims
+    from pairspace.entail.report import claims_tables
+    from pairspace.report.text import blocks_text
+
+    click.echo(blocks_text(claims_tables(read_claims(file))))
+
+
+@entail.command()
+@click.argument("files", nargs=-1, required=True, type=options.FILE, metavar="CLAIMS...")
+@options.out("CACHE")
+@_images
+@click.option("--grid", type=click.IntRange(2, 4), metavar="N", help="Regions along each side of a photo.  [3]")
+@click.option("--text-model", metavar="NAME", help="The text encoder.  [sentence-transformers/all-MiniLM-L6-v2]")
+@click.option("--size", metavar="N", help="The side of the square that the backbone is given.  [its own]")
+@options.together(options.backbone, options.device, options.overwrite)
+def extract(files: tuple[Path, ...], out: Path, **choices: Any) -> None:
+    """Cache the regions of the claims' photos, and the words of their elements.
+
+    \b
+    Example: pairspace entail extract claims.csv --out caches/claims
+    """
+    from pairspace.entail import extract_claims
+
+    cache = extract_claims(files, out, **options.given(choices))
+    click.echo(f"{out}: {len(cache.photos.dataset):,} photos and {len(cache.words.dataset):,} words")
+
+
+@entail.command()
+@click.argument("cache", type=options.PATH)
+@options.out("RUN")
+@click.option("--claim-weight", type=float, metavar="X", help="Of the claim classifier's loss; 0 turns it off.  [0.5]")
+@click.option("--instance-weight", type=float, metavar="X", help="Of the multiple-instance loss.  [1]")
+@click.option("--structural-weight", type=float, metavar="X", help="Of the structural loss.  [1]")
+@click.option("--control", type=click.Choice(["none", "text-only", "shuffled"]), help="Blank or shuffle the photos.")
+@click.option("--lr", metavar="X", help="AdamW's first learning rate, which falls to 0.  [0.001]")
+@click.option("--weight-decay", metavar="X", help="[0.05]")
+@click.option("--dropout", metavar="P", help="[0.3]")
+@click.option("--batch-size", metavar="N", help="[128]")
+@click.option("--epochs", metavar="N", help="[10]")
+@click.option("--seed", metavar="N", help="[0]")
+@options.together(options.device, options.overwrite)
+def train(cache: Path, out: Path, **choices: Any) -> None:
+    """Train on whole-claim labels, and keep the best epoch on validation.
+
+    \b
+    Example: pairspace entail train caches/claims --out runs/claims
+    """
+    from pairspace.entail import evaluate, train
+    from pairspace.entail.report import judgement_table
+    from pairspace.report.text import table_text
+
+    run = train(cache, out, **options.given(choices))
+    click.echo(table_text(judgement_table(evaluate(run.path, "val", device=choices["device"]))))
+
+
+@entail.command()
+@click.argument("run", type=options.PATH)
+@click.option("--split", type=click.Choice(["val", "test"]), default="test", help="[test]")
+@click.option("--cache", type=options.PATH, metavar="CACHE", help="Other claims, or the cache if it has moved.")
+@click.option("--out", type=options.PATH, metavar="DIR", help="Write the table and its plot here too.")
+@options.together(options.device, options.as_json)
+def evaluate(run: Path, out: Path | None, as_json: bool, **choices: Any) -> None:
+    """Score a run's verdicts, beside answers that need no elements.
+
+    \b
+    Example: pairspace entail evaluate runs/claims --out runs/claims/report
+    """
+    from pairspace.entail import evaluate
+    from pairspace.entail.report import judgement_table, write_report
+    from pairspace.report.text import table_text
+
+    judgement = evaluate(run, **choices)
+    click.echo(json.dumps(judgement.as_dict()) if as_json else table_text(judgement_table(judgement)))
+    if out:
+        click.echo(f"\nReport, with its plot: {write_report(judgement, out)}", err=as_json)
+
+
+@entail.command()
+@click.argument("run", type=options.PATH)
+@click.argument("photos", nargs=-1, required=True, type=options.PATH, metavar="IMAGE...")
+@options.together(_claim, options.as_json, options.weights, options.device, options.skip_unreadable)
+def predict(run: Path, photos: tuple[Path, ...], as_json: bool, **choices: Any) -> None:
+    """Give a verdict on each element of a claim, for each photo.
+
+    \b
+    Example: pairspace entail predict runs/claims shoe.jpg --state Suede --object Boots.Ankle
+    """
+    from pairspace.entail import predict
+
+    findings = predict(run, photos, **choices)
+    if as_json:
+        click.echo(
+            json.dumps([each._asdict() | {"elements": [own._asdict() for own in each.elements]} for each in findings])
+        )
+        return
+    for finding in findings:
+        click.echo(f"{finding.image}: {finding.label}")
+        for verdict in finding.elements:
+            click.echo(f"  {verdict.label:<12}  {verdict.confidence:.2f}  {verdict.element}")

@@ -1,0 +1,130 @@
+"""A folder of all that training on claims needs: the claims, a cache of regions and a cache of words."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from os.path import commonpath
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pairspace.data import SPLITS, Dataset, Vocabulary
+from pairspace.entail.batches import Graphs, pack, words_of
+from pairspace.entail.claims import Claim, read_claims
+from pairspace.entail.elements import Element
+from pairspace.errors import PairspaceError, some
+from pairspace.extract import extract
+from pairspace.extract.backbone import load_backbone
+from pairspace.extract.extractor import blank_stages
+from pairspace.extract.recipes import recipe_preprocessing
+from pairspace.extract.stages import usual_layers
+from pairspace.extras import import_extra
+from pairspace.feasibility.hub import encode
+from pairspace.features import open_cache, write_cache
+from pairspace.files import PathLike, local_path, read_manifest, require_ours, sole_writer, write_manifest
+
+FORMAT_VERSION = 1
+MANIFEST = "claims.json"
+TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+class ClaimCache:
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        record = read_manifest(self.path / MANIFEST, "claims", FORMAT_VERSION)
+        if not record:
+            raise PairspaceError(f"{path} is unfinished. Run the same `pairspace entail extract` command to resume it.")
+        self.photos, self.words = open_cache(self.path / "photos.zarr"), open_cache(self.path / "words.zarr")
+        if record["parts"] != [self.photos.identity, self.words.identity]:
+            raise PairspaceError(f"The parts of {path} do not belong together. Run `pairspace entail extract` again.")
+        self.identity = hashlib.sha256(json.dumps(record).encode()).hexdigest()
+        self.extraction = self.photos.extraction | {"grid": record["grid"], "text_model": self.words.backbone}
+        graphs = [
+            tuple(Element(name, tuple(words), tuple(nodes)) for name, words, nodes in own) for own in record["graphs"]
+        ]
+        self._claims = [
+            Claim(image, split, label, graphs[graph], tuple(truths))
+            for image, split, label, graph, truths in record["claims"]
+        ]
+
+    def claims(self, split: str) -> list[Claim]:
+        if claims := [claim for claim in self._claims if claim.split == split]:
+            return claims
+        raise PairspaceError(f"{self.path} has no {split} claims. Mark some as {split}, and extract again.")
+
+    def tensors(self, split: str, device: torch.device) -> tuple[Tensor, Tensor, Graphs]:
+        """[photos, regions, width] features, each claim's row among those, and the claims' graphs."""
+        claims, row_of = self.claims(split), {image: row for row, image in enumerate(self.photos.dataset.images)}
+        rows, photo_of = np.unique([row_of[claim.image] for claim in claims], return_inverse=True)
+        regions = by_region(
+            [self.photos.features([layer], rows) for layer in self.photos.widths], self.extraction["grid"]
+        )
+        word_rows = {word: row for row, word in enumerate(self.words.dataset.images)}
+        graphs = pack([claim.elements for claim in claims], word_rows, device)
+        return regions.to(device), torch.tensor(photo_of, device=device), graphs
+
+    def word_features(self, device: torch.device) -> Tensor:
+        return torch.from_numpy(self.words.features()).to(device)
+
+
+def by_region(layers: Sequence[np.ndarray], grid: int) -> Tensor:
+    """Each layer's [photos, grid² × channels] -> [photos, grid², all channels]."""
+    return torch.cat([torch.from_numpy(layer).unflatten(1, (grid**2, -1)) for layer in layers], dim=2)
+
+
+def extract_claims(
+    files: PathLike | Sequence[PathLike],
+    out: PathLike,
+    *,
+    images: PathLike | None = None,
+    grid: int = 3,
+    text_model: str = TEXT_MODEL,
+    backbone: str | None = None,
+    weights: PathLike | None = None,
+    size: str | int | None = None,
+    device: str = "auto",
+    overwrite: bool = False,
+) -> ClaimCache:
+    """Cache a `grid` × `grid` of regions for each photo, and a vector for each word. Running it again resumes."""
+    import_extra("transformers", "entail", "Encoding claims")
+    files = files if isinstance(files, Sequence) and not isinstance(files, str) else [files]
+    folder, claims = local_path(out), [claim for file in files for claim in read_claims(file, images)]
+    root = Path(commonpath({Path(claim.image).parent for claim in claims}))
+    claims = [claim._replace(image=Path(claim.image).relative_to(root).as_posix()) for claim in claims]
+    split_of = {claim.image: claim.split for claim in claims}
+    if leaked := sorted({claim.image for claim in claims if split_of[claim.image] != claim.split}):
+        raise PairspaceError(f"{len(leaked):,} photos have claims in two splits: {some(leaked)}. Keep each in one.")
+    network = load_backbone(backbone, weights)
+    stages = len(blank_stages(network, recipe_preprocessing("default", network.model.pretrained_cfg, size=size)))
+    layers = [f"{layer}.grid{grid}" for layer in usual_layers(stages)[-3:]]
+    require_ours(folder, MANIFEST, "cache of claims")
+
+    with sole_writer(folder):
+        if not (folder / MANIFEST).exists():
+            write_manifest(folder / MANIFEST, "claims", FORMAT_VERSION, {})
+        words = words_of([claim.elements for claim in claims])
+        vectors = encode(words, text_model, device)
+        options: dict[str, Any] = {"backbone": backbone, "weights": weights, "size": size, "overwrite": overwrite}
+        photos = extract(_unlabelled(root, split_of), folder / "photos.zarr", layers=layers, device=device, **options)
+        texts = write_cache(
+            folder / "words.zarr", _unlabelled(root, dict.fromkeys(words, "train")), vectors, text_model, True
+        )
+        graphs = {elements: number for number, elements in enumerate(dict.fromkeys(claim.elements for claim in claims))}
+        rows = [(*claim[:3], graphs[claim.elements], claim.truths) for claim in claims]
+        record = {"parts": [photos.identity, texts.identity], "grid": grid, "graphs": list(graphs), "claims": rows}
+        write_manifest(folder / MANIFEST, "claims", FORMAT_VERSION, record)
+    return ClaimCache(folder)
+
+
+def _unlabelled(root: Path, split_of: dict[str, str]) -> Dataset:
+    """Named rows that all have one state and one object."""
+    zeros, splits = (
+        np.zeros(len(split_of), np.int32),
+        np.array([SPLITS.index(each) for each in split_of.values()], np.int8),
+    )
+    return Dataset(
+        root, Vocabulary(("any",), ("any",)), tuple(split_of), zeros, zeros, splits, np.ones((3, 1, 1), bool)
+    )

@@ -1,0 +1,118 @@
+"""Labelled claims about photos, from a table or from the authors' annotation file."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pairspace.data.dataset import SPLITS
+from pairspace.data.listing import parse_split
+from pairspace.data.photo_table import PHOTO_COLUMNS, locate_photos
+from pairspace.data.tables import read_table
+from pairspace.data.text import name_key, read_text
+from pairspace.entail.elements import Elements, amr_elements, named_elements, pair_elements
+from pairspace.errors import PairspaceError, first_line, some
+from pairspace.files import PathLike
+
+LABELS = ("entailed", "neutral", "contradicted")
+ENTAILED, NEUTRAL, CONTRADICTED, UNLABELLED = range(4)  # in rising order of falseness; the last is the opt-out
+_SPELLINGS = {
+    name: label
+    for label, names in enumerate(("entailed entailment e 0", "neutral n 1", "contradicted contradiction c 2", "3"))
+    for name in names.split()
+}
+_COLUMNS: dict[str, Sequence[str]] = {
+    **{name: PHOTO_COLUMNS[name] for name in ("image", "state", "object", "split")},
+    "label": ("label", "gold_label"),
+    "amr": ("amr", "graph"),
+    "elements": ("elements", "element_labels"),
+}
+
+
+class Claim(NamedTuple):
+    image: str
+    split: str
+    label: int  # an index into LABELS
+    elements: Elements
+    truths: tuple[int, ...]  # each element's label, or UNLABELLED. Training never reads them.
+
+
+def read_claims(file: PathLike, images: PathLike | None = None) -> list[Claim]:
+    """Photos' paths start from `images`, or else from the file's folder, and come back absolute."""
+    path = Path(file)
+    if not path.is_file():
+        raise PairspaceError(f"There is no file of claims {path}. Check the path.")
+    is_annotations = path.suffix.lower() == ".json" and re.match(r'\s*\{\s*"[^"]*"\s*:\s*\{', read_text(path))
+    claims = list(_annotations(path) if is_annotations else _rows(path))
+    if not claims:
+        raise PairspaceError(f"{path} has no claims. Add a row for each.")
+    root, names = Path(images or path.parent).resolve(), list(dict.fromkeys(claim.image for claim in claims))
+    found = {name: str((root / own).resolve()) for name, own in zip(names, locate_photos(root, names), strict=True)}
+    return [claim._replace(image=found[claim.image]) for claim in claims]
+
+
+@lru_cache(maxsize=1 << 16)
+def claim_elements(amr: str | None, state: str | None, object_: str | None) -> Elements:
+    if amr and not state and not object_:
+        return amr_elements(amr)
+    if state and object_ and not amr:
+        return pair_elements(state, object_)
+    raise PairspaceError("Give a claim either as an amr, or as a state and an object.")
+
+
+def _rows(path: Path) -> Iterator[Claim]:
+    for number, cells in read_table(path, _COLUMNS, ("image", "label", "split"), long=("amr", "elements")):
+        with _at(f"{path}, row {number}"):
+            if not cells["image"]:
+                raise PairspaceError("It names no image. Fill that in, or delete the row.")
+            elements = claim_elements(*map(cells.get, ("amr", "state", "object")))
+            truths = _truths(elements, _json_object(cells["elements"]) if cells.get("elements") else {})
+            split = SPLITS[parse_split(cells["split"], "It")]
+            yield Claim(cells["image"], split, _label(cells["label"], LABELS), elements, truths)
+
+
+def _annotations(path: Path) -> Iterator[Claim]:
+    with _at(str(path)):
+        entries = _json_object(read_text(path))
+    for key, labels in entries.items():
+        with _at(f"{path}, claim {key}"):
+            if not isinstance(labels, dict) or "hyp" not in labels or len(labels) < 2:
+                raise PairspaceError("It needs a label under `hyp`, and one for each element. Add them.")
+            label, elements = _label(labels.pop("hyp"), LABELS), named_elements(labels)
+            yield Claim(key.partition("#")[0], "test", label, elements, _truths(elements, labels))
+
+
+def _truths(elements: Elements, labels: Mapping[str, Any]) -> tuple[int, ...]:
+    given, names = {name_key(name): label for name, label in labels.items()}, [name_key(each.name) for each in elements]
+    if strangers := given.keys() - set(names):
+        raise PairspaceError(f"It has no element {min(strangers)!r}. Label these: {some(map(repr, names), 12)}.")
+    return tuple(_label(given.get(name, UNLABELLED), (*LABELS, "3 for none")) for name in names)
+
+
+def _label(value: object, allowed: Sequence[str]) -> int:
+    label = _SPELLINGS.get(name_key(str(value)), len(allowed))
+    if label >= len(allowed):
+        raise PairspaceError(f"There is no label {value!r}. Give one of: {', '.join(allowed)}.")
+    return label
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(parsed := json.loads(text), dict):
+            return parsed
+        raise ValueError("it is no object")
+    except ValueError as error:
+        raise PairspaceError(
+            f'Its JSON is wrong ({first_line(error)}). Write it as in {{"z1 boy": "entailed"}}.'
+        ) from None
+
+
+@contextmanager
+def _at(where: str) -> Iterator[None]:
+    try:
+        yield
+    except PairspaceError as error:
+        raise PairspaceError(f"{where}: {error}") from error

@@ -1,0 +1,69 @@
+"""Checking one claim against new photos."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from pairspace.entail.batches import pack, words_of
+from pairspace.entail.cache import by_region
+from pairspace.entail.claims import LABELS, claim_elements
+from pairspace.entail.run import PROBE, ClaimRun
+from pairspace.errors import PairspaceError
+from pairspace.extract.reuse import Photos, embed, recorded_extractors
+from pairspace.feasibility.hub import encode
+from pairspace.files import PathLike
+
+
+class Verdict(NamedTuple):
+    element: str
+    label: str
+    confidence: float  # the sigmoid of that label's logit
+
+
+class Finding(NamedTuple):
+    image: str
+    label: str  # that of its falsest element
+    elements: list[Verdict]
+
+
+@torch.no_grad()
+def predict(
+    run: PathLike,
+    photos: Photos,
+    *,
+    amr: str | None = None,
+    state: str | None = None,
+    object: str | None = None,
+    weights: PathLike | None = None,
+    device: str = "auto",
+    skip_unreadable: bool = False,
+) -> list[Finding]:
+    """The claim is an `amr` graph, or a `state` and an `object`. It needs no cache."""
+    opened, elements = ClaimRun(run), claim_elements(amr, state, object)
+    if opened.settings.control != "none":
+        raise PairspaceError(
+            f"{run} is a {opened.settings.control} control, which is blind to photos. Use another run."
+        )
+    head, extraction, words = opened.head(), opened.extraction, words_of([elements])
+    ((probe, expected),) = opened.tensors(PROBE).items()
+    vectors = torch.from_numpy(encode([*words, probe], extraction["text_model"], device)).float()
+    if vectors[-1].shape != expected.shape or torch.dist(vectors[-1], expected) > 0.01 * expected.norm():
+        raise PairspaceError(
+            f"{extraction['text_model']} has changed since {run} was trained. Extract and train again."
+        )
+
+    (extractor,) = recorded_extractors(extraction, weights, device)
+    names, features = embed([extractor], photos, extractor.layers, skip_unreadable)
+    edges = np.cumsum([extractor.widths[layer] for layer in extractor.layers])[:-1]
+    regions = by_region(np.split(features, edges, axis=1), extraction["grid"])
+    graphs = pack([elements] * len(names), {word: row for row, word in enumerate(words)})
+    confidences, labels = head(regions, graphs, vectors)[0].max(2)
+    return [
+        Finding(
+            name,
+            LABELS[max(own)],
+            [Verdict(each.name, LABELS[label], sure) for each, label, sure in zip(elements, own, sures, strict=True)],
+        )
+        for name, own, sures in zip(names, labels.tolist(), confidences.sigmoid().tolist(), strict=True)
+    ]

@@ -1,0 +1,57 @@
+"""Claims made from a data set's labels: for each photo one true claim, and three that are wrong in known places."""
+
+import itertools
+import json
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from pairspace.data import SPLITS, Dataset, read_dataset
+from pairspace.data.tables import write_csv
+from pairspace.entail.claims import CONTRADICTED, LABELS
+from pairspace.entail.elements import pair_elements
+from pairspace.errors import PairspaceError
+from pairspace.files import PathLike, relative_path, require_new
+
+
+def write_pair_claims(dataset: PathLike | Dataset, out: PathLike, seed: int = 0, overwrite: bool = False) -> int:
+    """Write a table of claims, and return their number. Only those of val and test have element labels."""
+    require_new(Path(out), overwrite)
+    dataset = read_dataset(dataset)
+    if dataset.is_partial:
+        raise PairspaceError("A photo that lacks its state or its object has no true claim. Label every photo in full.")
+    rows = _rows(dataset, relative_path(dataset.root.resolve(), Path(out).parent), np.random.default_rng(seed))
+    write_csv(Path(out), ("image", "split", "state", "object", "label", "elements"), rows)
+    return 4 * len(dataset)
+
+
+def _rows(dataset: Dataset, root: str, rng: np.random.Generator) -> Iterator[tuple[str, ...]]:
+    for wrong_state, wrong_object in itertools.product((False, True), repeat=2):
+        states, objects = (
+            _others(labels, dataset.splits, rng) if wrong else labels
+            for labels, wrong in ((dataset.states, wrong_state), (dataset.objects, wrong_object))
+        )
+        labels = [LABELS[CONTRADICTED * wrong] for wrong in (wrong_object, wrong_state, wrong_object or wrong_state)]
+        for image, split, state, object_ in zip(dataset.images, dataset.splits, states, objects, strict=True):
+            pair = dataset.vocabulary.states[state], dataset.vocabulary.objects[object_]
+            truths = (
+                json.dumps(dict(zip((each.name for each in pair_elements(*pair)), labels, strict=True)))
+                if split
+                else ""
+            )
+            yield posixpath.normpath(posixpath.join(root, image)), SPLITS[split], *pair, labels[-1], truths
+
+
+def _others(labels: np.ndarray, splits: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The label of a random photo of the same split that has another, so that a word's frequency tells little."""
+    others = labels.copy()
+    for split in np.unique(splits):
+        pool = labels[splits == split]
+        if len(set(pool)) < 2:
+            raise PairspaceError(f"All {SPLITS[split]} photos share a state or an object. Add photos of others.")
+        for label in np.unique(pool):
+            own = (splits == split) & (labels == label)
+            others[own] = rng.choice(pool[pool != label], own.sum())
+    return others
