@@ -27,7 +27,7 @@ _VAL = 16
 
 def epoch(bench: Bench) -> None:
     """Both sides start their decoding workers. Ours also validates on a few photos, and writes a checkpoint."""
-    images, batch = (96, 32) if bench.device.type == "cpu" else (22_998, 256)
+    images, batch = (96, 32) if bench.device.type == "cpu" else (16_384, 256)
     photos = zappos_photos(bench.scratch / "photos", images + _VAL)
     labels = feature_cache(bench.scratch / "labels", (16, 12), images, _VAL).dataset
     dataset, model = replace(labels, root=photos.root, images=photos.images), load_backbone().model.to(bench.device)

@@ -82,7 +82,7 @@ class _Resumable:
             return str(error)
         return None
 
-    def __submitit_checkpoint__(self, share: tuple[Any, ...]) -> Any:
+    def checkpoint(self, share: tuple[Any, ...]) -> Any:
         """submitit calls this on pre-emption and at the time limit. The work keeps its own progress on disk."""
         return import_extra("submitit", "submitit", "A job array").helpers.DelayedSubmission(self, share)
 

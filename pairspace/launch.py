@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 class Launch(NamedTuple):
     rank: int = 0
-    count: int = 1
+    ranks: int = 1
     local_rank: int = 0
     slurm_step: str | None = None
 

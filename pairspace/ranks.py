@@ -62,11 +62,11 @@ class Ranks:
 def joined_ranks(distributed: bool, device: str, out: Path) -> Iterator[Ranks]:
     """A lone rank, unless `distributed` and launched with others. Under srun they meet at a file beside `out`."""
     launch = current_launch() if distributed else Launch()
-    if device in ("auto", "cuda") and launch.count > 1 and torch.cuda.is_available():
+    if device in ("auto", "cuda") and launch.ranks > 1 and torch.cuda.is_available():
         device = f"cuda:{launch.local_rank % torch.cuda.device_count()}"
         torch.cuda.set_device(device)
     place = choose_device(device)
-    if launch.count == 1:
+    if launch.ranks == 1:
         yield Ranks(place)
         return
     meeting, own = out.resolve().with_name(f".{out.name}.ranks-{launch.slurm_step}"), not dist.is_initialized()
@@ -74,8 +74,8 @@ def joined_ranks(distributed: bool, device: str, out: Path) -> Iterator[Ranks]:
     try:
         if own:
             method = f"file://{meeting}" if launch.slurm_step else "env://"
-            dist.init_process_group("gloo", method, _TO_JOIN, launch.count, launch.rank)
-        yield Ranks(place, launch.rank, launch.count, dist.new_group(timeout=_TO_WAIT, backend="gloo"))
+            dist.init_process_group("gloo", method, _TO_JOIN, launch.ranks, launch.rank)
+        yield Ranks(place, launch.rank, launch.ranks, dist.new_group(timeout=_TO_WAIT, backend="gloo"))
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
             raise

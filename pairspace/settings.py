@@ -101,6 +101,7 @@ class Settings:
         False, _switch, "BOOL", "Each epoch, draw one of each photo's views, if the cache has several."
     )
     standardise: bool = _setting(False, _switch, "BOOL", "Give each feature mean 0 and sd 1 over the training images.")
+    power: float = _setting(1.0, _POSITIVE, "X", "Before standardising, raise each feature's size to this.")
     average: bool = _setting(False, _switch, "BOOL", "Validate and keep each epoch's mean weights, not its last.")
     temperature: float = _setting(1.0, _POSITIVE, "X", "kgsp, visprod: what logits are divided by when scoring.")
     lr: float = _setting(5e-5, _POSITIVE, "X", "Adam's learning rate.")

@@ -26,6 +26,7 @@ def entail() -> None:
 @options.layout
 @click.option("--out", required=True, type=options.PATH, metavar="CSV", help="The table to write.")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="[0]")
+@click.option("--by-frequency", is_flag=True, help="Draw wrong words as often as they are right, which is harder.")
 @options.overwrite
 def claims(dataset: Path, layout: dict[str, Any], out: Path, **choices: Any) -> None:
     """Make one true and three false claims for each photo of a data set.

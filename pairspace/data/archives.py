@@ -1,12 +1,12 @@
 """Reading chosen members of zip and tar files. A member's name is never used as a destination."""
 
+import errno
 import shutil
 import stat
 import tarfile
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, cast
@@ -15,30 +15,25 @@ from pairspace.data.standard import leaves_folder
 from pairspace.errors import PairspaceError, first_line
 from pairspace.progress import progress
 
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, NotImplementedError, RuntimeError)
+_OF_THE_MACHINE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOENT)
 Opener = Callable[[], IO[bytes]]
 
 
 def member_names(archive: Path) -> list[str]:
-    try:
+    with _reading(archive):
         return [name for name, _ in _members(archive)]
-    except _DAMAGE as error:
-        raise _damaged(archive, error) from error
 
 
 def unpack(archive: Path, destinations: Mapping[str, Path]) -> None:
     """Copy each named member to its destination."""
     for folder in {path.parent for path in destinations.values()}:
         folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with progress(f"Unpacking {archive.name}", len(destinations), "file") as bar:
-            for name, open_member in _members(archive):
-                if name in destinations:
-                    with open_member() as source, destinations[name].open("wb") as target:
-                        shutil.copyfileobj(source, target)
-                    bar.update()
-    except _DAMAGE as error:
-        raise _damaged(archive, error) from error
+    with _reading(archive), progress(f"Unpacking {archive.name}", len(destinations), "file") as bar:
+        for name, open_member in _members(archive):
+            if name in destinations:
+                with open_member() as source, destinations[name].open("wb") as target:
+                    shutil.copyfileobj(source, target)
+                bar.update()
 
 
 def _members(archive: Path) -> Iterator[tuple[str, Opener]]:
@@ -71,7 +66,13 @@ def _refuse_escape(archive: Path, name: str, is_link: bool) -> None:
         raise PairspaceError(f"{archive} is refused: its member {name!r} {problem}. Use the original archive.")
 
 
-def _damaged(archive: Path, error: Exception) -> PairspaceError:
-    return PairspaceError(
-        f"{archive} is not a whole zip or tar archive ({first_line(error)}). Delete it and get it again."
-    )
+@contextmanager
+def _reading(archive: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a damaged archive can raise nearly anything
+        if isinstance(error, PairspaceError) or getattr(error, "errno", None) in _OF_THE_MACHINE:
+            raise
+        raise PairspaceError(
+            f"{archive} is not a whole zip or tar archive ({first_line(error)}). Delete it and get it again."
+        ) from error

@@ -41,7 +41,10 @@ class ClaimCache:
         if record["parts"] != [self.photos.identity, self.words.identity]:
             raise PairspaceError(f"The parts of {path} do not belong together. Run `pairspace entail extract` again.")
         self.identity = hashlib.sha256(json.dumps(record).encode()).hexdigest()
-        self.extraction = self.photos.extraction | {"grid": record["grid"], "text_model": self.words.backbone}
+        self.extraction: dict[str, Any] = self.photos.extraction | {
+            "grid": record["grid"],
+            "text_model": self.words.backbone,
+        }
         graphs = [
             tuple(Element(name, tuple(words), tuple(nodes)) for name, words, nodes in own) for own in record["graphs"]
         ]

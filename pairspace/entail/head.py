@@ -1,6 +1,7 @@
 """Each element attends over a photo's regions and gets three logits. A claim classifier reads them all."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -18,8 +19,9 @@ class ClaimHead(nn.Module):
     So what a tuple learns its nodes learn too. Otherwise the tuple could take the blame for every false claim.
     """
 
-    def __init__(self, regions: int, region_width: int, word_width: int, dropout: float) -> None:
+    def __init__(self, shape: Sequence[int], dropout: float) -> None:
         super().__init__()
+        regions, region_width, word_width = shape
         self.standardise = Standardise(region_width)
         self.region = nn.Sequential(
             nn.Linear(region_width, _WIDTH), nn.LayerNorm(_WIDTH), nn.GELU(), nn.Dropout(dropout)

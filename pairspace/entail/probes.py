@@ -16,21 +16,27 @@ from pairspace.errors import PairspaceError
 from pairspace.files import PathLike, relative_path, require_new
 
 
-def write_pair_claims(dataset: PathLike | Dataset, out: PathLike, seed: int = 0, overwrite: bool = False) -> int:
-    """Write a table of claims, and return their number. Only those of val and test have element labels."""
+def write_pair_claims(
+    dataset: PathLike | Dataset, out: PathLike, seed: int = 0, by_frequency: bool = False, overwrite: bool = False
+) -> int:
+    """Write a table of claims, and return their number. Only those of val and test have element labels.
+
+    A wrong word is drawn uniformly, or `by_frequency` in its split, which is harder: a rare word then tells nothing.
+    """
     require_new(Path(out), overwrite)
     dataset = read_dataset(dataset)
     if dataset.is_partial:
         raise PairspaceError("A photo that lacks its state or its object has no true claim. Label every photo in full.")
-    rows = _rows(dataset, relative_path(dataset.root.resolve(), Path(out).parent), np.random.default_rng(seed))
+    root = relative_path(dataset.root.resolve(), Path(out).parent)
+    rows = _rows(dataset, root, np.random.default_rng(seed), by_frequency)
     write_csv(Path(out), ("image", "split", "state", "object", "label", "elements"), rows)
     return 4 * len(dataset)
 
 
-def _rows(dataset: Dataset, root: str, rng: np.random.Generator) -> Iterator[tuple[str, ...]]:
+def _rows(dataset: Dataset, root: str, rng: np.random.Generator, by_frequency: bool) -> Iterator[tuple[str, ...]]:
     for wrong_state, wrong_object in itertools.product((False, True), repeat=2):
         states, objects = (
-            _others(labels, dataset.splits, rng) if wrong else labels
+            _others(labels, dataset.splits, rng, by_frequency) if wrong else labels
             for labels, wrong in ((dataset.states, wrong_state), (dataset.objects, wrong_object))
         )
         labels = [LABELS[CONTRADICTED * wrong] for wrong in (wrong_object, wrong_state, wrong_object or wrong_state)]
@@ -44,11 +50,10 @@ def _rows(dataset: Dataset, root: str, rng: np.random.Generator) -> Iterator[tup
             yield posixpath.normpath(posixpath.join(root, image)), SPLITS[split], *pair, labels[-1], truths
 
 
-def _others(labels: np.ndarray, splits: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The label of a random photo of the same split that has another, so that a word's frequency tells little."""
+def _others(labels: np.ndarray, splits: np.ndarray, rng: np.random.Generator, by_frequency: bool) -> np.ndarray:
     others = labels.copy()
     for split in np.unique(splits):
-        pool = labels[splits == split]
+        pool = labels[splits == split] if by_frequency else np.unique(labels)
         if len(set(pool)) < 2:
             raise PairspaceError(f"All {SPLITS[split]} photos share a state or an object. Add photos of others.")
         for label in np.unique(pool):

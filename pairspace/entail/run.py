@@ -32,7 +32,7 @@ class ClaimRun(RunFolder):
     def head(self) -> ClaimHead:
         self.require_finished()
         with torch.random.fork_rng(devices=[]):
-            head = ClaimHead(*self.record["shape"], self.settings.dropout)
+            head = ClaimHead(self.record["shape"], self.settings.dropout)
         head.load_state_dict(self.tensors(WEIGHTS))
         return head.eval()
 

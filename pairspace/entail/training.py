@@ -44,7 +44,7 @@ def train(
         write_run(folder, record | {"status": "training"})
         with torch.random.fork_rng(devices=[place] * (place.type == "cuda")):
             torch.manual_seed(settings.seed)
-            weights, history = _fit(ClaimHead(*shape, settings.dropout).to(place), inputs, validation, settings)
+            weights, history = _fit(ClaimHead(shape, settings.dropout).to(place), inputs, validation, settings)
         files = {WEIGHTS: weights, PROBE: {cache.words.dataset.images[-1]: inputs.words[-1]}}
         write_run(folder, record | {"status": "finished", "history": history}, files)
     return ClaimRun(folder)

@@ -2,7 +2,6 @@
 
 import math
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -89,5 +88,7 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except PairspaceError as error:
         raise PairspaceError(f"{path}: {error}") from error
-    except (ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # a damaged zip or header can raise nearly anything
         raise PairspaceError(f"{path} cannot be read: {first_line(error)}. Save it again, as plain arrays.") from error

@@ -40,7 +40,10 @@ class Batch(NamedTuple):
 
 
 class Extractor:
-    """`layers` are such as `stage4` and `stage4.max`. `views` counts the augmented views beside the plain one."""
+    """`layers` are such as `stage4` and `stage4.max`. `views` counts the augmented views beside the plain one.
+
+    With no `layers`, four stages are stored: each as it is usually pooled, and in each of `pools`.
+    """
 
     def __init__(
         self,
@@ -50,13 +53,14 @@ class Extractor:
         precision: str = "auto",
         layers: Sequence[str] = (),
         views: int = 0,
+        pools: Sequence[str] = (),
     ) -> None:
         self.backbone, self.preprocessing, self.views = backbone, preprocessing, views
         self.device = choose_device(device)
         self.precision = inference_precision(precision, self.device)
         self.batch_size = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
         stages = blank_stages(backbone, preprocessing)
-        self.layers = list(dict.fromkeys(layers)) or usual_layers(len(stages))
+        self.layers = list(dict.fromkeys(layers)) or usual_layers(len(stages), pools if len(stages) > 1 else ())
         if len(set(preprocessing.size)) > 1 and any(".grid" in layer for layer in self.layers):
             raise PairspaceError("A grid of regions needs square images. Give --size one side.")
         pooled = list(zip(self.layers, pool(stages, self.layers), strict=True))

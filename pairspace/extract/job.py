@@ -15,7 +15,7 @@ from pairspace.extract.backbone import load_backbone
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.filling import Gaps
 from pairspace.extract.images import try_decoding
-from pairspace.extract.recipes import recipe_preprocessing
+from pairspace.extract.recipes import RECIPE_POOLS, recipe_preprocessing
 from pairspace.extract.sharing import Helpers, cluster_helpers, follow, leading
 from pairspace.features.cache import Cache, open_cache
 from pairspace.features.writer import amend_record, hold_cache_folder
@@ -68,9 +68,8 @@ def extract(
             return open_cache(out)
         dataset, network = read_dataset(dataset), load_backbone(backbone, weights)
         preprocessing = recipe_preprocessing(recipe, network.model.pretrained_cfg, view, size)
-        extractor = Extractor(
-            network, preprocessing, str(ranks.device), precision, parse_setting("layers", layers), views
-        )
+        layers = parse_setting("layers", layers)
+        extractor = Extractor(network, preprocessing, str(ranks.device), precision, layers, views, RECIPE_POOLS[recipe])
         with leading(ranks) as helpers:
             if cluster:
                 helpers = cluster_helpers(cluster, device, out.resolve().with_name(f"{out.name}.jobs"))

@@ -1,4 +1,4 @@
-"""Recipes: how photos are shown to a backbone, unless that is chosen."""
+"""Recipes: how photos are shown to a backbone and what is kept, unless that is chosen."""
 
 import re
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Any
 from pairspace.errors import PairspaceError, look_up
 from pairspace.extract.images import Preprocessing
 
+RECIPE_POOLS = {"default": ("std",), "paper": ()}  # what is stored of each stage, beside its mean
 _SIDES = range(16, 2049)
 
 

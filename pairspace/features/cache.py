@@ -46,7 +46,8 @@ class Cache:
             )
             self.fingerprints: list[str] = fingerprints
             vocabulary = Vocabulary(tuple(states), tuple(objects))
-            self.dataset = Dataset(Path(record["image_root"]), vocabulary, tuple(images), *columns.values())
+            labels = columns["state"], columns["object"], columns["split"], columns["pairs"]
+            self.dataset = Dataset(Path(record["image_root"]), vocabulary, tuple(images), *labels)
             if tuple(splits) != SPLITS or cache_identity(self.dataset, fingerprints, self.extraction) != self.identity:
                 raise ValueError("they differ from those it was written with")
         except (MemoryError, PermissionError):

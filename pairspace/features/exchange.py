@@ -1,6 +1,5 @@
 """Features in from other programs, and out to them."""
 
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +52,9 @@ def _read(path: Path) -> tuple[Any, list[str] | None]:
         return load_pickle(path), None
     try:
         held = dict(np.load(path, allow_pickle=False)) if path.suffix.lower() == ".npz" else load_torch(path)
-    except (ValueError, zipfile.BadZipFile, EOFError, TypeError) as error:
+    except (PairspaceError, MemoryError):
+        raise
+    except Exception as error:  # a damaged zip or header can raise nearly anything
         raise PairspaceError(f"{path} cannot be read: {first_line(error)} Save it again, with plain arrays.") from error
     names = held.get("files", held.get("image")) if isinstance(held, dict) else None
     if names is None or "features" not in held:

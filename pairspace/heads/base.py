@@ -57,7 +57,8 @@ class Head(nn.Module):
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__()
         self.task, self.settings, self.noise = task, settings, Noise()
-        self.standardise = Standardise(task.width) if settings.standardise else nn.Identity()  # applied by the caller
+        # Its callers apply this, so a head is given features that are ready.
+        self.standardise = Standardise(task.width, settings.power) if settings.standardise else nn.Identity()
 
     def loss(self, batch: Batch) -> Tensor:
         """[...]: the mean over the batch."""

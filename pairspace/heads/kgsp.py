@@ -16,6 +16,7 @@ class KGSP(Head):
     tuned: ClassVar[dict[str, Any]] = {
         "layers": "all",
         "standardise": True,
+        "power": 0.5,
         "average": True,
         "temperature": 2,
         "lr": 1e-3,

@@ -30,7 +30,7 @@ class Examples:
         self.train = Batch(*(column.to(device) for column in self._first_load()))
         self.standardise = None
         if plan.settings.standardise:
-            self.standardise = Standardise(plan.task.width).fit(self.train.features[: len(self)])
+            self.standardise = Standardise(plan.task.width, plan.settings.power).fit(self.train.features[: len(self)])
             self.standardise.in_place(self.train.features)
 
     def __len__(self) -> int:

@@ -30,7 +30,7 @@ from pairspace.train.single import given_settings, needs_training
 from pairspace.train.tuner import Tuner
 
 # What a head must share with the one it starts from
-_SHAPE = ("head", "layers", "standardise", "depth", "widths", "embedding", "graph_width", "train_world")
+_SHAPE = ("head", "layers", "standardise", "power", "depth", "widths", "embedding", "graph_width", "train_world")
 
 
 @dataclass
@@ -127,7 +127,7 @@ def _plan(
     origin = json.dumps([cache_identity(readable, fingerprints, decisive), start and start.record["checksums"]])
     identity = hashlib.sha256(origin.encode()).hexdigest()
     photos = _Photos(folder / "cache", identity, readable, initial.widths, extraction, fingerprints)
-    kept = ("head", "layers", "standardise", *find_head(start.settings.head).reads) if start else ()
+    kept = ("head", "layers", "standardise", "power", *find_head(start.settings.head).reads) if start else ()
     inherited = {name: getattr(start.settings, name) for name in kept if start}
     plan = Planner(photos, recipe, finetuning=True).plan(inherited | given)
     if not find_head(plan.settings.head).learns:

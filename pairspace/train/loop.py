@@ -29,7 +29,7 @@ _FREE_IN_A_STACK = {
     *("lr", "weight_decay", "dropout", "temperature", "seed", "epochs", "patience"),
     *("feasibility", "threshold", "mask_seen"),
 }
-_DECIDE_THE_EXAMPLES = ("layers", "augment", "standardise", "window", "fold")
+_DECIDE_THE_EXAMPLES = ("layers", "augment", "standardise", "power", "window", "fold")
 # How many parameters a stack may have. On a CPU, larger heads fill the cores alone and only crowd the cache.
 _STACK_PARAMETERS = {"cpu": 1_000_000, "gpu": 64_000_000}
 _STACK_HEADS = 128  # each holds a lock, and so an open file

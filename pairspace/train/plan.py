@@ -122,6 +122,10 @@ class Planner:
             if given.get(name, value) != value:
                 raise PairspaceError(f"The head {values['head']} always has {name} {value}. Leave {name} out.")
             values[name] = value
+        if not values["standardise"]:
+            if given.get("power", 1) != 1:
+                raise PairspaceError("power is a step of standardising. Add --standardise.")
+            values["power"] = 1
         values["layers"] = choose_layers(self.source.widths, values["layers"], self.source.path)
         if head.learns and not self.finetuning and "window" not in given:
             values["window"] = self._window(values["layers"], values["augment"])

@@ -9,7 +9,7 @@ from pairspace.errors import look_up
 from pairspace.heads import ByBenchmark, Head
 from pairspace.settings import Settings
 
-_LEAST_STEPS = 1000
+_LEAST_STEPS, _LEAST_TUNED_STEPS = 1000, 200
 
 
 def recipe_settings(recipe: str, head: type[Head], dataset: Dataset, finetuning: bool = False) -> dict[str, Any]:
@@ -21,8 +21,9 @@ def recipe_settings(recipe: str, head: type[Head], dataset: Dataset, finetuning:
     }
     default = paper if finetuning else paper | head.tuned
     # Epochs that were chosen for 23,000 photos are far too few steps on a thousand.
+    least = _LEAST_STEPS if default == paper else _LEAST_TUNED_STEPS
     steps = max(1, -(-len(dataset.rows("train")) // default.get("batch_size", Settings.batch_size)))
-    enough = {"epochs": max(default.get("epochs", Settings.epochs), -(-_LEAST_STEPS // steps))}
+    enough = {"epochs": max(default.get("epochs", Settings.epochs), -(-least // steps))}
     return look_up({"default": default | enough, "paper": paper}, recipe, "recipe")
 
 

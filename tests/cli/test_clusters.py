@@ -9,6 +9,7 @@ import threading
 import time
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -117,7 +118,8 @@ def test_a_sweep_of_jobs_survives_pre_emption(cache, tmp_path, monkeypatch):
     def pre_empt(job):
         while not list(tmp_path.glob("shared/runs/001*/run.json")):
             time.sleep(0.005)
-        job._interrupt()
+        controller = Path(f"/proc/{job.job_id}/task/{job.job_id}/children")
+        os.kill(int(controller.read_text()), signal.SIGUSR2)  # as Slurm warns of pre-emption
 
     def submit_and_pre_empt(*arguments):
         jobs = submit(*arguments)
@@ -126,7 +128,7 @@ def test_a_sweep_of_jobs_survives_pre_emption(cache, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Cluster, "_submit", submit_and_pre_empt)
     sweep(cache, tmp_path / "shared", grid, cluster=Cluster(1, "local"), **options)
-    assert "Requeued" in "".join(path.read_text() for path in tmp_path.glob("shared/jobs/*.out"))
+    assert "this job is preempted" in "".join(path.read_text() for path in tmp_path.glob("shared/jobs/*.out"))
     assert result_in(tmp_path / "shared") == result_in(sweep(cache, tmp_path / "alone", grid, **options).path)
 
 

@@ -62,7 +62,7 @@ def test_losses_match_loops(seed):
 
 
 def test_padding_changes_no_logit():
-    head, regions, words = ClaimHead(4, 6, 5, 0.3).eval(), torch.randn(2, 4, 6), torch.randn(20, 5)
+    head, regions, words = ClaimHead((4, 6, 5), 0.3).eval(), torch.randn(2, 4, 6), torch.randn(20, 5)
     alone, beside = head(regions[:1], packed([PAIR]), words), head(regions, packed([PAIR, RIDE]), words)
     torch.testing.assert_close(alone, (beside[0][:1, :3], beside[1][:1]), atol=1e-5, rtol=1e-4)
 

@@ -43,7 +43,7 @@ def test_features_are_loaded_once_and_stacking_can_be_turned_off(cache, tmp_path
 def test_a_grid_that_grew_trains_only_what_is_new(cache, tmp_path, stacks):
     sweep(cache, tmp_path, {"seed": [0, 1]}, **BASE)
     stacks.clear()
-    grown = sweep(cache, tmp_path, {"seed": [0, 1, 2], "lr": [5e-5, 5.0000001e-5, "0.00005"]}, **BASE)
+    grown = sweep(cache, tmp_path, {"seed": [0, 1, 2], "lr": [1e-3, 1.00000001e-3, "0.001"]}, **BASE)
     assert stacks == [4] * 4
     assert len({run.path for run in grown.runs}) == len(open_sweep(tmp_path).runs) == 6
     assert len(sweep(cache, tmp_path, {"seed": [2]}, **BASE).runs) == 1

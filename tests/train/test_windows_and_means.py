@@ -6,6 +6,7 @@ import torch
 
 from pairspace import PairspaceError
 from pairspace.features import write_cache
+from pairspace.heads.standardise import Standardise
 from pairspace.train import evaluate_run, plan, single, sweep, train
 from pairspace.train.examples import load_examples
 from pairspace.train.stack import Stack
@@ -52,7 +53,7 @@ def test_a_cache_larger_than_memory_says_so_and_learns_as_well(large, tmp_path, 
 def test_standardising_undoes_any_scale_and_uses_training_rows_alone(cache, tmp_path, head):
     dataset, features = toy_data()
     skewed = write_cache(tmp_path / "skewed", dataset, features * np.geomspace(0.1, 10, 20) + 7, "toy")
-    options = (SMALL if head == "kgsp" else {}) | {"head": head, "standardise": True}
+    options = (SMALL if head == "kgsp" else {}) | {"head": head, "standardise": True, "power": 1}
     runs = [train(each, tmp_path / str(number), **options) for number, each in enumerate((cache, skewed))]
     assert evaluate_run(runs[0]).figures() == pytest.approx(evaluate_run(runs[1]).figures(), abs=0.01)
     assert evaluate_run(runs[1], "val").score == runs[1].validation["auc"]
@@ -87,3 +88,10 @@ def test_temperature_softens_probabilities_and_leaves_training_alone(cache, tmp_
     sharp, soft = sweep(cache, tmp_path, {"temperature": [1, 2]}, **SMALL | {"epochs": 1}).runs
     first, second = (evaluate_run(run).predictions.scores("test").states for run in (sharp, soft))
     np.testing.assert_allclose(second, first**0.5 / (first**0.5).sum(1, keepdims=True), atol=1e-5)
+
+
+def test_a_root_keeps_signs_and_a_dead_channel_stays_small():
+    features = torch.randn(5000, 3) * torch.tensor([1, 100, 0])
+    roots = features.sign() * features.abs().sqrt()
+    expected = ((roots - roots.mean(0)) / roots.std(0, correction=0)).nan_to_num()
+    torch.testing.assert_close(Standardise(3, 0.5).fit(features)(features), expected, atol=2e-3, rtol=0)
