@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container, Iterable, Mapping
+from itertools import combinations
 from pathlib import Path
 
 from pairspace.data.dataset import Vocabulary
@@ -11,7 +12,6 @@ from pairspace.errors import PairspaceError, some
 from pairspace.files import PathLike
 
 _LINKS = {"a", "an", "and", "of", "or", "the", "with"}  # they say nothing, and would drag an average about
-_LONGEST_PHRASE = 4
 
 
 def plain_words(name: str) -> str:
@@ -24,8 +24,7 @@ def plain_words(name: str) -> str:
 def spellings(text: str) -> set[str]:
     """Every run of the text's words, joined by _: all the keys that `resolve` may ask for."""
     words = text.split()
-    spans = ((start, start + size) for start in range(len(words)) for size in range(1, _LONGEST_PHRASE + 1))
-    return {"_".join(words[start:stop]) for start, stop in spans}
+    return {"_".join(words[start:stop]) for start, stop in combinations(range(len(words) + 1), 2)}
 
 
 def resolve(text: str, known: Container[str]) -> tuple[list[str], list[str]]:
@@ -34,7 +33,7 @@ def resolve(text: str, known: Container[str]) -> tuple[list[str], list[str]]:
     keys: list[str] = []
     lacking: list[str] = []
     while words:
-        size = next((n for n in range(min(len(words), _LONGEST_PHRASE), 1, -1) if "_".join(words[:n]) in known), 1)
+        size = next((n for n in range(len(words), 1, -1) if "_".join(words[:n]) in known), 1)
         key, words = "_".join(words[:size]), words[size:]
         if key not in _LINKS or key == text:
             (keys if key in known else lacking).append(key)

@@ -80,7 +80,9 @@ def ablate_masking(
     )
     scores = {str(number): torch.tensor(source.scores) for number, source in enumerate(sources)}
     checksum = save_tensors(finished.path / _SOURCES, scores)
-    return _noted(finished, kind="masking", sources=names, checksum=checksum, threshold=threshold, mask_seen=mask_seen)
+    return _noted(
+        finished, kind="masking", sources=names, sources_checksum=checksum, threshold=threshold, mask_seen=mask_seen
+    )
 
 
 def ablate_pseudo_labels(cache: PathLike | Cache, out: PathLike, seeds: Sequence[int] = SEEDS, **options: Any) -> Sweep:
@@ -125,7 +127,9 @@ def read_ablation(folder: Path) -> dict[str, Any]:
 def ablation_masks(ablation: Sweep) -> list[Mask]:
     """A masking ablation's sources, each at its untuned threshold."""
     note = read_ablation(ablation.path)
-    scores, _ = load_tensors(ablation.path / _SOURCES, "Run the ablation again; its heads are kept.", note["checksum"])
+    scores, _ = load_tensors(
+        ablation.path / _SOURCES, "Run the ablation again; its heads are kept.", note["sources_checksum"]
+    )
     vocabulary = ablation.runs[0].vocabulary
     sources = (
         Feasibility(name, vocabulary, scores[str(number)].numpy()) for number, name in enumerate(note["sources"])

@@ -191,3 +191,8 @@ def test_building_from_the_real_pair_lists(tmp_path):
     lists, vectors = shared("czsl/cgqa-pairs"), shared("knowledge/glove-cgqa.txt")
     cli("feasibility", "build", lists, "--vectors", vectors, "--sample", 500, "--out", tmp_path / "s.csv")
     assert " 1,000 " in cli("feasibility", "compare", lists, tmp_path / "s.csv").stdout
+
+
+def test_a_label_of_many_words_finds_its_own_vector(tmp_path):
+    (tmp_path / "v.txt").write_text("Shoes.Sneakers.and.Athletic.Shoes 1 2\nshoes 5 5\n")
+    assert embeddings.from_file(tmp_path / "v.txt", ["shoes sneakers and athletic shoes"]).tolist() == [[1, 2]]
