@@ -21,12 +21,13 @@ LOSSES_OFF = {f"no {name} loss": {f"{name}_weight": 0} for name in ("claim", "in
 @click.option("--seeds", default=1, type=click.IntRange(1), show_default=True)
 @click.option("--epochs", default=3, type=click.IntRange(1), show_default=True, help="Each shows a photo four times.")
 @click.option("--size", default="160", show_default=True, help="UT-Zappos's photos are only 136 × 102.")
+@click.option("--by-frequency", is_flag=True, help="Draw wrong words as often as they are right, which is harder.")
 @click.option("--split", default="test", type=click.Choice(["val", "test"]), show_default=True)
-def main(dataset: str, out: Path | None, seeds: int, epochs: int, size: str, split: str) -> None:
+def main(dataset: str, out: Path | None, seeds: int, epochs: int, size: str, by_frequency: bool, split: str) -> None:
     """Prints a table, and then a JSON line of mean recalls as fractions."""
     with tempfile.TemporaryDirectory() as scratch:
         folder, scores = out or Path(scratch), {}
-        entail.write_pair_claims(dataset, folder / "claims.csv", overwrite=True)
+        entail.write_pair_claims(dataset, folder / "claims.csv", by_frequency=by_frequency, overwrite=True)
         cache = entail.extract_claims(folder / "claims.csv", folder / "cache", size=size)
         for name, settings in ({"elements": {}} | CONTROLS | LOSSES_OFF).items():
             for seed in range(seeds):

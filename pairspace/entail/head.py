@@ -8,15 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pairspace.entail.batches import ABSENT, Graphs
+from pairspace.entail.claims import CONTRADICTED, ENTAILED
 from pairspace.heads.standardise import Standardise
 
-_WIDTH, _HIDDEN = 192, 128
+_WIDTH = 192
 
 
 class ClaimHead(nn.Module):
-    """Nodes and tuples share all weights, and a tuple is a weighted mean of its three words.
+    """A tuple's logits are a blend of those of its two ends, each of which looks at the photo in the tuple's context.
 
-    So what a tuple learns its nodes learn too. Otherwise the tuple could take the blame for every false claim.
+    A tuple with logits of its own takes the blame for every false claim, and its nodes then learn nothing.
     """
 
     def __init__(self, shape: Sequence[int], dropout: float) -> None:
@@ -30,26 +31,32 @@ class ClaimHead(nn.Module):
         self.word = nn.Sequential(
             nn.LayerNorm(word_width), nn.Linear(word_width, _WIDTH), nn.GELU(), nn.Linear(_WIDTH, _WIDTH)
         )
-        self.word_weight, self.query, self.value = (
-            nn.Linear(_WIDTH, 1),
-            nn.Linear(_WIDTH, _WIDTH),
-            nn.Linear(_WIDTH, _WIDTH),
-        )
-        self.hidden = nn.Sequential(nn.Linear(3 * _WIDTH, _HIDDEN), nn.GELU(), nn.LayerNorm(_HIDDEN))
-        self.element = nn.Linear(_HIDDEN, 3)
-        self.claim = nn.Sequential(nn.Linear(2 * _HIDDEN, _HIDDEN), nn.GELU(), nn.Linear(_HIDDEN, 3))
+        self.query, self.context = nn.Linear(_WIDTH, _WIDTH), nn.Linear(3 * _WIDTH, 2 * _WIDTH)
+        # Centred over photos: what speaks for a word in some photos then speaks against it in the others.
+        self.centre = nn.BatchNorm1d(_WIDTH, affine=False)
+        self.evidence, self.prior = nn.Linear(_WIDTH, 3), nn.Linear(_WIDTH, 3, bias=False)
+        self.claim = nn.Linear(3, 3)
+        nn.init.eye_(self.claim.weight)
 
     def forward(self, regions: Tensor, graphs: Graphs, word_features: Tensor) -> tuple[Tensor, Tensor]:
         """[claims, regions, width] -> logits [claims, elements, 3] and [claims, 3]."""
         used, rows = graphs.words.clamp(min=0).unique(return_inverse=True)
         words = F.embedding(rows, self.word(word_features[used]))  # [claims, elements, 3, width]
-        weights = self.word_weight(words).masked_fill(graphs.words[..., None] == ABSENT, -1e4).softmax(2)
-        text = (weights * words).sum(2)
+        is_tuple = graphs.words[..., 1, None, None] != ABSENT
+        ends = torch.where(is_tuple, words[:, :, ::2], words[:, :, :1])  # a node is both of its own ends
+        queries = self.query(ends) + is_tuple * self.context(words.flatten(2)).view(ends.shape)
 
-        photo = self.region(self.standardise(regions)) + self.places
-        attended = self.value((self.query(text) @ photo.mT / math.sqrt(_WIDTH)).softmax(2) @ photo)
-        hidden = self.hidden(torch.cat([text, attended, text * attended], dim=2))
+        photo = self.region(self.standardise(regions))
+        attention = (queries.flatten(1, 2) @ (photo + self.places).mT / math.sqrt(_WIDTH)).softmax(2)
+        attended = (attention @ self.centre(photo.mT).mT).view(ends.shape)
+        logits = self.evidence(ends * attended) + self.prior(ends)
+        falseness = logits[..., CONTRADICTED] - logits[..., ENTAILED]
+        elements = (falseness.softmax(2)[..., None] * logits).sum(2)
+        return elements, self.claim(_falsest(elements, graphs.present & ~is_tuple[..., 0, 0]))
 
-        present = graphs.present[..., None]
-        mean, most = (hidden * present).sum(1) / present.sum(1), hidden.masked_fill(~present, -math.inf).amax(1)
-        return self.element(hidden), self.claim(torch.cat([mean, most], dim=1))
+
+def _falsest(logits: Tensor, counted: Tensor) -> Tensor:
+    """[claims, 3]: the log probability of each label's being the falsest among independent elements."""
+    at_most = (logits.log_softmax(2).logcumsumexp(2) * counted[..., None]).sum(1)
+    steps = at_most.diff(dim=1).clamp(min=1e-6)
+    return at_most + F.pad((-torch.expm1(-steps)).log(), (1, 0))

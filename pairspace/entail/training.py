@@ -60,12 +60,13 @@ def _fit(
     groups: Any = [{"params": matrices, "weight_decay": settings.weight_decay}, {"params": vectors, "weight_decay": 0}]
     optimiser = torch.optim.AdamW(groups, settings.lr, fused=True)
     decay = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, settings.epochs * math.ceil(count / settings.batch_size))
+    chances = (1 / inputs.labels.bincount()[inputs.labels]).cpu()  # each label is drawn as often as the others
     history: list[dict[str, float]] = []
     with progress("Training", settings.epochs * count, "claim") as bar:
         for epoch in range(1, settings.epochs + 1):
             total = torch.zeros((), device=device)
             head.train()
-            for rows in torch.randperm(count).to(device).split(settings.batch_size):
+            for rows in torch.multinomial(chances, count, replacement=True).to(device).split(settings.batch_size):
                 loss = _loss(head, inputs, rows, settings)
                 optimiser.zero_grad()
                 loss.backward()

@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 
@@ -7,7 +8,7 @@ import torch
 
 from pairspace import PairspaceError, entail
 from pairspace.entail.batches import pack, words_of
-from pairspace.entail.head import ClaimHead
+from pairspace.entail.head import ClaimHead, _falsest
 from pairspace.entail.losses import instance_loss, structural_loss
 from pairspace.extract.stages import Stage, pool
 from tests.helpers import cli, flags
@@ -59,6 +60,13 @@ def test_losses_match_loops(seed):
         np.mean(instance)
     )
     assert structural_loss(torch.tensor(logits), packed(claims)).item() == pytest.approx(np.mean(terms or [0]))
+
+
+def test_the_falsest_label_by_enumeration():
+    logits, expected = torch.randn(1, 4, 3), torch.zeros(3)
+    for labels in itertools.product(range(3), repeat=3):
+        expected[max(labels)] += logits.softmax(2)[0, range(3), labels].prod()
+    torch.testing.assert_close(_falsest(logits, torch.tensor([[True, True, True, False]]))[0].exp(), expected)
 
 
 def test_padding_changes_no_logit():
