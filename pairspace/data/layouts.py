@@ -1,8 +1,9 @@
 """Reading a data set in whichever layout it has."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from pairspace.data.dataset import Dataset
 from pairspace.data.folders import read_folders
@@ -13,6 +14,24 @@ from pairspace.errors import PairspaceError
 from pairspace.files import PathLike
 
 log = logging.getLogger(__name__)
+
+
+class Request(NamedTuple):
+    path: Path
+    pattern: str | None
+    columns: Mapping[str, str]
+    images: Path | None
+
+    def holds_any(self, *names: str) -> bool:
+        return self.pattern is None and any((self.path / name).exists() for name in names)
+
+
+# Whether a request is for this layout, and its reader. The first that fits is used.
+LAYOUTS: list[tuple[Callable[[Request], bool], Callable[[Request], Dataset]]] = [
+    (lambda it: it.path.is_file(), lambda it: read_photo_table(it.path, it.columns, it.images)),
+    (lambda it: it.holds_any(METADATA, *PAIR_LISTS), lambda it: read_standard(it.path)),
+    (lambda it: it.path.is_dir(), lambda it: read_folders(it.path, it.pattern)),
+]
 
 
 def read_dataset(
@@ -33,20 +52,16 @@ def read_dataset(
     if isinstance(source, Dataset):
         return source
     path = Path(source).resolve()
-    if not path.exists():
+    if not path.is_file() and not path.is_dir():
         raise PairspaceError(f"There is no data set at {source}. Check the path, or run `pairspace download`.")
     if path.is_dir() and (columns or images):
         raise PairspaceError(f"{source} is a folder, and --column and --images describe a table. Leave them out.")
     if path.is_file() and pattern:
         raise PairspaceError(f"{source} is a file, and --pattern describes folders. Unpack it if it is an archive.")
 
-    if path.is_file():
-        dataset = read_photo_table(path, columns or {}, Path(images).resolve() if images else None)
-    elif pattern is None and any((path / name).exists() for name in (METADATA, *PAIR_LISTS)):
-        return read_standard(path)
-    else:
-        dataset = read_folders(path, pattern)
-    if split and not dataset.splits.any():
+    request = Request(path, pattern, columns or {}, Path(images).resolve() if images else None)
+    dataset = next(read for recognises, read in LAYOUTS if recognises(request))(request)
+    if split and not dataset.splits.any() and not dataset.pairs[1:].any():
         dataset = split_dataset(dataset)
         log.warning(
             f"{source} has no validation or test photos, so it gets a compositional split with seed 0, which will "

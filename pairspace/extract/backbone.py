@@ -1,7 +1,7 @@
 """Pretrained networks from timm, the model hub or a file. Weights that cannot be had are an error."""
 
 import hashlib
-import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,12 @@ from safetensors.torch import load_file
 
 from pairspace.data.pickles import load_torch
 from pairspace.errors import PairspaceError, first_line, some
-from pairspace.extract.hub_models import HubModel
+from pairspace.extract.hub_models import HubModel, is_hub_model
 from pairspace.files import FINE_TUNED_FILE, PathLike
 from pairspace.tensors import load_tensors
 
 DEFAULT_BACKBONE = "resnet18.a1_in1k"
+LIBRARIES = [(is_hub_model, HubModel)]  # beside timm: whether a name is one of its models, and how to build that
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def load_backbone(name: str | None = None, weights: PathLike | None = None) -> B
         name = str(Path(name, FINE_TUNED_FILE))
     if name and not weights and Path(name).is_file():
         name, weights = None, name
-    if weights is None and name and _is_hub_model(name):
+    if weights is None and name and _other_library(name):
         return Backbone(name, str(Path(name).resolve()) if Path(name).is_dir() else name, None, _create(name, True))
     if weights is None:
         model = _create(name or DEFAULT_BACKBONE, pretrained=True)
@@ -74,14 +75,14 @@ def load_backbone(name: str | None = None, weights: PathLike | None = None) -> B
     return Backbone(notes.get("name") or f"{architecture.split('.')[0]} ({path.name})", architecture, path, model)
 
 
-def _is_hub_model(name: str) -> bool:
-    return Path(name, "config.json").is_file() or bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name))
+def _other_library(name: str) -> Callable[[str], Any] | None:
+    return next((build for recognises, build in LIBRARIES if recognises(name)), None)
 
 
 def _create(name: str, pretrained: bool) -> Any:
-    if _is_hub_model(name):
+    if build := _other_library(name):
         with torch.random.fork_rng(devices=[]):
-            return HubModel(name).eval()
+            return build(name).eval()
     if ":" not in name and not timm.is_model(name):
         similar = timm.list_pretrained(f"*{name.split('.')[0][:6]}*")
         hint = f" Similar names: {some(similar)}." if similar else ""

@@ -1,6 +1,8 @@
 """Vision models of the transformers library, such as DINOv2, CLIP and SigLIP, made to stand where timm's do."""
 
 import inspect
+import re
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -66,3 +68,8 @@ def _config(processor: Any) -> dict[str, Any]:
         "std": [round(value / unit, 9) for value in std],
         "interpolation": Image.Resampling(int(processor.resample)).name.lower(),
     }
+
+
+def is_hub_model(name: str) -> bool:
+    """OWNER/NAME, or a folder that holds a model."""
+    return Path(name, "config.json").is_file() or bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name))
