@@ -14,7 +14,7 @@ from pairspace.train import Evaluation, ablate_depth, ablate_masking, evaluate_r
 log = logging.getLogger(__name__)
 
 _MARKER = "demo.json"
-_SETTINGS: dict[str, Any] = {"epochs": 12, "lr": 1e-3, "batch_size": 128}  # the paper's rate needs more images
+_SETTINGS: dict[str, Any] = {"epochs": 6, "batch_size": 128}
 _SEEDS = (0, 1)
 
 

@@ -42,7 +42,10 @@ class ByBenchmark(NamedTuple):
 
 
 class Head(nn.Module):
-    """A method: its loss and its scores."""
+    """A method: its loss and its scores.
+
+    Call it on features as a cache has them. The methods that a subclass gives take them after `standardise`.
+    """
 
     reads: ClassVar[tuple[str, ...]] = ()  # which of the settings in HEAD_SETTINGS it uses
     paper: ClassVar[dict[str, Any]] = {}  # its published settings, where they are not the defaults
@@ -57,8 +60,11 @@ class Head(nn.Module):
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__()
         self.task, self.settings, self.noise = task, settings, Noise()
-        # Its callers apply this, so a head is given features that are ready.
         self.standardise = Standardise(task.width, settings.power) if settings.standardise else nn.Identity()
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The probabilities of states and of objects."""
+        return self.probabilities(self.standardise(features))
 
     def loss(self, batch: Batch) -> Tensor:
         """[...]: the mean over the batch."""

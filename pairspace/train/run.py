@@ -70,6 +70,7 @@ class Run(RunFolder):
         return Mask(scores, self.settings.threshold, self.settings.mask_seen)
 
     def head(self) -> Head:
+        """`head(features)` gives the probabilities of states and of objects."""
         scores = self.mask.feasibility.scores if self.mask else None
         vectors = self._pairs["vectors"].numpy() if "vectors" in self._pairs else None
         task = Task(self.width, *self.vocabulary.shape, scores, None if self.is_partial else self.seen, vectors)

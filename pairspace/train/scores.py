@@ -65,7 +65,5 @@ def score_images(head: Head, features: Tensor) -> Scores:
 @torch.no_grad()
 def probabilities(head: Head, features: Tensor) -> ProductScores:
     with true_float32():
-        states, objects = zip(
-            *map(head.eval().probabilities, map(head.standardise, features.split(_ROWS))), strict=True
-        )
+        states, objects = zip(*map(head.eval(), features.split(_ROWS)), strict=True)
     return ProductScores(torch.cat(states).cpu().numpy(), torch.cat(objects).cpu().numpy())

@@ -86,7 +86,7 @@ def test_the_demo_learns_from_real_features(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "draw_shapes", partial(draw_shapes, train_per_pair=8, held_out_per_pair=2))
     monkeypatch.setattr(demo, "_SEEDS", (0,))
     printed = cli("demo", "--out", tmp_path).stdout
-    assert all(words in printed for words in ("synthetic", "download ut-zappos", "Depth of", "Feasibility masks"))
+    assert all(words in printed for words in ("synthetic", "download ut-zappos", "Layers in each", "Feasibility masks"))
     assert printed.split()[-1] == str(tmp_path / "report/report.html")
     assert evaluate_run(tmp_path / "run").result.object_accuracy > 0.5
     assert "nothing to extract" in cli("extract", tmp_path / "shapes", "--out", tmp_path / "shapes.zarr").stderr

@@ -36,7 +36,9 @@ def folder(tmp_path_factory):
 
 def test_the_guide_ends_in_a_report_and_a_prediction(folder):
     assert "data:image/jpeg" in (folder / "run/report/report.html").read_text(encoding="utf-8")
-    assert re.search(r"new\.jpg +1 .*Bell Pepper", (folder / "printed.txt").read_text(encoding="utf-8"))
+    assert re.search(
+        r"new\.jpg +1 (.|\n)*Bell Pepper +0\.\d+ +0\.[5-9]", (folder / "printed.txt").read_text(encoding="utf-8")
+    )
 
 
 @pytest.mark.parametrize("masked", [False, True])

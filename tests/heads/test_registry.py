@@ -46,7 +46,7 @@ def test_a_head_learns_and_its_stored_run_gives_the_protocols_figures(name, devi
 
     features = torch.from_numpy(cache.features(rows=cache.dataset.rows("val")))
     with torch.no_grad():
-        states, objects = head.probabilities(features)
+        states, objects = head(features)
         scores = states.double()[:, :, None] * objects[:, None] if head.factorises else head.scorer()(features)
     torch.testing.assert_close(torch.stack([states.sum(1), objects.sum(1)]), torch.ones(2, len(features)))
     brute = BruteForce(scores.numpy(), *cache.dataset.labels("val"), run.seen, None, 1)

@@ -159,7 +159,7 @@ def test_worlds_masks_and_k_reach_the_evaluator(run, cache, tmp_path):
     scores[0, 0] = scores[0, 1] = 0  # an unseen pair and a seen one
     file, rows = write_scores(tmp_path / "s.csv", dataset.vocabulary, scores), dataset.rows("test")
     head, features = run.head(), torch.from_numpy(cache.features(rows=rows))
-    probabilities = [p.detach() for p in head.probabilities(head.standardise(features))]
+    probabilities = [p.detach() for p in head(features)]
     cases = [
         ({"world": "closed", "topk": 2}, dataset.closed_world("test"), 0),
         ({"feasibility": file}, (scores > 0) | dataset.seen, 1),
