@@ -39,7 +39,16 @@ def main(dataset: str, out: Path | None, seeds: int, epochs: int, size: str, by_
                     scores.setdefault(way, []).append(figures)
     click.echo(table_text(scores_table(f"{split.capitalize()} split, over {seeds} seeds from 0.", scores)))
     recalls = {name: float(np.mean([each["recall"] for each in own])) for name, own in scores.items()}
-    click.echo(json.dumps({"recall": recalls.pop("elements"), **recalls, "split": split, "seeds": seeds}))
+    click.echo(
+        json.dumps(
+            {
+                "recall": recalls["elements"],
+                **{name: recalls[name] for name in CONTROLS},
+                "split": split,
+                "seeds": seeds,
+            }
+        )
+    )
 
 
 if __name__ == "__main__":

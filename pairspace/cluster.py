@@ -1,9 +1,12 @@
 """Job arrays on Slurm, through submitit."""
 
 import logging
+import os
 import shutil
+import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +20,7 @@ log = logging.getLogger(__name__)
 _ON_ANY_ENGINE = ("name", "timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node")
 _DEFAULTS = {"name": "pairspace", "timeout_min": 60, "cpus_per_task": 2}
 _TIMEOUTS = 50  # how often a job that reaches its time limit is queued again
-_POLL_SECONDS = 1.0
+_POLL_SECONDS, _ASK_SECONDS = 0.5, 30.0  # between looks at the disk, and between questions to the scheduler
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,7 @@ class Cluster:
         """Call `work` with each share in a job of its own, and wait. It must resume when it is called again."""
         jobs = self._submit(work, shares, logs) if shares else []
         try:
-            with progress("Jobs", len(jobs), "job") as bar:
-                while (done := sum(job.done() for job in jobs)) < len(jobs):
-                    bar.update(done - bar.n)
-                    time.sleep(_POLL_SECONDS)
+            self._wait(jobs)
         except BaseException:
             for job in jobs:
                 job.cancel(check=False)
@@ -54,13 +54,35 @@ class Cluster:
                 "What was done is kept. Mend the cause, and run the same command again."
             )
 
+    def _wait(self, jobs: list[Any]) -> None:
+        """Until each has a result, or has twice been found gone: a shared disk may be slow to show the result."""
+        waiting, gone, asked = jobs, set[str](), time.monotonic()
+        with progress("Jobs", len(jobs), "job") as bar:
+            while waiting := [job for job in waiting if not job.paths.result_pickle.exists()]:
+                bar.update(len(jobs) - len(waiting) - bar.n)
+                time.sleep(_POLL_SECONDS)
+                if time.monotonic() - asked >= _ASK_SECONDS:
+                    earlier, gone, asked = gone, self._gone(waiting), time.monotonic()
+                    waiting = [job for job in waiting if job.job_id not in earlier & gone]
+
+    def _gone(self, jobs: list[Any]) -> set[str]:
+        """submitit asks sacct, which a cluster may not run. Then it would wait for ever for a job that was killed."""
+        if self.engine == "local":
+            return {job.job_id for job in jobs if job.done()}
+        queue = subprocess.run(
+            ["squeue", "--me", "--array", "--noheader", "--format=%i"], capture_output=True, text=True
+        )
+        return set() if queue.returncode else {job.job_id for job in jobs} - set(queue.stdout.split())
+
     def _submit(self, work: Callable[..., None], shares: Sequence[tuple[Any, ...]], logs: Path) -> list[Any]:
         submitit = import_extra("submitit", "submitit", "A job array")
         options = {name if name in _ON_ANY_ENGINE else f"slurm_{name}": value for name, value in self.options.items()}
+        kept = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
         try:
             executor = submitit.AutoExecutor(logs, self.engine, **{f"{self.engine}_max_num_timeout": _TIMEOUTS})
             executor.update_parameters(**_DEFAULTS | options)
-            with submitit.helpers.clean_env():
+            with submitit.helpers.clean_env():  # or jobs would inherit the allocation that this command runs in
+                os.environ.update(kept)
                 jobs = executor.map_array(_Resumable(work), shares)
         except (NameError, ValueError, AssertionError, submitit.core.utils.FailedJobError) as error:
             raise PairspaceError(f"The jobs were not submitted: {first_line(error)} Check --slurm.") from error
@@ -88,8 +110,8 @@ class _Resumable:
 
 
 def _failure(job: Any) -> str | None:
-    try:
-        problem = job.result()
-    except RuntimeError:  # submitit's errors quote whole logs
-        problem = f"it stopped without a result. See {job.paths.stderr}"
+    problem = f"it stopped without a result. See {job.paths.stderr}"
+    if job.paths.result_pickle.exists():
+        with suppress(RuntimeError):  # submitit's errors quote whole logs
+            problem = job.result()
     return problem and f"job {job.job_id}: {problem}"

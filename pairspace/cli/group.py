@@ -1,8 +1,10 @@
 """What all commands share: help grouped by task, notes on stderr, and mistakes without a traceback."""
 
 import errno
+import io
 import logging
 import re
+import sys
 from typing import Any
 
 import click
@@ -41,6 +43,8 @@ class Commands(click.Group):
                 formatter.write_dl([(f"{command.name:<11}", command.get_short_help_str(90)) for command in commands])
 
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+            sys.stdout.reconfigure(errors="backslashreplace")  # a label that the terminal cannot show is no error
         log, handler = logging.getLogger("pairspace"), _Notes()
         log.addHandler(handler)
         log.setLevel(logging.ERROR if current_launch().rank else logging.INFO)  # rank 0 speaks for all

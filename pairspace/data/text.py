@@ -10,6 +10,7 @@ from pairspace.limits import require_within
 
 log = logging.getLogger(__name__)
 
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # as East Asian keyboards type ASCII
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -45,4 +46,4 @@ def tidy(name: str) -> str:
 
 def name_key(name: str) -> str:
     """What two spellings of one label have in common."""
-    return tidy(name).casefold()
+    return tidy(name).translate(_FULL_WIDTH).casefold()

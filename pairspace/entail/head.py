@@ -15,9 +15,9 @@ _WIDTH = 192
 
 
 class ClaimHead(nn.Module):
-    """A tuple's logits are a blend of those of its two ends, each of which looks at the photo in the tuple's context.
+    """A tuple's logits are a blend of those of its two ends, weighed by its role and towards the falser.
 
-    A tuple with logits of its own takes the blame for every false claim, and its nodes then learn nothing.
+    A tuple with logits or a query of its own takes the blame for every false claim, and its nodes then learn nothing.
     """
 
     def __init__(self, shape: Sequence[int], dropout: float) -> None:
@@ -31,7 +31,7 @@ class ClaimHead(nn.Module):
         self.word = nn.Sequential(
             nn.LayerNorm(word_width), nn.Linear(word_width, _WIDTH), nn.GELU(), nn.Linear(_WIDTH, _WIDTH)
         )
-        self.query, self.context = nn.Linear(_WIDTH, _WIDTH), nn.Linear(3 * _WIDTH, 2 * _WIDTH)
+        self.query, self.role = nn.Linear(_WIDTH, _WIDTH), nn.Linear(_WIDTH, 2)
         # Centred over photos: what speaks for a word in some photos then speaks against it in the others.
         self.centre = nn.BatchNorm1d(_WIDTH, affine=False)
         self.evidence, self.prior = nn.Linear(_WIDTH, 3), nn.Linear(_WIDTH, 3, bias=False)
@@ -44,14 +44,13 @@ class ClaimHead(nn.Module):
         words = F.embedding(rows, self.word(word_features[used]))  # [claims, elements, 3, width]
         is_tuple = graphs.words[..., 1, None, None] != ABSENT
         ends = torch.where(is_tuple, words[:, :, ::2], words[:, :, :1])  # a node is both of its own ends
-        queries = self.query(ends) + is_tuple * self.context(words.flatten(2)).view(ends.shape)
 
         photo = self.region(self.standardise(regions))
-        attention = (queries.flatten(1, 2) @ (photo + self.places).mT / math.sqrt(_WIDTH)).softmax(2)
+        attention = (self.query(ends).flatten(1, 2) @ (photo + self.places).mT / math.sqrt(_WIDTH)).softmax(2)
         attended = (attention @ self.centre(photo.mT).mT).view(ends.shape)
         logits = self.evidence(ends * attended) + self.prior(ends)
-        falseness = logits[..., CONTRADICTED] - logits[..., ENTAILED]
-        elements = (falseness.softmax(2)[..., None] * logits).sum(2)
+        weights = logits[..., CONTRADICTED] - logits[..., ENTAILED] + self.role(words[:, :, 1]).tanh()
+        elements = (weights.softmax(2)[..., None] * logits).sum(2)
         return elements, self.claim(_falsest(elements, graphs.present & ~is_tuple[..., 0, 0]))
 
 

@@ -55,8 +55,10 @@ def read_feasibility(file: PathLike, vocabulary: Vocabulary | None = None) -> Fe
     if not path.is_file():
         raise PairspaceError(f"There is no feasibility file {path}. Check the path.")
     entries = list(_dict_entries(path) if path.suffix.lower() == ".npy" else _table_entries(path))
+    if not entries:
+        raise PairspaceError(f"{path} has no scores. Add a row for each pair.")
     states, objects = {entry[1] for entry in entries}, {entry[2] for entry in entries}
-    vocabulary = vocabulary or Vocabulary(tuple(sorted(states)), tuple(sorted(objects)))
+    vocabulary = vocabulary or Vocabulary(_one_spelling(states), _one_spelling(objects))
     state_index, object_index = _match_names(states, vocabulary.states), _match_names(objects, vocabulary.objects)
 
     scores = np.full(vocabulary.shape, np.nan)
@@ -87,6 +89,10 @@ def read_feasibility(file: PathLike, vocabulary: Vocabulary | None = None) -> Fe
             f"{path} has no score for {len(unscored):,} of {scores.size:,} pairs, which stay feasible: {names}."
         )
     return Feasibility(path.name, vocabulary, scores)
+
+
+def _one_spelling(names: set[str]) -> tuple[str, ...]:
+    return tuple(sorted({name_key(name): name for name in sorted(names)}.values()))
 
 
 def _match_names(given: set[str], names: Sequence[str]) -> dict[str, int]:

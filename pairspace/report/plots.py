@@ -56,12 +56,15 @@ def learning_curves(
     histories: Mapping[str, Sequence[tuple[Sequence[Mapping[str, float]], int]]], criterion: str
 ) -> Figure:
     """`histories` maps a label to each seed's history and kept epoch."""
-    figure = new_figure(8, 3.2 + 0.1 * len(histories))
+    longest = max(map(len, histories))
+    columns = 5 if longest < 16 else 2 if longest < 48 else 1
+    lines = sum(len(textwrap.wrap(label, 110)) for label in histories)
+    figure = new_figure(8, 3.1 + 0.19 * -(-lines // columns))
     losses, scores = figure.subplots(1, 2)
     for index, (label, seeds) in enumerate(histories.items()):
         for number, (history, kept) in enumerate(seeds):
             epochs, line = ([entry["epoch"] for entry in history], {"color": _colour(index), "lw": 1, "alpha": 0.8})
-            named = {"label": textwrap.fill(label, 60)} if number == 0 else {}
+            named = {"label": textwrap.fill(label, 110)} if number == 0 else {}
             losses.plot(epochs, [entry["loss"] for entry in history], marker="." * (len(epochs) == 1), **line | named)
             scores.plot(epochs, [100 * entry[criterion] for entry in history], **line)
             scores.plot(
@@ -70,7 +73,7 @@ def learning_curves(
     for axes, name in ((losses, "Training loss"), (scores, f"Validation {TITLES[criterion]} (%)")):
         axes.set(xlabel="Epoch", ylabel=name)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    figure.legend(loc="outside lower center", ncols=5 if max(map(len, histories)) < 16 else 2)
+    figure.legend(loc="outside lower center", ncols=columns)
     return figure
 
 

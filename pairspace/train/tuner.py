@@ -1,6 +1,7 @@
 """The loop that trains a backbone and a head together."""
 
 import time
+import warnings
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -63,13 +64,14 @@ class Tuner:
         self.shared_loss: nn.Module = self.loss
         if ranks.count > 1:
             self.group = ranks.gradient_group()
-            self.shared_loss = DistributedDataParallel(  # all start alike, and only rank 0's statistics are kept
-                self.loss,
-                process_group=self.group,
-                init_sync=False,
-                broadcast_buffers=False,
-                find_unused_parameters=True,
-            )
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # older torch has no other flag
+                self.shared_loss = DistributedDataParallel(  # all start alike, and only rank 0's statistics are kept
+                    self.loss,
+                    process_group=self.group,
+                    init_sync=False,
+                    broadcast_buffers=False,
+                    find_unused_parameters=True,
+                )
 
     def begin(self, resume: bool) -> tuple[int, float]:
         """The step to go on from, and the epoch's loss so far."""

@@ -132,6 +132,12 @@ def test_a_sweep_of_jobs_survives_pre_emption(cache, tmp_path, monkeypatch):
     assert result_in(tmp_path / "shared") == result_in(sweep(cache, tmp_path / "alone", grid, **options).path)
 
 
+def test_a_job_that_dies_is_named_and_not_waited_for(tmp_path, monkeypatch):
+    monkeypatch.setattr("pairspace.cluster._ASK_SECONDS", 0)
+    with pytest.raises(PairspaceError, match=r"1 of 2 jobs failed:\n.*without a result"):
+        Cluster(2, "local").run(signal.raise_signal, [(signal.SIGKILL,), (signal.SIGCHLD,)], tmp_path)
+
+
 def test_slurm_is_never_replaced_by_something_else(cache, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
     assert "no sbatch" in cli("sweep", cache.path, "--out", tmp_path, "--jobs", 2, fails=True).stderr

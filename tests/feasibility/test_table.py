@@ -96,3 +96,8 @@ def test_the_authors_files():
     ]
     with pytest.raises(PairspaceError, match="another data set"):
         read_feasibility(shared("knowledge/zappos_conceptnet.npy"), vocabulary)
+
+
+def test_spellings_of_one_name_make_one_row(tmp_path):
+    (tmp_path / "s.csv").write_text("state,object,score\nRIPE,fig,1\nripe,pea,2\n\uff52ipe,yam,3\n", "utf-8")
+    assert read_feasibility(tmp_path / "s.csv").scores.tolist() == [[1, 2, 3]]

@@ -1,0 +1,66 @@
+"""Training from a cache larger than the memory that a process may have."""
+
+import multiprocessing
+import resource
+import shutil
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import Bench
+from pairspace.data import Dataset, Vocabulary
+from pairspace.features import write_cache
+from pairspace.train import loop, train
+
+_ROWS, _VAL, _CAP = 3_000_000, 4_096, 4 * 10**9
+_HEAD = {"recipe": "paper", "depth": 2, "widths": 256, "epochs": 1, "device": "cpu"}
+
+
+def under_a_cap(bench: Bench) -> None:
+    """The head is a ninth of KG-SP's size, so reading weighs far more than it would there."""
+    _write(bench.scratch / "cache")
+    print(f"\n### An epoch over {_ROWS:,} synthetic rows of 512 features, sorted by label, with a 512 → 256 head\n")
+    print("| | Rows/s | Ratio | Whole command, s | Peak memory | Validation AUC |\n|---|--:|--:|--:|--:|--:|")
+    rates = []
+    for name, cap in (("in memory", None), ("under a 4 GB cap", _CAP)):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            rate, *rest = process.submit(_train, bench.scratch, cap).result()
+        rates.append(rate)
+        print(
+            f"| {name} | {rate:,.0f} | {rate / rates[0]:.2f}× |",
+            "{:.0f} | {:.2f} GB | {:.1%} |".format(*rest),
+            flush=True,
+        )
+
+
+def _write(path: Path) -> None:
+    rng, count = np.random.default_rng(0), _ROWS + _VAL
+    seen = rng.random((16, 12)) < 0.5
+    pairs = np.concatenate([np.sort(rng.choice(np.flatnonzero(seen), _ROWS)), rng.choice(seen.size, _VAL)])
+    states, objects = np.divmod(pairs.astype(np.int32), 12)
+    names = (tuple(f"{kind}{index:02}" for index in range(n)) for kind, n in zip("so", seen.shape, strict=True))
+    splits, listed = (np.arange(count) >= _ROWS).astype(np.int8), np.stack([seen, seen | True, seen | True])
+    dataset = Dataset(path, Vocabulary(*names), tuple(map(str, range(count))), states, objects, splits, listed)
+    features = rng.random((count, 512), np.float32)
+    features[np.arange(count), states] += 0.8
+    features[np.arange(count), 16 + objects] += 0.8
+    write_cache(path, dataset, features, "synthetic")
+
+
+def _train(folder: Path, cap: int | None) -> tuple[float, float, float, float]:
+    if cap:
+        resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+    epoch, seconds, start = loop.Stack.train_epoch, [], time.perf_counter()
+
+    def timed(stack: loop.Stack) -> object:
+        began, losses = time.perf_counter(), epoch(stack)
+        seconds.append(time.perf_counter() - began)
+        return losses
+
+    loop.Stack.train_epoch = timed
+    shutil.rmtree(folder / "run", ignore_errors=True)
+    run = train(folder / "cache", folder / "run", **_HEAD)
+    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+    return _ROWS / seconds[0], time.perf_counter() - start, peak, run.validation["auc"]
