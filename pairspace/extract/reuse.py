@@ -127,9 +127,7 @@ def neighbors(
     dataset, rows = cache.dataset, cache.dataset.rows("train")
     index, extractors = Index(cache.features(rows=rows)), recorded_extractors(cache.extraction, weights, device)
     names, features = embed(extractors, photos, choose_layers(cache.widths, (), cache.path), skip_unreadable)
-    states, objects = (
-        (*labels, None) for labels in (dataset.vocabulary.states, dataset.vocabulary.objects)
-    )  # UNKNOWN is −1
+    states, objects = (*dataset.vocabulary.states, None), (*dataset.vocabulary.objects, None)  # UNKNOWN is −1
 
     def neighbour(row: int, cosine: float) -> Neighbour:
         return Neighbour(
