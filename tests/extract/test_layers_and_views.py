@@ -37,11 +37,8 @@ def shapes(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    torch.manual_seed(0)
-    path = tmp_path_factory.mktemp("weights") / "tiny.safetensors"
-    save_file(timm.create_model("test_resnet", zero_init_last=False).state_dict(), path)
-    return {"backbone": "test_resnet", "weights": path, "size": "48x32", "device": "cpu", "precision": "float32"}
+def tiny(tiny_backbone):
+    return tiny_backbone | {"size": "48x32", "device": "cpu", "precision": "float32"}
 
 
 @torch.no_grad()

@@ -4,9 +4,8 @@ import shutil
 
 import numpy as np
 import pytest
-import timm
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from pairspace import PairspaceError
 from pairspace.data import read_dataset
@@ -37,11 +36,8 @@ def shapes(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def backbone(tmp_path_factory):
-    torch.manual_seed(0)
-    path = tmp_path_factory.mktemp("weights") / "tiny.safetensors"
-    save_file(timm.create_model("test_resnet", zero_init_last=False).state_dict(), path)
-    return {"backbone": "test_resnet", "weights": path}
+def backbone(tiny_backbone):
+    return tiny_backbone
 
 
 def changed(run, backbone):
