@@ -126,4 +126,4 @@ def _provenance(setting: Setting) -> Section:
 def _plain(value: object) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key} {show_setting(item)}" for key, item in value.items())
-    return str(value)
+    return "; ".join(map(_plain, value)) if isinstance(value, list) else str(value)

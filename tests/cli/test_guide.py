@@ -9,13 +9,17 @@ import zipfile
 from contextlib import chdir
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from pairspace import PairspaceError
+from pairspace.data import read_dataset
+from pairspace.extract import extract
 from pairspace.features import open_cache
-from pairspace.train import Predictor, evaluate_run, train
-from tests.helpers import cli, shared, write_scores
+from pairspace.heads import HEADS
+from pairspace.train import Predictor, evaluate_run, finetune, train
+from tests.helpers import cli, shared, small_settings, write_scores, write_vectors
 
 GUIDE = Path(__file__).parents[2] / "docs/own-photos.md"
 
@@ -99,3 +103,16 @@ def test_a_corrected_label_extracts_nothing_and_a_copy_is_a_warning(folder, tmp_
     assert "has changed since" in cli("evaluate", tmp_path / "run", fails=True).stderr
     assert "Warning: Photos with an identical copy" in cli("check", tmp_path / "t.csv").stdout
     assert "identical copy" in cli("train", tmp_path / "vegnet.zarr", "--out", tmp_path / "r", "--epochs", 1).stderr
+
+
+def test_every_head_predicts_and_fine_tunes(drawn, tiny_backbone, tmp_path):
+    dataset = read_dataset(drawn).subset(np.arange(0, 540, 3))
+    cache = extract(dataset, tmp_path / "cache", size=32, device="cpu", **tiny_backbone)
+    vectors, rows = write_vectors(tmp_path / "vectors.txt", dataset.vocabulary), dataset.rows("test")
+    for name in (name for name, head in HEADS.items() if head.learns):
+        frozen = train(cache, tmp_path / name, **small_settings(name, vectors) | {"epochs": 1})
+        tuned = finetune(dataset, tmp_path / f"{name}-tuned", start=frozen.path, epochs=1, device="cpu")
+        predictions = Predictor(tuned, device="cpu")([dataset.root / dataset.images[row] for row in rows], 1)
+        expected = map(dataset.vocabulary.pair_name, evaluate_run(tuned, device="cpu").predicted_pairs())
+        agreed = [" ".join(each.pairs[0][:2]) == pair for each, pair in zip(predictions, expected, strict=True)]
+        assert tuned.settings.head == name and np.mean(agreed) > 0.9

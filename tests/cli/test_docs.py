@@ -1,0 +1,44 @@
+"""The manual's commands exist with those flags, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import click
+import pytest
+
+from pairspace.cli import main
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def commands_in(text):
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", "")
+    return re.findall(r"pairspace ([a-z].*)", blocks) + re.findall(r"`pairspace ([a-z][^`]*)`", text)
+
+
+def every_command(group):
+    for command in group.commands.values():
+        yield from every_command(command) if isinstance(command, click.Group) else [command]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_flags_and_links(page):
+    text = page.read_text(encoding="utf-8")
+    for line in commands_in(text):
+        words, command = shlex.split(line, comments=True), main
+        while isinstance(command, click.Group) and words:
+            command = command.commands[words.pop(0)]
+        known = {"--help", *(flag for option in command.params for flag in (*option.opts, *option.secondary_opts))}
+        assert {word for word in words if word.startswith("--")} <= known, line
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_every_command_has_an_example():
+    assert [command.name for command in every_command(main) if "Example: pairspace" not in command.help] == []
