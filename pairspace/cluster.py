@@ -69,9 +69,9 @@ class Cluster:
         """submitit asks sacct, which a cluster may not run. Then it would wait for ever for a job that was killed."""
         if self.engine == "local":
             return {job.job_id for job in jobs if job.done()}
-        queue = subprocess.run(
-            ["squeue", "--me", "--array", "--noheader", "--format=%i"], capture_output=True, text=True
-        )
+        unfiltered = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+        command = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%i"]
+        queue = subprocess.run(command, env=unfiltered, capture_output=True, text=True)
         return set() if queue.returncode else {job.job_id for job in jobs} - set(queue.stdout.split())
 
     def _submit(self, work: Callable[..., None], shares: Sequence[tuple[Any, ...]], logs: Path) -> list[Any]:

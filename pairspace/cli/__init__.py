@@ -1,10 +1,13 @@
 """The command line. Commands import the library only when they run, so that --help is instant."""
 
+import logging
+
 import click
 
 from pairspace import __version__
 from pairspace.cli import data, entail, feasibility, photos, results, training
 from pairspace.cli.group import Commands
+from pairspace.launch import current_launch
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -14,6 +17,8 @@ def main() -> None:
 
     Extract features once, then train and compare light heads in minutes. Start with `pairspace demo`.
     """
+    if current_launch().rank and click.get_current_context().invoked_subcommand in ("extract", "finetune"):
+        logging.getLogger("pairspace").setLevel(logging.ERROR)  # these ranks work together, and rank 0 speaks for all
 
 
 main.add_section("First steps", results.demo)

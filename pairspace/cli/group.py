@@ -10,7 +10,6 @@ from typing import Any
 import click
 
 from pairspace.errors import PairspaceError, first_line
-from pairspace.launch import current_launch
 
 _REMEDIES = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some disk space, and run the same command again."),
@@ -47,7 +46,7 @@ class Commands(click.Group):
             sys.stdout.reconfigure(errors="backslashreplace")  # a label that the terminal cannot show is no error
         log, handler = logging.getLogger("pairspace"), _Notes()
         log.addHandler(handler)
-        log.setLevel(logging.ERROR if current_launch().rank else logging.INFO)  # rank 0 speaks for all
+        log.setLevel(logging.INFO)
         try:
             return super().invoke(ctx)
         except PairspaceError as error:

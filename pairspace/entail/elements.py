@@ -71,6 +71,8 @@ def _assemble(nodes: Iterable[str], edges: Iterable[tuple[str, str, str]]) -> El
 
 def _words(node: str) -> str:
     """Without its variable. A constant has none."""
+    if re.fullmatch(r"[-+]?[\d.]*", node):  # a number or a polarity, whose sign matters
+        return node
     return plain_words(node if node.startswith('"') else node.split(" ", 1)[-1])
 
 

@@ -137,7 +137,7 @@ def _fill(gaps: Gaps, root: Path, extractor: Extractor, helpers: Helpers | None)
     if gaps.chunks:
         amend_record(cache, complete=False)
     if gaps.count and helpers:
-        helpers(gaps, root)
+        helpers(gaps, root, extractor.backbone.weights_file)
         gaps = Gaps(cache, gaps.lenders)  # reads back all that they wrote
     return gaps.fill(root, extractor)
 

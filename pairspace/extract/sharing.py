@@ -12,7 +12,8 @@ from pairspace.extract.reuse import recorded_extractor
 from pairspace.features import Cache
 from pairspace.ranks import Ranks
 
-Helpers = Callable[[Gaps, Path], None]  # given the photos' folder, they fill what they can
+# They fill what they can, given the photos' folder and where any weights file now is.
+Helpers = Callable[[Gaps, Path, Path | None], None]
 
 
 class Share(NamedTuple):
@@ -20,6 +21,7 @@ class Share(NamedTuple):
     identity: str
     lenders: list[str]
     root: str
+    weights: str | None
     chunks: list[int]
 
 
@@ -31,12 +33,16 @@ def fill_share(share: Share, device: str) -> None:
     gaps = Gaps(cache, [Cache(lender) for lender in share.lenders], share.chunks)
     if gaps.count:
         record = cache.extraction
-        gaps.fill(Path(share.root), recorded_extractor(record, None, device, record["precision"], record["views"]))
+        gaps.fill(
+            Path(share.root), recorded_extractor(record, share.weights, device, record["precision"], record["views"])
+        )
 
 
 def cluster_helpers(cluster: Cluster, device: str, logs: Path) -> Helpers:
-    def submit(gaps: Gaps, root: Path) -> None:
-        cluster.run(fill_share, [(share, device) for share in _deal(gaps, root, cluster.jobs) if share.chunks], logs)
+    def submit(gaps: Gaps, root: Path, weights: Path | None) -> None:
+        cluster.run(
+            fill_share, [(share, device) for share in _deal(gaps, root, weights, cluster.jobs) if share.chunks], logs
+        )
 
     return submit
 
@@ -45,8 +51,8 @@ def cluster_helpers(cluster: Cluster, device: str, logs: Path) -> Helpers:
 def leading(ranks: Ranks) -> Iterator[Helpers | None]:
     """For rank 0, while each of the others is in `follow`."""
 
-    def divide(gaps: Gaps, root: Path) -> None:
-        _do_own(ranks, ranks.from_lead(_deal(gaps, root, ranks.count)))
+    def divide(gaps: Gaps, root: Path, weights: Path | None) -> None:
+        _do_own(ranks, ranks.from_lead(_deal(gaps, root, weights, ranks.count)))
 
     yield divide if ranks.count > 1 else None
     ranks.from_lead(None)
@@ -62,9 +68,9 @@ def _do_own(ranks: Ranks, shares: list[Share]) -> None:
     ranks.tell_all()
 
 
-def _deal(gaps: Gaps, root: Path, hands: int) -> list[Share]:
+def _deal(gaps: Gaps, root: Path, weights: Path | None, hands: int) -> list[Share]:
     cache, lenders, chunks = gaps.cache, [str(lender.path) for lender in gaps.lenders], gaps.costly_chunks()
-    return [
-        Share(str(cache.path), cache.identity, lenders, str(root.resolve()), chunks[hand::hands])
-        for hand in range(hands)
-    ]
+    whole = Share(
+        str(cache.path), cache.identity, lenders, str(root.resolve()), str(weights) if weights else None, chunks
+    )
+    return [whole._replace(chunks=chunks[hand::hands]) for hand in range(hands)]

@@ -6,4 +6,5 @@ from pairspace.heads.kgsp import KGSP
 
 
 class VisProd(KGSP):
+    reads = ("depth", "temperature")
     fixed: ClassVar[dict[str, Any]] = {"depth": 1}

@@ -19,7 +19,7 @@ from pairspace.extract.sharing import follow, leading
 from pairspace.features.cache import Cache, cache_identity
 from pairspace.features.layers import ALL
 from pairspace.files import FINE_TUNED_FILE, PathLike, local_path, require_ours, sole_writer
-from pairspace.heads import Head, find_head
+from pairspace.heads import find_head
 from pairspace.ranks import joined_ranks
 from pairspace.settings import parse_setting
 from pairspace.tensors import save_tensors
@@ -27,10 +27,8 @@ from pairspace.train.folder import MANIFEST
 from pairspace.train.plan import Plan, Planner
 from pairspace.train.run import Run, cache_record, open_run
 from pairspace.train.single import given_settings, needs_training
+from pairspace.train.starting import starting_head
 from pairspace.train.tuner import Tuner
-
-# What a head must share with the one it starts from
-_SHAPE = ("head", "layers", "standardise", "power", "depth", "widths", "embedding", "graph_width", "train_world")
 
 
 @dataclass
@@ -70,7 +68,7 @@ def finetune(
     start = open_run(given["start"]) if given.get("start") else None
     initial = _initial_extractor(start, recipe, backbone, weights, given)
     plan = _plan(dataset, folder, initial, start, recipe, given, skip_unreadable)
-    first_head = _starting_head(start, plan) if start else None
+    first_head = starting_head(start, plan) if start else None
 
     def extract_own_cache(tuned: Backbone) -> Cache:
         extractor = Extractor(tuned, initial.preprocessing, str(ranks.device), layers=initial.layers)
@@ -135,20 +133,6 @@ def _plan(
     if plan.settings.standardise and not start:
         raise PairspaceError("Standardising takes its means from a cache. Give a standardised run as --start.")
     return plan
-
-
-def _starting_head(start: Run, plan: Plan) -> Head:
-    differences = [name for name in _SHAPE if getattr(start.settings, name) != getattr(plan.settings, name)]
-    differences += ["word vectors"] * (start.key["vectors"] != plan.key["vectors"])
-    differences += ["vocabulary"] * (start.vocabulary != plan.dataset.vocabulary)
-    differences += ["backbone"] * (start.extraction.get("weights_sha256") != plan.source.extraction["weights_sha256"])
-    differences += ["labels (it saw both of each image)"] * (plan.dataset.is_partial and not start.is_partial)
-    if differences:
-        raise PairspaceError(
-            f"The heads of {start.path} cannot be started from: they differ in {' and '.join(differences)}. "
-            "Start from a run that was trained as this one will be."
-        )
-    return start.head()
 
 
 def _store_backbone(tuner: Tuner, initial: Backbone, folder: Path) -> str:

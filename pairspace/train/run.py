@@ -148,7 +148,8 @@ def begin_run(folder: Path, plan: Plan, environment: Mapping[str, Any]) -> None:
         **asdict(plan.dataset.vocabulary),
     }
     write_run(folder, record)
-    (folder / WEIGHTS).unlink(missing_ok=True)
+    for stale in (WEIGHTS, FINE_TUNED_FILE):
+        (folder / stale).unlink(missing_ok=True)
 
 
 def end_run(folder: Path, plan: Plan, weights: Mapping[str, Tensor] | None, **outcome: Any) -> None:

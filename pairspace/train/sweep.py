@@ -167,9 +167,7 @@ def _combinations(axes: Grid, varying: Sequence[str]) -> Iterator[dict[str, Any]
         given = dict(zip(axes, values, strict=True))
         head, unused = find_head(given.get("head", Settings.head)), set()
         if "head" in varying:
-            unused |= unread_settings(head)
-        if "head" in varying or "depth" in varying:
-            unused |= set(head.fixed)
+            unused |= unread_settings(head) | set(head.fixed)
         if "feasibility" in varying and given.get("feasibility") is None:
             unused |= {"threshold", "mask_seen"}
         given = {name: value for name, value in given.items() if name not in unused}

@@ -25,8 +25,8 @@ def verify(path: PathLike) -> list[str]:
         return _problems_of(_sweep, folder)
     if any((folder / name).exists() for name in (runs.MANIFEST, runs.WEIGHTS)):
         return _problems_of(_run, folder)
-    if caches := [inner for inner in sorted(folder.glob("*.zarr")) if is_cache(inner)]:
-        return [problem for inner in caches for problem in verify(inner)]
+    if any((folder / name).exists() for name in ("claims.json", "photos.zarr")):
+        return _problems_of(_claims, folder)
     raise PairspaceError(f"{path} is no cache, run or sweep. Check the path.")
 
 
@@ -64,4 +64,12 @@ def _sweep(folder: Path) -> list[str]:
     problems = [problem for name in names for problem in _problems_of(_run, folder / "runs" / name)]
     if not problems and read_ablation(folder).get("kind") == "masking":
         ablation_masks(Sweep(folder))
+    return problems
+
+
+def _claims(folder: Path) -> list[str]:
+    record, parts = read_manifest(folder / "claims.json", "claims", 1), (folder / "photos.zarr", folder / "words.zarr")
+    problems = [problem for part in parts for problem in _problems_of(_cache, part)]
+    if not problems and record.get("parts") != [Cache(part).identity for part in parts]:
+        return [f"{folder} is unfinished. Run the same `pairspace entail extract` command to resume it."]
     return problems

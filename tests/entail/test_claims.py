@@ -101,3 +101,10 @@ def test_made_claims_are_balanced_true_to_the_labels_and_hide_training_elements(
         assert claim.label == max(wrong) and claim.truths == ((3, 3, 3) if claim.split == "train" else wrong)
         kinds[wrong] += 1
     assert list(kinds.values()) == [len(dataset)] * 4
+
+
+def test_a_number_keeps_its_sign():
+    assert [each.words for each in amr_elements("(t / temperature :quant -5.5 :polarity -)")[1:3]] == [
+        ("-5.5",),
+        ("-",),
+    ]

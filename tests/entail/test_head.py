@@ -1,6 +1,7 @@
 import itertools
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -128,3 +129,11 @@ def test_a_photo_in_two_splits_is_refused(tmp_path):
     (tmp_path / "c.csv").write_text("image,split,state,object,label\na.jpg,train,wet,dog,e\na.jpg,test,dry,dog,c\n")
     with pytest.raises(PairspaceError, match=r"two splits: a\.jpg"):
         entail.extract_claims(tmp_path / "c.csv", tmp_path / "cache")
+
+
+@pytest.mark.parametrize("file", ["claims.json", "words.zarr/zarr.json", "photos.zarr/stage4.grid2/c/0/0"])
+def test_damage_to_a_cache_of_claims_is_named(claim_cache, tmp_path, file):
+    copy = shutil.copytree(claim_cache, tmp_path / "copy")
+    assert "is whole" in cli("verify", copy).stdout
+    (copy / file).write_bytes(b"{")
+    assert file.split("/")[0] in cli("verify", copy, fails=True).stdout

@@ -1,6 +1,7 @@
 """A ResNet of a few channels on 32-pixel images keeps these quick."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -118,3 +119,20 @@ def test_an_unreadable_photo_is_named_or_skipped(shapes, backbone, tmp_path):
     assert "train-0.jpg cannot be read" in cli("finetune", root, "--out", tmp_path / "r", *flags, fails=True).stderr
     assert "fine-tuned" in cli("finetune", root, "--out", tmp_path / "r", *flags, "--skip-unreadable").stdout
     assert list(evaluate_run(tmp_path / "r").predictions.cache.skipped) == ["red_circle/train-0.jpg"]
+
+
+def test_a_start_that_saw_what_is_now_held_out_is_refused(shapes, backbone, tmp_path):
+    cache, dataset = extract(shapes, tmp_path / "c", **backbone, device="cpu"), read_dataset(shapes)
+    frozen, halved = (train(cache, tmp_path / str(hide), **QUICK, partial=hide).path for hide in (None, "half"))
+    with pytest.raises(PairspaceError, match="trained on 1 photos that are now held out"):
+        finetune(replace(dataset, splits=np.int8([2, *dataset.splits[1:]])), tmp_path / "r", start=frozen)
+    with pytest.raises(PairspaceError, match="which labels are hidden"):
+        finetune(dataset, tmp_path / "r", start=halved, partial="half", partial_seed=1)
+    with pytest.raises(PairspaceError, match="differ in folds"):
+        finetune(dataset, tmp_path / "r", start=train(cache, tmp_path / "fold", **QUICK, folds=2).path)
+
+
+def test_a_run_that_is_replaced_lends_no_stale_backbone(shapes, backbone, tmp_path):
+    tuned = finetune(shapes, tmp_path / "r", **backbone, **QUICK | {"epochs": 1})
+    train(extract(shapes, tmp_path / "c", **backbone), tuned.path, overwrite=True, **QUICK)
+    assert not (tuned.path / "backbone.safetensors").exists()
