@@ -1,6 +1,7 @@
 """Reading the pickles that this field passes around, without letting them run code."""
 
 import pickle
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,39 @@ import numpy as np
 
 from pairspace.errors import PairspaceError, first_line
 
-_NUMPY_NAMES = {"_reconstruct", "scalar", "ndarray", "dtype", "_frombuffer"}
-_NUMPY_MODULES = {
-    "numpy",
-    "numpy.core.multiarray",
-    "numpy._core.multiarray",
-    "numpy.core.numeric",
-    "numpy._core.numeric",
+
+class _Dtype:
+    """NumPy trusts a pickle's word on layouts and pointers, and a damaged one can crash it. So it is shown none."""
+
+    def __init__(self, code: str, *_: object) -> None:
+        if not re.fullmatch(r"[biufUO]\d+", code):
+            raise pickle.UnpicklingError("it holds an array of neither numbers nor text")
+        self.dtype = np.dtype("O" if code.startswith("O") else code)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
+
+
+class _Array:
+    def __init__(self, *_: object) -> None:
+        self.values = np.empty(0)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        shape, dtype, by_column, data = state[-4:]
+        self.values = _from_data(data, dtype, shape, "F" if by_column else "C")
+
+
+def _from_data(data: Any, kind: _Dtype, shape: tuple[int, ...], order: Any = "C") -> np.ndarray:
+    flat = np.fromiter(data, object) if kind.dtype.hasobject else np.frombuffer(data, kind.dtype)
+    return flat.reshape(shape, order=order)
+
+
+_NUMPY: dict[str, Any] = {
+    "dtype": _Dtype,
+    "ndarray": _Array,
+    "_reconstruct": _Array,
+    "_frombuffer": _from_data,
+    "scalar": lambda kind, data: _from_data(data, kind, ()).item(),
 }
 
 
@@ -23,8 +50,8 @@ class _DataUnpickler(pickle.Unpickler):
     """Builds containers, numbers, text and NumPy arrays, and nothing else."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if module in _NUMPY_MODULES and name in _NUMPY_NAMES:
-            return super().find_class(module.replace(".core.", "._core."), name)
+        if module.split(".")[0] == "numpy" and name in _NUMPY:
+            return lambda *arguments: _NUMPY[name](*arguments)  # a new function, so that the pickle cannot alter ours
         if (module, name) == ("_codecs", "encode"):  # how protocol 2 spells bytes
             return lambda text, _: text.encode("latin-1")
         raise pickle.UnpicklingError(f"it would call {module}.{name}, which is refused")
@@ -42,6 +69,7 @@ def load_pickle(path: Path) -> Any:
             data = _DataUnpickler(file).load()
         except Exception as error:  # a damaged pickle can raise nearly anything
             raise _unreadable(path, first_line(error)) from error
+    data = data.values if isinstance(data, _Array) else data
     return data.item() if isinstance(data, np.ndarray) and data.shape == () else data
 
 
