@@ -15,7 +15,7 @@ from pairspace.train import train
 from tests.faults.commands import serve_as_cgqa
 from tests.helpers import flags
 
-TRAINING = {"widths": 32, "batch_size": 36, "device": "cpu"}
+TRAINING = {"widths": 32, "batch_size": 36, "precision": "float32", "device": "cpu"}
 
 
 @pytest.fixture
