@@ -66,11 +66,18 @@ def load_pickle(path: Path) -> Any:
                 read = np.lib.format.read_array_header_1_0 if old_header else np.lib.format.read_array_header_2_0
                 if not read(file)[2].hasobject:
                     return np.load(path, mmap_mode="r", allow_pickle=False)
-            data = _DataUnpickler(file).load()
+            data = _unwrapped(_DataUnpickler(file).load())
         except Exception as error:  # a damaged pickle can raise nearly anything
             raise _unreadable(path, first_line(error)) from error
-    data = data.values if isinstance(data, _Array) else data
-    return data.item() if isinstance(data, np.ndarray) and data.shape == () else data
+    return data
+
+
+def _unwrapped(data: Any) -> Any:
+    if isinstance(data, _Array):
+        return _unwrapped(data.values.item()) if data.values.shape == () else data.values
+    if isinstance(data, dict):
+        return {key: _unwrapped(value) for key, value in data.items()}
+    return type(data)(map(_unwrapped, data)) if isinstance(data, list | tuple) else data
 
 
 def load_torch(path: Path) -> Any:

@@ -94,7 +94,7 @@ def mlp(width: int, outputs: int, settings: Settings, noise: Noise) -> nn.Sequen
 def hidden_widths(settings: Settings) -> tuple[int, ...]:
     """depth − 1 widths: the leading ones of `widths`, with the first repeated if there are too few."""
     count = settings.depth - 1
-    return settings.widths[:1] * (count - len(settings.widths)) + settings.widths[:count]
+    return settings.widths[:1] * (count - len(settings.widths)) + settings.widths[:count] if count else ()
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

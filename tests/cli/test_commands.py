@@ -85,6 +85,7 @@ def test_a_mistake_gives_one_message_on_stderr(cache, tmp_path, arguments, messa
 def test_the_demo_learns_from_real_features(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "draw_shapes", partial(draw_shapes, train_per_pair=8, held_out_per_pair=2))
     monkeypatch.setattr(demo, "_SEEDS", (0,))
+    monkeypatch.setitem(demo._SETTINGS, "widths", (128, 128))
     printed = cli("demo", "--out", tmp_path).stdout
     assert all(words in printed for words in ("synthetic", "download ut-zappos", "Layers in each", "Feasibility masks"))
     assert printed.split()[-1] == str(tmp_path / "report/report.html")
