@@ -13,7 +13,7 @@ from tests.helpers import DAMAGE, toy_cache, toy_data
 def test_plain_zarr_and_xarray_read_it(cache):
     dataset, features = toy_data()
     group = zarr.open_group(cache.path, mode="r")
-    assert (group["features"][:] == features).all()
+    assert (group["features"][:] == features).all() and (cache.features() == features).all()
     assert (group.attrs["format_version"], group.attrs["complete"]) == (1, True)
     table = xarray.open_zarr(cache.path, consolidated=False)
     assert (table.features.sel(image="7.jpg") == features[7]).all()
