@@ -1,7 +1,8 @@
 """The one exception that stands for a problem the user can mend, and help in wording it."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -9,6 +10,15 @@ T = TypeVar("T")
 
 class PairspaceError(ValueError):
     """Bad input or a damaged file. The message names the cause and the remedy."""
+
+
+@contextmanager
+def located(where: object) -> Iterator[None]:
+    """Put `where` in front of the message of any PairspaceError."""
+    try:
+        yield
+    except PairspaceError as error:
+        raise PairspaceError(f"{where}: {error}") from error
 
 
 def some(items: Iterable[object], limit: int = 5, separator: str = ", ") -> str:

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from pairspace.data.photo_table import PHOTO_COLUMNS, locate_photos
 from pairspace.data.tables import read_table
 from pairspace.data.text import name_key, read_text
 from pairspace.entail.elements import Elements, amr_elements, named_elements, pair_elements
-from pairspace.errors import PairspaceError, first_line, some
+from pairspace.errors import PairspaceError, first_line, located, some
 from pairspace.files import PathLike
 
 LABELS = ("entailed", "neutral", "contradicted")
@@ -65,7 +64,7 @@ def claim_elements(amr: str | None, state: str | None, object_: str | None) -> E
 
 def _rows(path: Path) -> Iterator[Claim]:
     for number, cells in read_table(path, _COLUMNS, ("image", "label", "split"), long=("amr", "elements")):
-        with _at(f"{path}, row {number}"):
+        with located(f"{path}, row {number}"):
             if not cells["image"]:
                 raise PairspaceError("It names no image. Fill that in, or delete the row.")
             elements = claim_elements(*map(cells.get, ("amr", "state", "object")))
@@ -75,10 +74,10 @@ def _rows(path: Path) -> Iterator[Claim]:
 
 
 def _annotations(path: Path) -> Iterator[Claim]:
-    with _at(str(path)):
+    with located(path):
         entries = _json_object(read_text(path))
     for key, labels in entries.items():
-        with _at(f"{path}, claim {key}"):
+        with located(f"{path}, claim {key}"):
             if not isinstance(labels, dict) or "hyp" not in labels or len(labels) < 2:
                 raise PairspaceError("It needs a label under `hyp`, and one for each element. Add them.")
             label, elements = _label(labels.pop("hyp"), LABELS), named_elements(labels)
@@ -108,11 +107,3 @@ def _json_object(text: str) -> dict[str, Any]:
         raise PairspaceError(
             f'Its JSON is wrong ({first_line(error)}). Write it as in {{"z1 boy": "entailed"}}.'
         ) from None
-
-
-@contextmanager
-def _at(where: str) -> Iterator[None]:
-    try:
-        yield
-    except PairspaceError as error:
-        raise PairspaceError(f"{where}: {error}") from error

@@ -7,7 +7,7 @@ import numpy as np
 
 from pairspace.data import SPLITS, Dataset, read_dataset
 from pairspace.data.pickles import load_pickle, load_torch
-from pairspace.errors import PairspaceError, first_line, some
+from pairspace.errors import PairspaceError, first_line, located, some
 from pairspace.features.cache import Cache, open_cache
 from pairspace.features.layers import plain_layers
 from pairspace.features.writer import write_cache
@@ -28,10 +28,8 @@ def import_features(
         raise PairspaceError(f"{path} does not hold a matrix of numbers. Give one row of features for each image.")
     if names is not None:
         features = features[_rows_by_name(path, names, len(features), dataset)]
-    try:
+    with located(f"Importing {path}"):
         return write_cache(out, dataset, features, backbone or f"features of {path.name}", overwrite)
-    except PairspaceError as error:
-        raise PairspaceError(f"Importing {path}: {error}") from error
 
 
 def export_features(cache: PathLike | Cache, out: PathLike, overwrite: bool = False) -> None:

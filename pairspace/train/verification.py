@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from pairspace.errors import PairspaceError
-from pairspace.features import Cache
+from pairspace.features import Cache, open_cache
 from pairspace.features.cache import CHUNK_ROWS, chunk_file, chunk_rows
 from pairspace.features.inspection import is_cache
 from pairspace.files import PathLike, read_manifest
@@ -39,9 +39,7 @@ def _problems_of(check: Callable[..., object], subject: object) -> list[str]:
 
 
 def _cache(path: PathLike) -> list[str]:
-    cache, lost = Cache(path), []
-    if not cache.complete:
-        return [f"The cache {path} is unfinished. Run the same `pairspace extract` command to resume it."]
+    cache, lost = open_cache(path), []
     with progress("Verifying", len(cache.dataset), "img") as bar:
         for rows in chunk_rows(len(cache.dataset)):
             bad = (layer for layer in cache.widths if not np.isfinite(cache.salvage(layer, rows)).all())
