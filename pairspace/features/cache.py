@@ -3,9 +3,11 @@
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
+import google_crc32c
 import numpy as np
 import zarr
 
@@ -100,7 +102,7 @@ class Cache:
         def copy(part: tuple[int, np.ndarray]) -> bool:
             chunk, places = part
             try:
-                block = np.asarray(self.arrays[layer].blocks[chunk, 0])[rows[places] % CHUNK_ROWS]
+                block = self._chunk(layer, chunk)[rows[places] % CHUNK_ROWS]
             except ValueError:  # a wrong length or checksum
                 block = np.full(1, np.nan, np.float32)
             except MemoryError:
@@ -113,6 +115,15 @@ class Cache:
         parts = list(zip(chunks.tolist(), np.split(order, starts[1:]), strict=False))
         whole = ordered_map(copy, parts, _REQUESTS) if is_url(self.path) else map(copy, parts)
         return [chunk for (chunk, _), is_whole in zip(parts, whole, strict=True) if not is_whole]
+
+    def _chunk(self, layer: str, chunk: int) -> np.ndarray:
+        """A whole file in a folder is read directly, for speed. zarr reads, or finds fault with, any other."""
+        if isinstance(self.path, Path):
+            with suppress(FileNotFoundError), (self.path / chunk_file(layer, chunk)).open("rb", buffering=0) as file:
+                content = file.read(4 * CHUNK_ROWS * self.widths[layer])
+                if file.read() == google_crc32c.value(content).to_bytes(4, "little"):
+                    return np.frombuffer(content, "<f4").reshape(CHUNK_ROWS, -1)
+        return np.asarray(self.arrays[layer].blocks[chunk, 0])
 
     def _array(self, name: str) -> zarr.Array:
         array = self.group.get(name)

@@ -1,16 +1,17 @@
 """A cache's training and validation images on the device: all at once, or a window of them at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pairspace.cores import read_ahead
+from pairspace.cores import core_count, read_ahead
 from pairspace.features import Cache
 from pairspace.features.cache import CHUNK_ROWS
 from pairspace.features.layers import count_views
+from pairspace.files import is_url
 from pairspace.heads import Batch
 from pairspace.heads.standardise import Standardise
 from pairspace.train.plan import Plan
@@ -51,9 +52,9 @@ class Examples:
     def _first_load(self) -> Batch:
         return self._read(np.tile(self.rows, self.views), np.arange(self.views).repeat(len(self)))
 
-    def _read(self, rows: np.ndarray, views: np.ndarray) -> Batch:
+    def _read(self, rows: np.ndarray, views: np.ndarray, out: np.ndarray | None = None) -> Batch:
         """`views` must be sorted."""
-        features = np.empty((len(rows), self.val_features.shape[1]), np.float32)
+        features = np.empty((len(rows), self.val_features.shape[1]), np.float32) if out is None else out[: len(rows)]
         for view, start, count in zip(*np.unique(views, return_index=True, return_counts=True), strict=True):
             self.cache.features(self.settings.layers, rows[start:][:count], view, out=features[start:][:count])
         states, objects = (torch.from_numpy(each[rows]).long() for each in (self.dataset.states, self.dataset.objects))
@@ -68,13 +69,13 @@ class Examples:
 class WindowedExamples(Examples):
     """For a cache larger than memory. Chunks come in a random order, and the rows of each window are shuffled.
 
-    `train` holds the window in hand, while a thread reads the next. Standardising goes by one fixed window.
+    `train` holds the window in hand. Standardising goes by one fixed window.
     """
 
     def epoch(self, seeds: Sequence[int], batch_size: int) -> Iterator[Tensor]:
         (seed,) = seeds  # heads with different orders could not share a window
         rng = np.random.default_rng(seed)
-        with closing(read_ahead(lambda window: self._read(*window), self._windows(rng))) as windows:
+        with closing(self._read_windows(self._windows(rng))) as windows:
             for window in windows:
                 count = len(window.features)
                 for held, column in zip(self.train, window, strict=True):
@@ -83,6 +84,12 @@ class WindowedExamples(Examples):
                 if self.standardise:
                     self.standardise.in_place(self.train.features[:count])
                 yield from self._on_device(rng.permutation(count)[None]).split(batch_size, dim=1)
+
+    def _read_windows(self, windows: Sequence[tuple[np.ndarray, np.ndarray]]) -> Generator[Batch, None, None]:
+        """A thread reads ahead, unless training takes every core: its threads would wait for the one displaced."""
+        if self.device.type != "cpu" or is_url(self.cache.path) or core_count() > torch.get_num_threads():
+            return read_ahead(lambda window: self._read(*window), windows)
+        return (self._read(*window, out=self.train.features.numpy()) for window in windows)
 
     def _first_load(self) -> Batch:
         rows, views = self._windows(np.random.default_rng(0))[0]

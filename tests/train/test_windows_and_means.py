@@ -22,8 +22,10 @@ def large(tmp_path_factory):
     return toy_cache(tmp_path_factory.mktemp("large") / "cache", images=5000)
 
 
+@pytest.mark.parametrize("spare_cores", [0, 1])
 @pytest.mark.parametrize("window", [1, 700, 10**6])
-def test_windows_give_every_row_once_with_its_own_labels(large, window):
+def test_windows_give_every_row_once_with_its_own_labels(large, monkeypatch, window, spare_cores):
+    monkeypatch.setattr("pairspace.train.examples.core_count", lambda: torch.get_num_threads() + spare_cores)
     planned = plan.Planner(large, "paper").plan({"window": window, "batch_size": 64, "standardise": True})
     examples, (dataset, features) = load_examples(large, planned, CPU), toy_data(images=5000)
     expected = examples.standardise(torch.from_numpy(features[:3000]))
