@@ -8,3 +8,5 @@ from pairspace.heads.kgsp import KGSP
 class VisProd(KGSP):
     reads = ("depth", "temperature")
     fixed: ClassVar[dict[str, Any]] = {"depth": 1}
+    paper: ClassVar[dict[str, Any]] = {"batch_size": 512, "epochs": 800}  # a linear head needs far more steps
+    tuned: ClassVar[dict[str, Any]] = KGSP.tuned | {"batch_size": 256, "epochs": 100}

@@ -95,7 +95,8 @@ class Trainee:
         if self.best_epoch == self.epoch:
             self.history[-1]["bias"] = ranking.outcomes.best_bias() if self.plan.criterion == "auc" else 0.0
             self.best = self._copy_weights()
-        if self.epoch == _CHANCE_CHECK_EPOCH or (self.done and self.epoch < _CHANCE_CHECK_EPOCH):
+        check = max(_CHANCE_CHECK_EPOCH, self.settings.epochs // 10)  # a long recipe starts slowly
+        if self.epoch == check or (self.done and self.epoch < check):
             self._warn_if_at_chance({"state": states, "object": objects})
 
     def best_weights(self, part: str) -> dict[str, Tensor]:
