@@ -134,7 +134,7 @@ def settings(several: Collection[str] = (), without: Collection[str] = (), finet
             flags.append(click.option(f"{flag}/--no-{flag[2:]}", default=None, help=field.metadata["help"]))
         else:
             metavar += ",..." if many and name not in FILE_SETTINGS else ""
-            split = _split if many and name not in FILE_SETTINGS else None
+            split = by_commas if many and name not in FILE_SETTINGS else None
             flags.append(
                 click.option(flag, metavar=metavar, multiple=many, callback=split, help=field.metadata["help"] + usual)
             )
@@ -146,7 +146,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value not in (None, ())}
 
 
-def _split(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
+def by_commas(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(value.strip() for text in texts for value in text.split(","))
 
 

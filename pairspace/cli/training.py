@@ -96,7 +96,9 @@ def finetune(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -
 @cache_argument
 @options.out("DIR")
 @options.together(options.config, options.device, options.cuda_graph, options.stack, options.cluster)
-@click.option("--once", multiple=True, metavar="NAME", help="A costly head, to train with the first seed only.")
+@click.option(
+    "--once", multiple=True, callback=options.by_commas, metavar="NAME,...", help="Costly heads, to give one seed only."
+)
 @options.settings(several=["head", "seed"], without=["train_world", "pseudo_labels", "entropy", "neighbors"])
 def baselines(cache: Path, out: Path, head: tuple[str, ...], seed: tuple[str, ...], **choices: Any) -> None:
     """Train the methods of table 1, or with partial labels of table 4, over seeds 0, 1 and 2.

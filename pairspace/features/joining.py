@@ -35,8 +35,7 @@ def join_caches(caches: Sequence[PathLike | Cache], out: PathLike, overwrite: bo
     with hold_cache_folder(out, overwrite) as folder:
         if any(Path(part.path).resolve() == folder.path for part in parts):
             raise PairspaceError(f"{out} is one of the caches to join. Choose another --out.")
-        if folder.current and folder.current.extraction != extraction and not overwrite:
-            raise PairspaceError(f"{out} holds other features. Choose another --out, or pass --overwrite.")
+        folder.require_no_other(extraction)
         cache = folder.begin(first.dataset, first.fingerprints, extraction, widths)
         for rows in chunk_rows(len(first.dataset)):
             write_rows(

@@ -54,6 +54,10 @@ class CacheFolder:
                 found.append(Cache(draft, "r+"))
         return found
 
+    def require_no_other(self, extraction: dict[str, Any]) -> None:
+        if self.current and self.current.extraction != extraction and not self.overwrite:
+            raise PairspaceError(f"{self.path} holds other features. Choose another --out, or pass --overwrite.")
+
     def begin(
         self, dataset: Dataset, fingerprints: Sequence[str], extraction: dict[str, Any], widths: Mapping[str, int]
     ) -> Cache:
@@ -138,8 +142,7 @@ def write_cache(out: PathLike, dataset: Dataset, features: np.ndarray, backbone:
         digest.update(chunk.data)
     extraction = {"backbone": backbone, "features_sha256": digest.hexdigest()}
     with hold_cache_folder(out, overwrite) as folder:
-        if folder.current and folder.current.extraction != extraction and not overwrite:
-            raise PairspaceError(f"{out} holds other features. Choose another --out, or pass --overwrite.")
+        folder.require_no_other(extraction)
         cache = folder.begin(dataset, [""] * len(dataset), extraction, {"features": features.shape[1]})
         for rows in chunk_rows(len(dataset)):
             write_rows(cache, rows, {"features": features[rows]})

@@ -4,6 +4,7 @@ import hashlib
 import json
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,11 @@ from pairspace.extract.job import readable_part, update_cache
 from pairspace.extract.recipes import recipe_preprocessing
 from pairspace.extract.reuse import recorded_backbone
 from pairspace.extract.sharing import follow, leading
-from pairspace.features.cache import Cache, cache_identity
+from pairspace.features.cache import cache_identity
 from pairspace.features.layers import ALL
 from pairspace.files import FINE_TUNED_FILE, PathLike, local_path, require_ours, sole_writer
 from pairspace.heads import find_head
-from pairspace.ranks import joined_ranks
+from pairspace.ranks import Ranks, joined_ranks
 from pairspace.settings import parse_setting
 from pairspace.tensors import save_tensors
 from pairspace.train.folder import MANIFEST
@@ -70,12 +71,9 @@ def finetune(
     plan = _plan(dataset, folder, initial, start, recipe, given, skip_unreadable)
     first_head = starting_head(start, plan) if start else None
 
-    def extract_own_cache(tuned: Backbone) -> Cache:
-        extractor = Extractor(tuned, initial.preprocessing, str(ranks.device), layers=initial.layers)
-        return update_cache(dataset, plan.source.path, extractor, skip_unreadable, training, not training, helpers)
-
     with joined_ranks(distributed, device, folder) as ranks, sole_writer(folder) if ranks.leads else nullcontext():
-        if training := ranks.from_lead(ranks.leads and needs_training(folder, plan, overwrite)):
+        tuner = None
+        if ranks.from_lead(ranks.leads and needs_training(folder, plan, overwrite)):
             tuner = Tuner(plan, folder, initial.backbone.model, initial.preprocessing, ranks)
             if first_head:
                 tuner.trainee.head.load_state_dict(first_head.state_dict())
@@ -84,13 +82,14 @@ def finetune(
             follow(ranks)
             return open_run(folder)
         with leading(ranks) as helpers:
-            if not training:
-                extract_own_cache(load_backbone(weights=folder / FINE_TUNED_FILE))  # repairs it, if it is damaged
+            update = partial(update_cache, dataset, plan.source.path, skip_unreadable=skip_unreadable, helpers=helpers)
+            if not tuner:  # the run is finished, but its cache may need repair
+                update(_tuned_extractor(folder, initial, ranks), any_precision=True)
             elif tuner.trainee.failure:
                 tuner.trainee.finish()
             else:
                 checksums = {FINE_TUNED_FILE: _store_backbone(tuner, initial.backbone, folder)}
-                cache = extract_own_cache(load_backbone(weights=folder / FINE_TUNED_FILE))
+                cache = update(_tuned_extractor(folder, initial, ranks), overwrite=True)
                 tuner.trainee.finish(cache=cache_record(cache, folder), finetuned=True, checksums=checksums)
     return open_run(folder)
 
@@ -109,6 +108,11 @@ def _initial_extractor(
         preprocessing = recipe_preprocessing(recipe, network.model.pretrained_cfg, "crop")
     layers = parse_setting("layers", given.get("layers", start.settings.layers if start else ()))
     return Extractor(network, preprocessing, "cpu", layers=() if layers == (ALL,) else layers)
+
+
+def _tuned_extractor(folder: Path, initial: Extractor, ranks: Ranks) -> Extractor:
+    tuned = load_backbone(weights=folder / FINE_TUNED_FILE)
+    return Extractor(tuned, initial.preprocessing, str(ranks.device), layers=initial.layers)
 
 
 def _plan(

@@ -139,7 +139,7 @@ def sweep(
             shares = [dict(items[start : start + size]) for start in range(0, len(items), size)]
             cluster.run(_train_share, [(cache, each, device, cuda_graph, stack) for each in shares], folder / "jobs")
         else:
-            _train_share(cache, todo, device, cuda_graph, stack)
+            fit(cache, todo, device, cuda_graph, stack, lock=True)
     finished = open_sweep(folder)
     for run in finished.runs:
         if run.status == "failed":
