@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pairspace.heads.base import WORD_SETTINGS, Batch, ByBenchmark, Task
 from pairspace.heads.layers import Linear
-from pairspace.heads.pairs import PairHead, SeenPairs, Words, distance_scorer
+from pairspace.heads.pairs import PairHead, SeenPairs, Words, distance_scorer, per_distinct
 from pairspace.settings import Settings
 
 
@@ -36,18 +36,26 @@ class AttributesAsOperators(PairHead):
         self.starts = nn.Buffer(self.counts.cumsum(0) - self.counts, persistent=False)
 
     def loss(self, batch: Batch) -> Tensor:
-        states, objects = batch.states, F.embedding(batch.objects, self.objects)
-        other_states, other_objects = self.seen.negatives(batch)
+        positive, negative = self.seen.contrast(self._embed, batch)
+        states = batch.states
         drawn = self.noise.integers(len(states), states.device) % self.counts[batch.objects]
         partners = self.partners[self.starts[batch.objects] + drawn]
-        positive, negative = self.act(states, objects), self.act(other_states, F.embedding(other_objects, self.objects))
 
         triplet = F.triplet_margin_loss(self.image(batch.features), positive, negative, self.settings.margin)
         auxiliary = F.cross_entropy(self.state_classifier(positive), states) + F.cross_entropy(
             self.object_classifier(positive), batch.objects
         )
-        commutator = self.act(states, self.act(partners, objects)) - self.act(partners, positive)
-        return triplet + self.settings.aux_weight * auxiliary + commutator.float().square().sum(1).mean()
+        commutator = per_distinct(self._commutator, states.minimum(partners), states.maximum(partners), batch.objects)
+        return triplet + self.settings.aux_weight * auxiliary + commutator.mean()
+
+    def _embed(self, states: Tensor, objects: Tensor) -> Tensor:
+        return self.act(states, F.embedding(objects, self.objects))
+
+    def _commutator(self, first: Tensor, second: Tensor, objects: Tensor) -> Tensor:
+        """How far apart an object ends up when two states act on it in either order, squared."""
+        once = per_distinct(self._embed, torch.cat([first, second]), objects.repeat(2))
+        one_way, other_way = self.act(torch.cat([second, first]), once).chunk(2)
+        return (one_way - other_way).float().square().sum(1)
 
     def act(self, states: Tensor, vectors: Tensor) -> Tensor:
         """ReLU(M[state] · vector), for each row."""

@@ -26,12 +26,12 @@ class LabelEmbed(PairHead):
         self.rest = nn.Sequential(nn.ReLU(), Linear(2 * settings.embedding, settings.embedding), nn.ReLU())
 
     def loss(self, batch: Batch) -> Tensor:
-        for_states, for_objects = self.words.affine(self.first)
-        positive, negative = (
-            self.rest(F.embedding(states, for_states) + F.embedding(objects, for_objects))
-            for states, objects in ((batch.states, batch.objects), self.seen.negatives(batch))
-        )
+        positive, negative = self.seen.contrast(self._embed, batch)
         return F.triplet_margin_loss(self.image(batch.features), positive, negative, self.settings.margin)
+
+    def _embed(self, states: Tensor, objects: Tensor) -> Tensor:
+        for_states, for_objects = self.words.affine(self.first)
+        return self.rest(F.embedding(states, for_states) + F.embedding(objects, for_objects))
 
     def scorer(self) -> Callable[[Tensor], Tensor]:
         for_states, for_objects = self.words.affine(self.first)

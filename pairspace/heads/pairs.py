@@ -50,6 +50,18 @@ def distance_scorer(embed: Callable[[Tensor], Tensor], pairs: Tensor) -> Callabl
     return lambda features: torch.addmm(offsets, embed(features), pairs.T, alpha=2)
 
 
+def per_distinct(work: Callable[..., Tensor], *labels: Tensor) -> Tensor:
+    """work(*labels), which has a row for each image. A CPU computes images with the same labels once.
+
+    A GPU does not, since it would have to wait for their count.
+    """
+    if not labels[0].is_cpu:
+        return work(*labels)
+    keys = np.ravel_multi_index([each.numpy() for each in labels], [int(each.max()) + 1 for each in labels])
+    firsts, places = map(torch.from_numpy, np.unique(keys, return_index=True, return_inverse=True)[1:])
+    return work(*(each[firsts] for each in labels)).index_select(0, places)
+
+
 class PartialLoss(nn.Module):
     """Table 4: cross-entropy of the marginals, with pseudo-labels or entropy minimisation on request."""
 
@@ -129,3 +141,8 @@ class SeenPairs(nn.Module):
         drawn = self.noise.integers(len(batch.states), self.indices.device) % (len(self) - 1)
         drawn = drawn + (drawn >= self.places(batch))
         return self.states[drawn], self.objects[drawn]
+
+    def contrast(self, embed: Callable[[Tensor, Tensor], Tensor], batch: Batch) -> tuple[Tensor, ...]:
+        """embed(states, objects) for each image's own pair, and for a negative one."""
+        labels = zip((batch.states, batch.objects), self.negatives(batch), strict=True)
+        return per_distinct(embed, *map(torch.cat, labels)).chunk(2)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from pairspace.feasibility.sources import Request, compcos
 from pairspace.heads import Batch, Task, layers, symnet, tmn
 from pairspace.heads.noise import Noise
+from pairspace.heads.pairs import per_distinct
 from pairspace.settings import Settings
 from pairspace.train.run import build_head
 
@@ -51,6 +52,16 @@ def test_negatives_are_uniform_over_the_other_seen_pairs():
     expected = SEEN.astype(float)
     expected[1, 1] = 0
     assert np.bincount(states * 3 + objects, minlength=12) / 2000 == pytest.approx(expected.ravel(), rel=0.08)
+
+
+def test_images_with_the_same_labels_are_computed_once():
+    labels, table, counts = (
+        torch.randint(3, (2, 200), generator=torch.Generator().manual_seed(0)),
+        torch.randn(3, 3),
+        [],
+    )
+    found = per_distinct(lambda rows, columns: counts.append(len(rows)) or table[rows, columns], *labels)
+    assert torch.equal(found, table[labels[0], labels[1]]) and counts == [9]
 
 
 def test_label_embed():
