@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pairspace.feasibility import Mask
+from pairspace.heads import find_head
 from pairspace.report import plots
 from pairspace.report.document import SPLIT_NAMES, Block, Cell, Note, Plot, Section, Table, figure_cells
 from pairspace.report.groups import Scorer, Setting, difference, group_runs
 from pairspace.report.ranking import INTERVAL, figures_table
 from pairspace.report.text import conditions_text, protocol_text, removal_text
-from pairspace.settings import STRATEGIES
+from pairspace.settings import FILE_SETTINGS, STRATEGIES, show_setting
 from pairspace.train import Evaluation, Sweep
-from pairspace.train.ablations import ablation_masks, scan_thresholds
+from pairspace.train.ablations import ablation_masks, read_ablation, scan_thresholds
+from pairspace.train.plan import unread_settings
 
 _HEAD_NAMES = {
     "tmn": "TMN",
@@ -51,13 +53,30 @@ def baselines_section(table: Sweep, scorer: Scorer, splits: Sequence[str]) -> Se
         }
         method.values = {"Method": _head_name(method) + "".join(text for text, used in additions.items() if used)}
     blocks: list[Block] = [figures_table(f"baselines-{split}", "Methods", methods, split) for split in splits]
-    if patience := methods[0].first.settings.patience:
-        blocks.append(Note(f"Training stopped after {patience} epochs with no gain on validation."))
     finished = [method for method in methods if method.runs]
+    blocks.append(_training_table(finished, read_ablation(table.path).get("given", [])))
     scores = {SPLIT_NAMES[split]: {each.values["Method"]: each.scores(split) for each in finished} for split in splits}
     conditions = conditions_text(evaluation for split in splits for evaluation in ranked[0].evaluations(split))
     figure = plots.against_setting(scores, "", ranked[0].criterion, ordered=False)
     return Section("Baselines", [*blocks, Plot("baselines", f"{_SPREAD}: {conditions}.", figure)])
+
+
+def _training_table(methods: Sequence[Setting], given: Sequence[str]) -> Table:
+    """Shows a reader whether a low figure may be one of too little training, or of other settings."""
+    rows: list[dict[str, Cell]] = []
+    for method in methods:
+        settings = method.first.settings
+        names = [name for name in given if name not in {*FILE_SETTINGS, *unread_settings(find_head(settings.head))}]
+        rows.append(
+            {
+                "Method": method.values["Method"],
+                "Epoch kept": ", ".join(str(run.best_epoch) for run in method.runs),
+                "Epochs run": ", ".join(str(len(run.history)) for run in method.runs),
+                "Of": settings.epochs,
+                "Given": ", ".join(f"{name}={show_setting(getattr(settings, name))}" for name in names) or None,
+            }
+        )
+    return Table("baselines-training", "How each method was trained. Settings that were not given are its own.", rows)
 
 
 def _one_setting(

@@ -14,7 +14,7 @@ from pairspace.feasibility import Feasibility, Mask, read_feasibility
 from pairspace.feasibility.table import distinct_names
 from pairspace.features import Cache, open_cache
 from pairspace.files import PathLike, read_manifest, write_manifest
-from pairspace.settings import STRATEGIES, parse_setting, read_config
+from pairspace.settings import FIELDS, STRATEGIES, parse_setting, read_config
 from pairspace.tensors import load_tensors, save_tensors
 from pairspace.train.plan import blind_mask
 from pairspace.train.scoring import Evaluation, Predictions
@@ -107,7 +107,8 @@ def baselines(
     `heads` keeps only those methods, and those in `once` get only the first seed. `options` are those of `sweep`.
     """
     cache = open_cache(cache)
-    hidden = (read_config(options.get("config"))[0] | options).get("partial") not in (None, "none")
+    given = read_config(options.get("config"))[0] | options
+    hidden = given.get("partial") not in (None, "none")
     rows = TABLE_4 if hidden or cache.dataset.is_partial else TABLE_1
     for name in (*heads, *once):
         look_up({row["head"]: row for row in rows}, name, "head in this table named")
@@ -116,7 +117,8 @@ def baselines(
         for row in rows
         if row["head"] in heads or not heads
     ]
-    return _noted(_sweep("baselines", cache, out, grids, {"recipe": "paper"} | options), kind="baselines")
+    finished = _sweep("baselines", cache, out, grids, {"recipe": "paper"} | options)
+    return _noted(finished, kind="baselines", given=[name for name in FIELDS if name in given])
 
 
 def read_ablation(folder: Path) -> dict[str, Any]:

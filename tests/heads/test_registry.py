@@ -167,10 +167,13 @@ def test_a_name_with_no_vector_is_an_error_that_an_alias_mends(cache, vectors, t
 )
 def test_the_table_of_baselines(options, methods, cache, vectors, tmp_path):
     table = baselines(cache, tmp_path / "t", [0, 1], vectors=vectors, epochs=1, widths=4, embedding=8, **options)
-    rows = write_report(table).headline[1].rows
+    _, rows, training = (block.rows for block in write_report(table).headline[:3])
     assert [(row["Method"], row["Seeds"]) for row in rows] == [
         (name, "0" if name == "TMN" else "0, 1") for name in methods
     ]
+    (cge,) = (row for row in training if row["Method"] == "CGE")
+    assert cge["Epochs run"] == "1, 1" and {"epochs=1", "embedding=8"} <= set(cge["Given"].split(", "))
+    assert not any("embedding" in row["Given"] for row in training if row["Method"] == "KG-SP")
 
 
 def test_the_documented_head_registers_from_another_package(cache, vectors, tmp_path, monkeypatch):
