@@ -23,23 +23,17 @@ from pairspace.extract.recipes import recipe_preprocessing
 from pairspace.extract.stages import usual_layers
 from pairspace.extras import import_extra
 from pairspace.feasibility.hub import encode
-from pairspace.features import open_cache, write_cache
-from pairspace.files import PathLike, local_path, read_manifest, require_ours, sole_writer, write_manifest
+from pairspace.features import write_cache
+from pairspace.features.claims_folder import MANIFEST, PHOTOS, WORDS, open_parts, write_record
+from pairspace.files import PathLike, local_path, require_ours, sole_writer
 
-FORMAT_VERSION = 1
-MANIFEST = "claims.json"
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class ClaimCache:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
-        record = read_manifest(self.path / MANIFEST, "claims", FORMAT_VERSION)
-        if not record:
-            raise PairspaceError(f"{path} is unfinished. Run the same `pairspace entail extract` command to resume it.")
-        self.photos, self.words = open_cache(self.path / "photos.zarr"), open_cache(self.path / "words.zarr")
-        if record["parts"] != [self.photos.identity, self.words.identity]:
-            raise PairspaceError(f"The parts of {path} do not belong together. Run `pairspace entail extract` again.")
+        record, self.photos, self.words = open_parts(self.path)
         self.identity = hashlib.sha256(json.dumps(record).encode()).hexdigest()
         self.extraction: dict[str, Any] = self.photos.extraction | {
             "grid": record["grid"],
@@ -107,18 +101,16 @@ def extract_claims(
 
     with sole_writer(folder):
         if not (folder / MANIFEST).exists():
-            write_manifest(folder / MANIFEST, "claims", FORMAT_VERSION, {})
+            write_record(folder, {})
         words = words_of([claim.elements for claim in claims])
         vectors = encode(words, text_model, device)
         options: dict[str, Any] = {"backbone": backbone, "weights": weights, "size": size, "overwrite": overwrite}
-        photos = extract(_unlabelled(root, split_of), folder / "photos.zarr", layers=layers, device=device, **options)
-        texts = write_cache(
-            folder / "words.zarr", _unlabelled(root, dict.fromkeys(words, "train")), vectors, text_model, True
-        )
+        photos = extract(_unlabelled(root, split_of), folder / PHOTOS, layers=layers, device=device, **options)
+        texts = write_cache(folder / WORDS, _unlabelled(root, dict.fromkeys(words, "train")), vectors, text_model, True)
         graphs = {elements: number for number, elements in enumerate(dict.fromkeys(claim.elements for claim in claims))}
         rows = [(*claim[:3], graphs[claim.elements], claim.truths) for claim in claims]
         record = {"parts": [photos.identity, texts.identity], "grid": grid, "graphs": list(graphs), "claims": rows}
-        write_manifest(folder / MANIFEST, "claims", FORMAT_VERSION, record)
+        write_record(folder, record)
     return ClaimCache(folder)
 
 

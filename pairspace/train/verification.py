@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from pairspace.errors import PairspaceError
-from pairspace.features import Cache, open_cache
+from pairspace.features import claims_folder, open_cache
 from pairspace.features.cache import CHUNK_ROWS, chunk_file, chunk_rows
 from pairspace.features.inspection import is_cache
 from pairspace.files import PathLike, read_manifest
@@ -25,7 +25,7 @@ def verify(path: PathLike) -> list[str]:
         return _problems_of(_sweep, folder)
     if any((folder / name).exists() for name in (runs.MANIFEST, runs.WEIGHTS)):
         return _problems_of(_run, folder)
-    if any((folder / name).exists() for name in ("claims.json", "photos.zarr")):
+    if any((folder / name).exists() for name in (claims_folder.MANIFEST, claims_folder.PHOTOS)):
         return _problems_of(_claims, folder)
     raise PairspaceError(f"{path} is no cache, run or sweep. Check the path.")
 
@@ -66,8 +66,6 @@ def _sweep(folder: Path) -> list[str]:
 
 
 def _claims(folder: Path) -> list[str]:
-    record, parts = read_manifest(folder / "claims.json", "claims", 1), (folder / "photos.zarr", folder / "words.zarr")
+    parts = (folder / claims_folder.PHOTOS, folder / claims_folder.WORDS)
     problems = [problem for part in parts for problem in _problems_of(_cache, part)]
-    if not problems and record.get("parts") != [Cache(part).identity for part in parts]:
-        return [f"{folder} is unfinished. Run the same `pairspace entail extract` command to resume it."]
-    return problems
+    return problems or _problems_of(claims_folder.open_parts, folder)
