@@ -28,6 +28,7 @@ def fetch(url: str, target: Path, remedy: str) -> Path:
             _continue_download(url, part, target.name)
             return part.replace(target)
         except urllib.error.HTTPError as error:
+            error.close()
             problem, lasting = f"HTTP {error.code} {error.reason}", error.code not in _WORTH_RETRYING
             if error.code == 416:  # what we hold does not fit the file now served
                 part.unlink(missing_ok=True)

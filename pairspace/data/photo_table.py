@@ -6,6 +6,7 @@ import posixpath
 import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from pairspace.data.dataset import SPLITS, UNKNOWN, Dataset
@@ -96,7 +97,8 @@ def locate_photos(root: Path, images: list[str]) -> list[str]:
 
     found = [find(image) for image in images]
     if not any(found) and all(image.startswith("/") or image[1:3] == ":/" for image in images):
-        shared = os.path.commonprefix([image.split("/")[:-1] for image in images])  # noqa: RUF071 (by folder)
+        levels = zip(*(image.split("/")[:-1] for image in images), strict=False)
+        shared = [level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)]
         for depth in range(1, len(shared) + 1):
             found = [find(image.split("/", depth)[-1]) for image in images]
             if any(found):

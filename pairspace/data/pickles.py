@@ -2,13 +2,20 @@
 
 import pickle
 import re
-import warnings
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pairspace.errors import PairspaceError, first_line
+
+
+class Pending(ABC):
+    """Stands in for an array while a pickle is read, so that the pickle never handles the real one."""
+
+    @abstractmethod
+    def built(self) -> Any: ...
 
 
 class _Dtype:
@@ -23,13 +30,16 @@ class _Dtype:
         self.dtype = self.dtype.newbyteorder(state[1])
 
 
-class _Array:
+class _Array(Pending):
     def __init__(self, *_: object) -> None:
         self.values = np.empty(0)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         shape, dtype, by_column, data = state[-4:]
         self.values = _from_data(data, dtype, shape, "F" if by_column else "C")
+
+    def built(self) -> Any:
+        return unwrapped(self.values.item()) if self.values.shape == () else self.values
 
 
 def _from_data(data: Any, kind: _Dtype, shape: tuple[int, ...], order: Any = "C") -> np.ndarray:
@@ -46,8 +56,11 @@ _NUMPY: dict[str, Any] = {
 }
 
 
-class _DataUnpickler(pickle.Unpickler):
-    """Builds containers, numbers, text and NumPy arrays, and nothing else."""
+class DataUnpickler(pickle._Unpickler):
+    """Builds containers, numbers, text and NumPy arrays, and nothing else.
+
+    Its base is the unpickler written in Python. The one in C fills gigabytes for one damaged index of its memo.
+    """
 
     def find_class(self, module: str, name: str) -> Any:
         if module.split(".")[0] == "numpy" and name in _NUMPY:
@@ -66,35 +79,21 @@ def load_pickle(path: Path) -> Any:
                 read = np.lib.format.read_array_header_1_0 if old_header else np.lib.format.read_array_header_2_0
                 if not read(file)[2].hasobject:
                     return np.load(path, mmap_mode="r", allow_pickle=False)
-            data = _unwrapped(_DataUnpickler(file).load())
+            data = unwrapped(DataUnpickler(file).load())
         except Exception as error:  # a damaged pickle can raise nearly anything
-            raise _unreadable(path, first_line(error)) from error
+            raise unreadable(path, first_line(error)) from error
     return data
 
 
-def _unwrapped(data: Any) -> Any:
-    if isinstance(data, _Array):
-        return _unwrapped(data.values.item()) if data.values.shape == () else data.values
+def unwrapped(data: Any) -> Any:
+    if isinstance(data, Pending):
+        return data.built()
     if isinstance(data, dict):
-        return {key: _unwrapped(value) for key, value in data.items()}
-    return type(data)(map(_unwrapped, data)) if isinstance(data, list | tuple) else data
+        return {key: unwrapped(value) for key, value in data.items()}
+    return type(data)(map(unwrapped, data)) if isinstance(data, list | tuple) else data
 
 
-def load_torch(path: Path) -> Any:
-    """The tensors and plain data in a torch-saved file."""
-    import torch
-
-    with path.open("rb") as file, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            return torch.load(file, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:  # torch's own message advises loading it unsafely
-            raise _unreadable(path, "it is damaged, or holds code, which is refused") from error
-        except Exception as error:
-            raise _unreadable(path, first_line(error)) from error
-
-
-def _unreadable(path: Path, reason: str) -> PairspaceError:
+def unreadable(path: Path, reason: str) -> PairspaceError:
     return PairspaceError(
         f"{path} cannot be read: {reason}. Get the file again, or save it with plain lists, dicts and arrays."
     )

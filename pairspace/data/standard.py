@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from pairspace.data.dataset import SPLITS, Dataset, Vocabulary
-from pairspace.data.pickles import load_torch
 from pairspace.data.text import read_text
+from pairspace.data.torch_files import load_torch
 from pairspace.errors import PairspaceError, some
 from pairspace.files import atomic, write_text
 

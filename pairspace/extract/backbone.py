@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
-from pairspace.data.pickles import load_torch
+from pairspace.data.torch_files import load_torch
 from pairspace.errors import PairspaceError, first_line, some
 from pairspace.extract.hub_models import HubModel, is_hub_model
 from pairspace.files import FINE_TUNED_FILE, PathLike

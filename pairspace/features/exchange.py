@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from pairspace.data import SPLITS, Dataset, read_dataset
-from pairspace.data.pickles import load_pickle, load_torch
+from pairspace.data.pickles import load_pickle
+from pairspace.data.torch_files import load_torch
 from pairspace.errors import PairspaceError, first_line, located, some
 from pairspace.features.cache import Cache, open_cache
 from pairspace.features.layers import plain_layers

@@ -1,4 +1,5 @@
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -31,3 +32,11 @@ def test_bytes_are_never_taken_for_pointers(tmp_path):
     (tmp_path / "x.pkl").write_bytes(pickle.dumps(np.zeros(1, [("a", object)])))
     with pytest.raises(PairspaceError, match="neither numbers nor text"):
         load_pickle(tmp_path / "x.pkl")
+
+
+def test_a_huge_memo_index_takes_no_memory(tmp_path):
+    (tmp_path / "x.pkl").write_bytes(pickle.EMPTY_LIST + pickle.LONG_BINPUT + (1 << 24).to_bytes(4, "little") + b".")
+    tracemalloc.start()
+    data, (_, peak) = load_pickle(tmp_path / "x.pkl"), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert data == [] and peak < 1 << 20

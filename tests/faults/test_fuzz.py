@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from pairspace import PairspaceError
@@ -17,6 +18,7 @@ from pairspace.data import Vocabulary, read_dataset
 from pairspace.data.archives import member_names, unpack
 from pairspace.data.partial import hide_labels
 from pairspace.data.standard import read_pair_lists
+from pairspace.data.torch_files import load_torch
 from pairspace.entail import read_claims
 from pairspace.extract.images import Preprocessing, load_pixels
 from pairspace.feasibility import read_feasibility
@@ -79,6 +81,10 @@ def scored(buffer):
     np.savez(buffer, scores=scores, states=[0, 1], objects=[0, 0], seen=np.eye(2, dtype=bool))
 
 
+def old_torch(buffer):
+    torch.save({"files": ["a.jpg"], "features": torch.eye(3)[1:].T}, buffer, _use_new_zipfile_serialization=False)
+
+
 def table(path):
     return read_dataset(path, split=False)
 
@@ -103,6 +109,7 @@ READERS = {
     "scores.csv": (b"state,object,score\ncut,apple,0.5\nwet,dog,-1e-3\n", read_feasibility),
     "scores.npy": (written(lambda buffer: np.save(buffer, SCORES)), read_feasibility),
     "partial.pkl": (pickle.dumps([0, 1] * 6), lambda path: hide_labels(TOY, str(path))),
+    "old.t7": (written(old_torch), load_torch),
     "aliases.csv": (b"name,alias\ncut,sliced\n", lambda path: plain_vocabulary(Vocabulary(("cut",), ("dog",)), path)),
     "pairs.txt": (b"cut apple\nwet dog\n", lambda path: read_pair_lists([path] * 3)),
     "vectors.txt": (VECTORS, vectors),
