@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -75,6 +76,15 @@ class Cache:
         if lost:
             raise DamagedCache(self.path, f"it has missing, cut or corrupt chunks: {some(lost)}")
         return values
+
+    def prefetch(self, layers: Sequence[str], rows: np.ndarray, view: int = 0) -> None:
+        """Have the system start reading these rows from disk, where it takes such hints. `features` finds any fault."""
+        if not isinstance(self.path, Path) or not hasattr(os, "posix_fadvise"):
+            return
+        for name in choose_layers(self.widths, layers, self.path):
+            for chunk in np.unique(rows // CHUNK_ROWS):
+                with suppress(OSError), (self.path / chunk_file(view_name(name, view), chunk)).open("rb") as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def salvage(self, layer: str, rows: np.ndarray) -> np.ndarray:
         """[rows, width] float32, with NaN where a chunk is missing or fails its checksum."""

@@ -89,7 +89,16 @@ class WindowedExamples(Examples):
         """A thread reads ahead, unless training takes every core: its threads would wait for the one displaced."""
         if self.device.type != "cpu" or is_url(self.cache.path) or core_count() > torch.get_num_threads():
             return read_ahead(lambda window: self._read(*window), windows)
-        return (self._read(*window, out=self.train.features.numpy()) for window in windows)
+        return self._read_in_place(windows)
+
+    def _read_in_place(self, windows: Sequence[tuple[np.ndarray, np.ndarray]]) -> Generator[Batch, None, None]:
+        """The disk fetches the next window while the head trains on this one."""
+        for number, window in enumerate(windows):
+            batch = self._read(*window, out=self.train.features.numpy())
+            for rows, views in windows[number + 1 :][:1]:
+                for view in np.unique(views):
+                    self.cache.prefetch(self.settings.layers, rows[views == view], view)
+            yield batch
 
     def _first_load(self) -> Batch:
         rows, views = self._windows(np.random.default_rng(0))[0]

@@ -1,11 +1,14 @@
 """Training from shuffled chunks, standardising, and averaging weights, each against the obvious way."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
 
 from pairspace import PairspaceError
 from pairspace.features import write_cache
+from pairspace.features.cache import chunk_file
 from pairspace.heads.standardise import Standardise
 from pairspace.train import evaluate_run, plan, single, sweep, train
 from pairspace.train.examples import load_examples
@@ -37,6 +40,20 @@ def test_windows_give_every_row_once_with_its_own_labels(large, monkeypatch, win
         assert torch.cat([batch.states for batch in batches]).tolist() == dataset.states[orders[-1]].tolist()
     assert sorted(orders[0]) == sorted(orders[1]) == list(range(3000)) and orders[0] != orders[1]
     assert len(examples.train.features) <= max(window, 64)
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="this system takes no hints about reading")
+def test_the_disk_is_asked_for_the_next_window_before_this_one_is_trained_on(large, monkeypatch):
+    monkeypatch.setattr("pairspace.train.examples.core_count", torch.get_num_threads)
+    examples = load_examples(large, plan.Planner(large, "paper").plan({"window": 1024, "batch_size": 1024}), CPU)
+    chunk_of = {(large.path / chunk_file(*large.widths, chunk)).stat().st_ino: chunk for chunk in range(12)}
+    asked, asked_by_step = [], []
+    monkeypatch.setattr(os, "posix_fadvise", lambda file, *_: asked.append(chunk_of[os.fstat(file).st_ino]))
+    for _ in examples.epoch([0], 1024):
+        asked_by_step.append(set(asked))
+        asked.clear()
+    windows = [set(rows // 256) for rows, _ in examples._windows(np.random.default_rng(0))]
+    assert len(windows) == 3 and asked_by_step == [*windows[1:], set()]
 
 
 @pytest.mark.parametrize("device", DEVICES)
