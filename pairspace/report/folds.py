@@ -10,7 +10,7 @@ from pairspace.errors import PairspaceError
 from pairspace.eval.curves import FIGURES
 from pairspace.report import plots
 from pairspace.report.document import Block, Cell, Note, Percent, Plot, Section, Table, figure_cells
-from pairspace.report.groups import Scorer, distinguishing_values
+from pairspace.report.groups import Scorer, distinguishing_values, setting_label
 from pairspace.train import Run
 
 _PLOTTED = 8
@@ -104,7 +104,7 @@ def _table(ranked: Sequence[Folded]) -> Table:
 
 
 def _label(setting: Folded) -> str:
-    return ", ".join(f"{name}={value}" for name, value in setting.values.items()) or setting.runs[0].settings.head
+    return setting_label(setting.values, setting.runs[0])
 
 
 def _mean_history(setting: Folded) -> list[dict[str, float]]:

@@ -12,13 +12,16 @@ from pairspace.errors import PairspaceError, some
 from pairspace.eval import paired_bootstrap
 from pairspace.feasibility import Mask
 from pairspace.features import Cache
+from pairspace.heads import find_head
 from pairspace.report.document import TITLES, Difference
 from pairspace.settings import FILE_SETTINGS, parse_setting, show_setting
 from pairspace.train import Evaluation, Run
 from pairspace.train.criteria import figures
+from pairspace.train.plan import unread_settings
 from pairspace.train.scoring import Predictions
 
 _ALWAYS_SHOWN = ("head", "backbone", "source", "layers", "feasibility", "partial")
+_UNREAD = "–"
 
 
 class Scorer:
@@ -65,8 +68,7 @@ class Setting:
 
     @property
     def label(self) -> str:
-        values = ", ".join(f"{name}={value}" for name, value in self.values.items())
-        return values or self.first.settings.head
+        return setting_label(self.values, self.first)
 
     @property
     def seeds(self) -> str:
@@ -143,8 +145,12 @@ def difference(first: Sequence[Evaluation], second: Sequence[Evaluation]) -> Dif
     return Difference(*paired_bootstrap(ours, theirs, lambda outcomes: figures(outcomes, criterion)[criterion]))
 
 
+def setting_label(values: dict[str, str], run: Run) -> str:
+    return ", ".join(f"{name}={value}" for name, value in values.items() if value != _UNREAD) or run.settings.head
+
+
 def distinguishing_values(runs: Sequence[Run]) -> list[dict[str, str]]:
-    """For each run, its values of whatever is not the same in all."""
+    """For each run, its values of whatever is not the same in all. A setting that its head does not read has none."""
     shown = [
         {name: show_setting(value) for name, value in run.settings.as_dict().items() if name not in ("seed", "fold")}
         | {name: Path(str(getattr(run.settings, name) or "none")).name for name in FILE_SETTINGS}
@@ -166,4 +172,5 @@ def distinguishing_values(runs: Sequence[Run]) -> list[dict[str, str]]:
     if len(heads) > 1:  # a head's name stands for its own recipe
         with_head = {name: {(values["head"], values[name]) for values in shown} for name in varying}
         varying = [name for name in varying if name in _ALWAYS_SHOWN or len(with_head[name]) > len(heads)]
-    return [{name: values[name] for name in varying} for values in shown]
+    unread = {head: unread_settings(find_head(head)) for head in heads}
+    return [{name: _UNREAD if name in unread[each["head"]] else each[name] for name in varying} for each in shown]

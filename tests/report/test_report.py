@@ -183,3 +183,12 @@ def test_a_large_vocabulary_gets_an_overview_and_a_legible_close_up():
     (_, _, close_up), (_, _, overview) = maps.accuracy_maps(tally)
     assert len(close_up.axes[0].get_xticklabels()) == len(close_up.axes[0].get_yticklabels()) == 30
     assert sum(len(marks.get_offsets()) for marks in overview.axes[0].collections) == len(pairs)
+
+
+def test_a_setting_is_not_shown_for_a_head_that_does_not_read_it(tmp_path):
+    grid = {"head": ["kgsp", "visprod"], "dropout": [0.1, 0.2]}
+    report = write_report(sweep(toy_cache(tmp_path / "cache"), tmp_path / "sweep", grid, epochs=1).path)
+    shown = {(row["head"], row["dropout"]) for row in rows(report, "validation")}
+    assert shown == {("kgsp", "0.1"), ("kgsp", "0.2"), ("visprod", "–")}
+    with pytest.raises(PairspaceError, match=r"head=visprod[;.]"):
+        write_report(tmp_path / "sweep", compare=[("head=knn", "head=visprod")])
