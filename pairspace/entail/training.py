@@ -70,7 +70,7 @@ def _fit(
                 loss = _loss(head, inputs, rows, settings)
                 optimiser.zero_grad()
                 loss.backward()
-                torch.nn.utils.clip_grad_norm_(head.parameters(), 1.0, foreach=True)
+                torch.nn.utils.clip_grad_norm_(head.parameters(), 1.0)
                 optimiser.step()
                 decay.step()
                 total += len(rows) * loss.detach()
