@@ -1,0 +1,81 @@
+"""Caches and runs that a release wrote open whole, give what they gave, and count as done."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from pairspace.train import verify
+from tests.release.own_heads import OWN_HEADS
+from tests.release.record import WORK
+from tests.release.stored import contents, run
+
+# Float32 sums differ in their last digits between CPUs, and training compounds that.
+READING, TRAINING = 2e-4, 2e-3
+
+
+def differences(found, expected, tolerance, place=""):
+    """Where `found` departs from `expected`. It may have more keys."""
+    if isinstance(expected, dict) and isinstance(found, dict):
+        for key, value in expected.items():
+            yield from differences(found.get(key, "absent"), value, tolerance, f"{place}.{key}")
+    elif isinstance(expected, list) and isinstance(found, list) and len(found) == len(expected):
+        for number, pair in enumerate(zip(found, expected, strict=True)):
+            yield from differences(*pair, tolerance, f"{place}[{number}]")
+    elif found != (pytest.approx(expected, rel=tolerance, abs=tolerance) if isinstance(expected, float) else expected):
+        yield f"{place} was {expected!r}, and is {found!r}"
+
+
+def costly_files(out):
+    """Trained weights and extracted chunks. A file that is written again has a new time, even with the same bytes."""
+    files = (*Path(out).rglob("weights.safetensors"), *Path(out).rglob("stage*/c/*/0"))
+    return {path: path.stat().st_mtime_ns for path in files}
+
+
+def test_the_comparison_notices_a_change():
+    expected = {"pairs": [{"state": "wet", "score": 0.5}]}
+    assert not list(differences({"pairs": [{"state": "wet", "score": 0.50001, "new": 1}]}, expected, READING))
+    for pairs in ([], [{"state": "wet"}], [{"state": "dry", "score": 0.5}], [{"state": "wet", "score": 0.501}]):
+        assert list(differences({"pairs": pairs}, expected, READING))
+
+
+def test_each_is_whole_and_holds_what_it_held(written):
+    assert not WORK.exists(), f"Runs would find their files in {WORK}, and not in the copy."
+    for out, output in written["outputs"].items():
+        assert verify(out) == []
+        assert list(differences(contents(out), output["contents"], READING, out)) == []
+
+
+def test_figures_and_predictions_are_as_they_were(written):
+    for output in written["outputs"].values():
+        for command, expected in output["printed"].items():
+            assert list(differences(json.loads(run(command).stdout), expected, READING)) == [], command
+
+
+def test_an_unfinished_run_resumes_to_the_result_that_the_release_got(written):
+    unfinished = written["unfinished"]
+    assert "unfinished" in verify("unfinished")[0]
+    assert re.search(rf"Resuming .*epoch {unfinished['epochs'] + 1}\b", run(unfinished["command"]).stderr)
+    expected = written["outputs"][unfinished["ends_as"]]["contents"]
+    assert list(differences(contents("unfinished"), expected, TRAINING)) == []
+
+
+@pytest.mark.parametrize("head", OWN_HEADS)
+def test_an_own_head_trains_as_it_did(written, head):
+    output = written["outputs"][f"runs/{head}"]
+    run(f"{output['command']} --out again/{head}")
+    assert list(differences(contents(f"again/{head}"), output["contents"], TRAINING)) == []
+
+
+def test_repeating_a_command_finds_it_done(written):
+    """Each cache comes before its runs, which are still done once its command has been repeated.
+
+    A cache of claims comes last: its words are encoded again, and another CPU rounds them into another cache.
+    """
+    for out, output in sorted(written["outputs"].items(), key=lambda item: item[0] == "claims"):
+        before = costly_files(out)
+        run(output["command"])
+        assert costly_files(out) == before, out
+        assert before or out in ("imported.zarr", "joined.zarr")
+        assert list(differences(contents(out), output["contents"], READING, out)) == []
