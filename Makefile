@@ -1,14 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LOWEST ?= build/lowest
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-lowest lint bench
 
 demo: $(VENV)/.has-core
 	$(BIN)/pairspace demo
 
 test: $(VENV)/.has-dev
 	$(BIN)/pytest
+
+# The tests again, in an environment of their own, with each dependency at the lowest version that we allow.
+test-lowest:
+	test -d $(LOWEST) || $(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+	$(LOWEST)/bin/python tests/lowest_versions.py > $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/python -m uv pip install --python $(LOWEST) --requirements $(LOWEST)/requirements.txt --editable .
+	$(LOWEST)/bin/python -m pytest $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
