@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pairspace.errors import PairspaceError
@@ -29,8 +28,10 @@ def _grid(side: int, stage: Stage) -> Tensor | None:
     rows = math.isqrt(stage.positions.shape[1])
     if rows**2 != stage.positions.shape[1]:
         return None
-    feature_map = stage.positions.float().unflatten(1, (rows, rows)).permute(0, 3, 1, 2)
-    return by_position(F.adaptive_avg_pool2d(feature_map, side)).flatten(1)
+    feature_map = stage.positions.float().unflatten(1, (rows, rows))
+    # The regions of adaptive pooling, which MPS refuses where `side` does not divide `rows`.
+    bands = [slice(band * rows // side, -(-(band + 1) * rows // side)) for band in range(side)]
+    return torch.cat([feature_map[:, down, across].mean((1, 2)) for down in bands for across in bands], dim=1)
 
 
 POOLS: dict[str, Callable[[Stage], Tensor | None]] = {
