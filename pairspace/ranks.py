@@ -1,6 +1,7 @@
 """Processes that torchrun or srun started together. Rank 0 leads: it holds the lock, and decides."""
 
 import json
+import logging
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from torch import Tensor
 from pairspace.errors import PairspaceError
 from pairspace.hardware import choose_device
 from pairspace.launch import Launch, current_launch
+
+log = logging.getLogger(__name__)
 
 _TO_JOIN = timedelta(minutes=10)
 _TO_WAIT = timedelta(days=7)  # one rank may work for hours while the others wait. One that dies is noticed at once.
@@ -55,7 +58,14 @@ class Ranks:
         """NCCL where each rank has a GPU of its own, as it demands; else gloo."""
         gpu = str(torch.cuda.get_device_properties(self.device).uuid) if self.device.type == "cuda" else None
         gpus = {(host, gpu) for host, gpu in self.tell_all([socket.gethostname(), gpu]) if gpu}
-        return dist.new_group(backend="nccl") if len(gpus) == self.count else self.group
+        if len(gpus) < self.count:
+            return self.group
+        if sum(host == socket.gethostname() for host, _ in gpus) > torch.cuda.device_count():
+            log.warning(
+                "This rank cannot see the GPUs of the others on its machine, which NCCL may need. "
+                "If NCCL fails, give srun --gpus-per-node or --gpu-bind=none."
+            )
+        return dist.new_group(backend="nccl")
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from pairspace.files import is_url
 from pairspace.settings import CACHE_SETTINGS, FIELDS, FILE_SETTINGS, FINETUNE_SETTINGS, show_setting
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+_OTHER_SPELLINGS = {"--start": ("--start-from",)}  # torchrun takes --start for a prefix of its own flags
 
 
 class _PathOrUrl(click.Path):
@@ -110,11 +111,11 @@ def cluster(command: Callable[..., Any]) -> Callable[..., Any]:
     @click.option("--slurm", multiple=True, metavar="NAME=VALUE", help="For each job, as partition=gpu. Repeatable.")
     @functools.wraps(command)
     def gathered(*, jobs: int | None, engine: str | None, slurm: tuple[str, ...], **others: Any) -> Any:
-        from pairspace.cluster import Cluster
+        from pairspace.cluster import REPEATABLE, Cluster
 
         if not jobs and (engine or slurm):
             raise click.UsageError("--engine and --slurm describe a job array. Add --jobs N.")
-        values = {name: int(text) if text.isdecimal() else text for name, text in _named(slurm, "--slurm").items()}
+        values = _named(slurm, "--slurm", REPEATABLE)
         return command(cluster=Cluster(jobs, engine or "slurm", values) if jobs else None, **others)
 
     return gathered
@@ -135,9 +136,8 @@ def settings(several: Collection[str] = (), without: Collection[str] = (), finet
         else:
             metavar += ",..." if many and name not in FILE_SETTINGS else ""
             split = by_commas if many and name not in FILE_SETTINGS else None
-            flags.append(
-                click.option(flag, metavar=metavar, multiple=many, callback=split, help=field.metadata["help"] + usual)
-            )
+            names, text = (flag, *_OTHER_SPELLINGS.get(flag, ()), name), field.metadata["help"] + usual
+            flags.append(click.option(*names, metavar=metavar, multiple=many, callback=split, help=text))
     return together(*flags)
 
 
@@ -150,7 +150,11 @@ def by_commas(_context: click.Context, _parameter: click.Parameter, texts: tuple
     return tuple(value.strip() for text in texts for value in text.split(","))
 
 
-def _named(texts: tuple[str, ...], flag: str) -> dict[str, str]:
+def _named(texts: tuple[str, ...], flag: str, repeatable: Collection[str] = ()) -> dict[str, str]:
+    """A `repeatable` name gets each of its values on a line, and any other its last."""
     if not all("=" in text for text in texts):
         raise click.BadParameter("give it as NAME=VALUE.", param_hint=flag)
-    return dict(text.split("=", 1) for text in texts)
+    values: dict[str, str] = {}
+    for name, value in (text.split("=", 1) for text in texts):
+        values[name] = f"{values[name]}\n{value}" if name in values and name in repeatable else value
+    return values

@@ -1,6 +1,7 @@
 """The JSON record at the root of a cache, in a folder or at a URL."""
 
 import json
+import posixpath
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ class DamagedCache(PairspaceError):
 
 
 def read_record(cache: PathLike) -> dict[str, Any]:
-    content, record = _download(f"{cache}/{MARKER}") if is_url(cache) else _read(Path(cache, MARKER)), None
+    content, record = _download(str(cache)) if is_url(cache) else _read(Path(cache, MARKER)), None
     with suppress(ValueError, KeyError, TypeError):
         record = json.loads(content or b"")["attributes"]
     if not isinstance(record, dict) or record.get("format") != "pairspace-cache":
@@ -56,15 +57,16 @@ def _read(path: Path) -> bytes | None:
 
 
 def _download(url: str) -> bytes | None:
+    """The record's bytes. Its name cannot be added to a chained URL, whose path comes first: zip://PATH::ARCHIVE."""
     import fsspec
 
     try:
         system, path = fsspec.url_to_fs(url)
-        return system.cat_file(path)
+        return system.cat_file(posixpath.join(path, MARKER))
     except FileNotFoundError:
         return None
     except ImportError as error:
-        remedy = 'In your clone of pairspace, run: pip install ".[s3]"' if url.startswith("s3") else "Install that."
+        remedy = 'In your clone of pairspace, run: pip install ".[s3]"' if "s3://" in url else "Install that."
         raise PairspaceError(f"{url} needs a library that is not installed: {first_line(error)}. {remedy}") from error
     except Exception as error:  # each protocol's client has errors of its own
         raise unreachable(url, error) from error

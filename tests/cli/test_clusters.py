@@ -1,6 +1,7 @@
 """Several ranks, job arrays and a cache at a URL. All of them stay on this machine's loopback."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,19 +11,23 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+from torch.distributed.run import parse_args as torchrun_arguments
 
 from pairspace import PairspaceError
+from pairspace.cli import main
 from pairspace.cluster import Cluster
 from pairspace.data import read_dataset, write_photo_table
 from pairspace.extract import extract
 from pairspace.features import open_cache
 from pairspace.launch import Launch, current_launch
+from pairspace.ranks import Ranks
 from pairspace.train import evaluate_run, finetune, open_run, sweep, train, verify
 from tests.faults.commands import Command, become_slurm_task, result_in
 from tests.helpers import SMALL, cli, flags, write_backbone
@@ -48,6 +53,27 @@ def test_a_batch_script_is_one_rank_and_a_step_is_several(monkeypatch):
     assert current_launch() == Launch()
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
     assert current_launch() == Launch(3, 4, 1, "7-0-0")
+
+
+@pytest.mark.parametrize("name", ["extract", "finetune"])
+def test_torchrun_hands_on_every_flag(name):
+    """Its parser refuses a prefix of two of its own flags, as --start is, even among the program's arguments."""
+    spellings = {flag for option in main.commands[name].params for flag in (*option.opts, *option.secondary_opts)}
+    for flag in spellings - {"--start"}:
+        assert torchrun_arguments(["-m", "pairspace", name, flag, "x"]).training_script_args == [name, flag, "x"]
+    for flag in ("--start", "--start-from") if name == "finetune" else ():
+        assert main.commands[name].make_context(name, ["photos", "--out", "new", flag, "old"]).params["start"] == "old"
+
+
+@pytest.mark.parametrize(("other_host", "visible", "warned"), [(False, 1, True), (False, 2, False), (True, 1, False)])
+def test_a_rank_that_cannot_see_its_neighbours_gpu_is_warned(other_host, visible, warned, monkeypatch, caplog):
+    neighbour = ["elsewhere" if other_host else socket.gethostname(), "GPU-b"]
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="GPU-a"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    monkeypatch.setattr(torch.distributed, "new_group", lambda backend: backend)
+    monkeypatch.setattr(Ranks, "tell_all", lambda _, own: [own, neighbour])
+    assert Ranks(torch.device("cuda:0"), 0, 2).gradient_group() == "nccl"
+    assert ("--gpu-bind=none" in caplog.text) == warned
 
 
 def test_two_ranks_of_torchrun_extract_what_one_process_does(drawn, drawn_cache, tiny_backbone, tmp_path):
@@ -142,6 +168,70 @@ def test_slurm_is_never_replaced_by_something_else(cache, tmp_path, monkeypatch)
     monkeypatch.setenv("PATH", "")
     assert "no sbatch" in cli("sweep", cache.path, "--out", tmp_path, "--jobs", 2, fails=True).stderr
     assert "Add --jobs" in cli("sweep", cache.path, "--out", tmp_path, "--slurm", "qos=low", fails=True).stderr
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "seen"),
+    [("5,GPU-b,7", {"gpus_per_node": 2}, ["5,GPU-b", "7,5"]), ("5,7", {}, ["5,7"]), (None, {}, ["all"])],
+)
+def test_local_jobs_get_the_users_gpus_and_no_others(given, options, seen, tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if given:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", given)
+    files = [tmp_path / f"{job}.txt" for job in range(len(seen))]
+    shares = [(f'echo "${{CUDA_VISIBLE_DEVICES-all}}" > {file}',) for file in files]
+    Cluster(len(seen), "local", options).run(os.system, shares, tmp_path / "logs")
+    assert [file.read_text().strip() for file in files] == seen
+
+
+def test_local_jobs_cannot_ask_for_more_gpus_than_the_user_has(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    with pytest.raises(PairspaceError, match="gpus_per_node is 2, but 1 GPUs are visible"):
+        Cluster(1, "local", {"gpus_per_node": 2}).run(abs, [(0,)], tmp_path)
+
+
+@pytest.fixture
+def batch_script(cache, tmp_path, monkeypatch):
+    """What --slurm options come to, as told by an sbatch that keeps its script and refuses it."""
+    for name in ("sbatch", "srun"):
+        (tmp_path / name).write_text(f'#!/bin/sh\ncp "$1" {tmp_path}/script\nexit 1\n')
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+
+    def submit(*options):
+        slurm = [part for option in options for part in ("--slurm", option)]
+        message = cli("sweep", cache.path, "--out", tmp_path / "sweep", "--jobs", 1, *slurm, fails=True).stderr
+        return (tmp_path / "script").read_text() if (tmp_path / "script").exists() else message
+
+    return submit
+
+
+def test_slurm_options_reach_submitit_in_its_types(batch_script):
+    script = batch_script(
+        *("time=02:00:00", "mem_gb=1.5", "account=007", "name=1", "exclusive=true", "cpus_per_task=4"),
+        *("setup=module load cuda", "setup=export A=1", "srun_args=--cpu-bind none", "srun_args=--label"),
+        "additional_parameters=reservation=ours",
+    )
+    settings = ("time=120", "mem=1536MB", "account=007", "job-name=1", "exclusive", "reservation=ours")
+    assert {f"#SBATCH --{setting}" for setting in (*settings, "cpus-per-task=4")} <= set(script.splitlines())
+    assert "\nmodule load cuda\nexport A=1\n" in script and " --cpu-bind none --label " in script
+
+
+def test_a_time_limit_is_read_as_slurm_reads_it(batch_script):
+    assert "--slurm time is '2h'. Give minutes" in batch_script("time=2h")
+    assert "--slurm cpus_per_task is 'two'" in batch_script("cpus_per_task=two")
+    for text, minutes in {"90": 90, "90:01": 91, "1-12": 2160, "1-0:30": 1470, "2-01:02:03": 2943}.items():
+        assert f"#SBATCH --time={minutes}\n" in batch_script(f"time={text}")
+
+
+def test_a_cache_in_an_archive_is_read_through_a_chained_url(cache, tmp_path):
+    archive = shutil.make_archive(tmp_path / "caches", "zip", cache.path.parent, cache.path.name)
+    url = f"zip://{cache.path.name}::file://{archive}"
+    assert np.array_equal(open_cache(url).features(), cache.features())
+    cli("train", url, *flags(out=tmp_path / "run", epochs=1, device="cpu"))
+    assert evaluate_run(tmp_path / "run").figures() == evaluate_run(tmp_path / "run", cache=cache.path).figures()
+    with pytest.raises(PairspaceError, match="does not exist"):
+        open_cache(f"zip://other.zarr::file://{archive}")
 
 
 @pytest.fixture
