@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from pairspace.data.shapes import draw_shapes
 from pairspace.data.standard import METADATA
 from pairspace.extract import extract
-from pairspace.files import PathLike, require_ours, write_manifest
+from pairspace.files import PathLike, write_manifest
+from pairspace.ownership import require_ours
 from pairspace.report import Report, write_report
 from pairspace.train import Evaluation, ablate_depth, ablate_masking, evaluate_run, train
 

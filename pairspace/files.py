@@ -1,4 +1,4 @@
-"""Files that are whole or absent, and output folders that have one owner."""
+"""Files that are whole or absent, and output folders that have one writer."""
 
 import hashlib
 import json
@@ -105,26 +105,19 @@ def local_path(out: PathLike) -> Path:
     return Path(out)
 
 
-def is_vacant(path: Path) -> bool:
-    """Whether a folder can be made at `path` with nothing lost."""
-    if not path.is_dir():
-        return not path.exists()
-    return all(item.name == LOCK_NAME or item.name.startswith(_TEMPORARY) for item in path.iterdir())
-
-
-def require_ours(folder: Path, marker: str, kind: str) -> None:
-    """Refuse an output folder unless it is vacant or has the file that marks it as our own."""
-    if not is_vacant(folder) and not (folder / marker).is_file():
-        raise PairspaceError(
-            f"{folder} holds something other than a pairspace {kind}, and is left alone. "
-            "Choose a new or empty folder for --out."
-        )
+def is_scratch(path: Path) -> bool:
+    """Whether it is a lock, or the temporary file of a write that was killed."""
+    if path.name == LOCK_NAME:
+        return path.is_file() and not path.stat().st_size
+    return bool(re.fullmatch(rf"{re.escape(_TEMPORARY)}[0-9a-f]{{8}}(\.[^.]*)?", path.name))
 
 
 @contextmanager
 def sole_writer(folder: Path, lock: Path | None = None) -> Iterator[None]:
     """Keep other commands from writing `folder`. The system frees the lock of a killed process."""
     lock = lock or folder / LOCK_NAME
+    if lock.is_file() and lock.stat().st_size:
+        raise PairspaceError(f"{lock} is not pairspace's lock, and is left alone. Move it, or choose another --out.")
     lock.parent.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(lock).acquire(blocking=False)
@@ -133,15 +126,9 @@ def sole_writer(folder: Path, lock: Path | None = None) -> Iterator[None]:
             f"Another pairspace command is writing {folder}. Wait for it, or choose another --out."
         ) from None
     with held:
-        for leftover in folder.glob(f"{_TEMPORARY}*"):  # of a killed writer
+        for leftover in filter(is_scratch, folder.glob(f"{_TEMPORARY}*")):
             leftover.unlink(missing_ok=True)
         yield
-
-
-def require_new(path: Path, overwrite: bool) -> None:
-    """Refuse to replace a file that someone may have edited."""
-    if path.is_dir() or (path.exists() and not overwrite):
-        raise PairspaceError(f"{path} already exists. Choose another --out, or pass --overwrite to replace a file.")
 
 
 def relative_path(path: Path, start: Path) -> str:

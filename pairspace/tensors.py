@@ -40,6 +40,14 @@ def load_tensors(path: Path, remedy: str, expected: str | None = None) -> tuple[
     return tensors, notes
 
 
+def has_our_checksum(path: Path) -> bool:
+    try:
+        load_tensors(path, "")
+    except PairspaceError:
+        return False
+    return True
+
+
 def _checksum(tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> str:
     digest = hashlib.sha256(json.dumps(notes, sort_keys=True).encode())
     for name, tensor in sorted(tensors.items()):

@@ -79,9 +79,11 @@ def split(dataset: Path, out: Path, layout: dict[str, Any], overwrite: bool, **c
     Example: pairspace split photos --pattern '{object}/{state}' --out photos.csv
     """
     from pairspace.data import read_dataset, split_dataset, write_photo_table
+    from pairspace.ownership import require_apart
     from pairspace.report.checking import split_tables
     from pairspace.report.text import blocks_text
 
+    require_apart(out, [dataset])
     result = split_dataset(read_dataset(dataset, split=False, **layout), **choices)
     write_photo_table(result, out, overwrite)
     click.echo(f"{blocks_text(split_tables(result))}\n\nWritten to {out}.")

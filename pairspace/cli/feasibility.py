@@ -31,11 +31,11 @@ def build(data: Path, layout: dict[str, Any], out: Path, overwrite: bool, **choi
     Example: pairspace feasibility build data/ut-zappos --out scores.csv
     """
     from pairspace.feasibility import build_feasibility
-    from pairspace.files import require_new
+    from pairspace.feasibility.table import require_table_place
     from pairspace.report.feasibility import extremes
     from pairspace.report.text import table_text
 
-    require_new(out, overwrite)  # before the work, as well as after it
+    require_table_place(out, overwrite)  # before the work, as well as after it
     scores = build_feasibility(_described(data, layout), **choices)
     scores.save(out, overwrite)
     click.echo(f"{table_text(extremes(scores))}\nWritten to {out}.")

@@ -1,7 +1,6 @@
 """Fetching a benchmark and arranging it in the standard layout."""
 
 import logging
-import shutil
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +13,8 @@ from pairspace.data.dataset import SPLITS, Dataset
 from pairspace.data.fetch import fetch
 from pairspace.data.standard import METADATA, PAIR_LISTS, read_metadata, read_standard
 from pairspace.errors import PairspaceError, look_up, some
-from pairspace.files import PathLike, require_ours, sole_writer
+from pairspace.files import PathLike, sole_writer
+from pairspace.ownership import is_vacant, not_ours, remove, remove_if_vacant, require_free
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,8 @@ def download(name: str, out: PathLike, archives: Sequence[PathLike] = ()) -> Dat
     benchmark = look_up(BENCHMARKS, name, "benchmark")
     out = Path(out).resolve()
     work = out.with_name(f"{out.name}.pairspace-download")
-    require_ours(out, METADATA, "benchmark")
+    if not is_vacant(out) and not (out / METADATA).exists():
+        raise not_ours(out, "benchmark")
     if (out / METADATA).exists():
         dataset = read_standard(out)
         _check_counts(dataset, benchmark, out)
@@ -35,18 +36,36 @@ def download(name: str, out: PathLike, archives: Sequence[PathLike] = ()) -> Dat
         if absent:
             raise PairspaceError(f"{out} lacks {len(absent):,} photos: {some(absent)}. Download into a new folder.")
         log.info(f"{out} already holds {name}.")
-        shutil.rmtree(work, ignore_errors=True)  # left by a kill in the last moment
+        _tidy(work, benchmark, archives)  # left by a kill in the last moment
         return dataset
 
     contents = {Path(archive): member_names(Path(archive)) for archive in archives}
     with sole_writer(out, work / ".lock"):
-        shutil.rmtree(work / "root", ignore_errors=True)
+        require_free(work, ["root"], lambda _: _is_unpacked(work / "root"))
+        remove(work, lambda name: name.split("/")[0] == "root")
         dataset = _arrange(benchmark, contents, work)
-        shutil.rmtree(out, ignore_errors=True)  # vacant, as checked above
+        remove_if_vacant(out)
         (work / "root").rename(out)
-    shutil.rmtree(work)
+    _tidy(work, benchmark, archives)
     log.info(benchmark.terms)
     return replace(dataset, root=out / "images")
+
+
+def _is_unpacked(root: Path) -> bool:
+    """Whether it holds nothing but what `_arrange` makes."""
+    return root.is_dir() and {path.name for path in root.iterdir()} <= {
+        METADATA,
+        "images",
+        Path(PAIR_LISTS[0]).parts[0],
+    }
+
+
+def _tidy(work: Path, benchmark: Benchmark, archives: Sequence[PathLike]) -> None:
+    """Delete what was downloaded. An archive that the user put there and named stays."""
+    fetched = {url.rsplit("/", 1)[1] for url in (benchmark.images_url, benchmark.split_url)}
+    given = {Path(archive).resolve() for archive in archives}
+    remove(work, lambda name: name.partition(".part")[0] in fetched and work / name not in given)
+    remove_if_vacant(work)
 
 
 def _arrange(benchmark: Benchmark, contents: dict[Path, list[str]], work: Path) -> Dataset:

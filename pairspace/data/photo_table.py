@@ -13,7 +13,8 @@ from pairspace.data.dataset import SPLITS, UNKNOWN, Dataset
 from pairspace.data.listing import Entry, assemble
 from pairspace.data.tables import OBJECT_HEADERS, STATE_HEADERS, read_table, write_csv
 from pairspace.errors import PairspaceError, look_up
-from pairspace.files import PathLike, relative_path, require_new
+from pairspace.files import PathLike, relative_path
+from pairspace.ownership import has_header, require_replaceable
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ def read_photo_table(path: Path, named: Mapping[str, str], root: Path | None) ->
 def write_photo_table(dataset: Dataset, out: PathLike, overwrite: bool = False) -> None:
     """A CSV that `read_photo_table` reads back as the same data set, wherever it is written."""
     path = Path(out)
-    require_new(path, overwrite)
+    require_replaceable(path, overwrite, "a split", has_header(PHOTO_COLUMNS, list(PHOTO_COLUMNS)[:-1]))
     vocabulary, root = dataset.vocabulary, relative_path(dataset.root.resolve(), path.parent)
     columns = {
         "image": [posixpath.normpath(posixpath.join(root, image)) for image in dataset.images],

@@ -25,7 +25,8 @@ from pairspace.extras import import_extra
 from pairspace.feasibility.hub import encode
 from pairspace.features import write_cache
 from pairspace.features.claims_folder import MANIFEST, PHOTOS, WORDS, open_parts, write_record
-from pairspace.files import PathLike, local_path, require_ours, sole_writer
+from pairspace.files import PathLike, local_path, sole_writer
+from pairspace.ownership import require_ours
 
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -97,7 +98,7 @@ def extract_claims(
     network = load_backbone(backbone, weights)
     stages = len(blank_stages(network, recipe_preprocessing("default", network.model.pretrained_cfg, size=size)))
     layers = [f"{layer}.grid{grid}" for layer in usual_layers(stages)[-3:]]
-    require_ours(folder, MANIFEST, "cache of claims")
+    require_ours(folder, MANIFEST, "claims")
 
     with sole_writer(folder):
         if not (folder / MANIFEST).exists():

@@ -8,11 +8,12 @@ import torch
 from pairspace.entail.batches import pack, words_of
 from pairspace.entail.cache import by_region
 from pairspace.entail.claims import LABELS, claim_elements
-from pairspace.entail.run import PROBE, ClaimRun
+from pairspace.entail.run import ClaimRun
 from pairspace.errors import PairspaceError
 from pairspace.extract.reuse import Photos, embed, recorded_extractors
 from pairspace.feasibility.hub import encode
 from pairspace.files import PathLike
+from pairspace.train.folder import PROBE
 
 
 class Verdict(NamedTuple):

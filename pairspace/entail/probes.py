@@ -13,7 +13,10 @@ from pairspace.data.tables import write_csv
 from pairspace.entail.claims import CONTRADICTED, LABELS
 from pairspace.entail.elements import pair_elements
 from pairspace.errors import PairspaceError
-from pairspace.files import PathLike, relative_path, require_new
+from pairspace.files import PathLike, relative_path
+from pairspace.ownership import has_header, require_apart, require_replaceable
+
+_HEADER = ("image", "split", "state", "object", "label", "elements")
 
 
 def write_pair_claims(
@@ -23,13 +26,14 @@ def write_pair_claims(
 
     A wrong word is drawn uniformly, or `by_frequency` in its split, which is harder: a rare word then tells nothing.
     """
-    require_new(Path(out), overwrite)
+    require_apart(Path(out), [] if isinstance(dataset, Dataset) else [dataset])
+    require_replaceable(Path(out), overwrite, "a table of claims", has_header(_HEADER))
     dataset = read_dataset(dataset)
     if dataset.is_partial:
         raise PairspaceError("A photo that lacks its state or its object has no true claim. Label every photo in full.")
     root = relative_path(dataset.root.resolve(), Path(out).parent)
     rows = _rows(dataset, root, np.random.default_rng(seed), by_frequency)
-    write_csv(Path(out), ("image", "split", "state", "object", "label", "elements"), rows)
+    write_csv(Path(out), _HEADER, rows)
     return 4 * len(dataset)
 
 

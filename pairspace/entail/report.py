@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from pairspace.entail.claims import LABELS, UNLABELLED, Claim
 from pairspace.entail.metrics import Verdicts, trivial_scores
 from pairspace.entail.run import Judgement
-from pairspace.files import PathLike, require_ours
+from pairspace.files import PathLike
 from pairspace.report.document import Cell, Percent, Plot, Section, Table
 from pairspace.report.plots import COLOURS, STYLE, new_figure
-from pairspace.report.writer import MANIFEST, write_files
+from pairspace.report.writer import require_report_folder, write_files
 
 _TITLES = {
     "element_accuracy": "Element accuracy",
@@ -57,7 +57,7 @@ def claims_tables(claims: Sequence[Claim]) -> list[Table]:
 
 def write_report(judgement: Judgement, out: PathLike) -> Path:
     folder, claims = Path(out), judgement.claims
-    require_ours(folder, MANIFEST, "report")
+    require_report_folder(folder)
     with matplotlib.rc_context(STYLE):
         figure = _labels_by_claim(claims, {"Predicted": judgement.verdicts, "True": [claim.truths for claim in claims]})
         plot = Plot("elements", f"Element labels by the claim's true label, {judgement.split} split.", figure)

@@ -19,7 +19,6 @@ from pairspace.train.folder import WEIGHTS, RunFolder
 from pairspace.train.run import find_cache
 
 TASK = "entail"
-PROBE = "probe.safetensors"  # a word and its vector, by which to know the text encoder again
 _CLAIMS_AT_ONCE = 1024
 
 

@@ -13,13 +13,14 @@ from torch import Tensor
 from pairspace.entail.cache import ClaimCache
 from pairspace.entail.head import ClaimHead
 from pairspace.entail.losses import instance_loss, structural_loss
-from pairspace.entail.run import PROBE, TASK, ClaimRun, Inputs
+from pairspace.entail.run import TASK, ClaimRun, Inputs
 from pairspace.entail.settings import ClaimSettings
 from pairspace.errors import PairspaceError
-from pairspace.files import PathLike, local_path, require_ours, sole_writer
+from pairspace.files import PathLike, local_path, sole_writer
 from pairspace.hardware import choose_device, keep_freed_memory
 from pairspace.progress import progress
-from pairspace.train.folder import MANIFEST, WEIGHTS, write_run
+from pairspace.train.folder import MANIFEST, PHOTOS, PROBE, WEIGHTS, write_run
+from pairspace.train.replacing import discard_run, require_run_folder
 from pairspace.train.run import cache_record
 
 log = logging.getLogger(__name__)
@@ -31,16 +32,18 @@ def train(
     """`given` are fields of `ClaimSettings`. The epoch with the best claim accuracy on validation is kept."""
     cache = cache if isinstance(cache, ClaimCache) else ClaimCache(cache)
     settings, folder, place = ClaimSettings(**given), local_path(out), choose_device(device)
-    require_ours(folder, MANIFEST, "run")
+    require_run_folder(folder, overwrite)
     with sole_writer(folder):
-        if (folder / MANIFEST).exists() and (run := ClaimRun(folder)).status == "finished" and not overwrite:
+        if not overwrite and (folder / MANIFEST).exists() and (run := ClaimRun(folder)).status == "finished":
             if (run.settings, run.record["cache"]["identity"]) != (settings, cache.identity):
                 raise PairspaceError(f"{folder} holds another run. Choose another --out, or pass --overwrite.")
+            run.head()  # fails if the weights are damaged
             log.info(f"{folder} already holds this run: nothing to train.")
             return run
         inputs, validation = (Inputs(cache, split, settings, place) for split in ("train", "val"))
         shape = *inputs.regions.shape[1:], inputs.words.shape[1]
         record = {"task": TASK, "settings": asdict(settings), "cache": cache_record(cache, folder), "shape": shape}
+        discard_run(folder, [WEIGHTS, PROBE, PHOTOS])
         write_run(folder, record | {"status": "training"})
         with torch.random.fork_rng(devices=[place] * (place.type == "cuda")):
             torch.manual_seed(settings.seed)

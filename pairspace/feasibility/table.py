@@ -15,7 +15,8 @@ from pairspace.data.pickles import load_pickle
 from pairspace.data.tables import OBJECT_HEADERS, STATE_HEADERS, parse_number, read_table, write_csv
 from pairspace.data.text import name_key
 from pairspace.errors import PairspaceError, some
-from pairspace.files import PathLike, require_new
+from pairspace.files import PathLike
+from pairspace.ownership import has_header, require_replaceable
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +32,14 @@ class Feasibility:
 
     def save(self, out: PathLike, overwrite: bool = False) -> None:
         """Write a state,object,score table that people can edit. A pair with no score has an empty cell."""
-        require_new(Path(out), overwrite)
+        require_table_place(Path(out), overwrite)
         pairs = itertools.product(self.vocabulary.states, self.vocabulary.objects)
         scores = (None if math.isnan(score) else float(f"{score:.6g}") for score in self.scores.ravel().tolist())
         write_csv(Path(out), list(_COLUMNS), ((*pair, score) for pair, score in zip(pairs, scores, strict=True)))
+
+
+def require_table_place(out: Path, overwrite: bool) -> None:
+    require_replaceable(out, overwrite, "a table of scores", has_header(_COLUMNS))
 
 
 def distinct_names(sources: Sequence[Feasibility]) -> list[Feasibility]:

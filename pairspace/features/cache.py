@@ -16,11 +16,10 @@ from pairspace.cores import ordered_map
 from pairspace.data.dataset import SPLITS, Dataset, Vocabulary
 from pairspace.errors import PairspaceError, first_line, look_up, some
 from pairspace.features.layers import choose_layers, view_name
-from pairspace.features.record import MARKER, DamagedCache, read_record, unreachable
+from pairspace.features.record import COLUMNS, GROUPS, MARKER, DamagedCache, read_record, unreachable
 from pairspace.files import PathLike, is_url
 
 CHUNK_ROWS = 256
-_COLUMNS = ("image", "sha256", "state", "object", "split", "state_name", "object_name", "split_name", "pairs")
 _REQUESTS = 16  # at a time, to a URL
 
 
@@ -39,7 +38,7 @@ class Cache:
         try:
             self.group = zarr.open_group(self.path, mode=mode, zarr_format=3, use_consolidated=False)
             columns, self.arrays = {}, {}
-            for place in _COLUMNS:
+            for place in (*COLUMNS, *([GROUPS] if record.get("groups") else [])):
                 columns[place] = self._column(place)
             for place in self.widths:
                 self.arrays[place] = self._layer(place, len(columns["image"]))
@@ -50,8 +49,10 @@ class Cache:
             self.fingerprints: list[str] = fingerprints
             vocabulary = Vocabulary(tuple(states), tuple(objects))
             labels = columns["state"], columns["object"], columns["split"], columns["pairs"]
-            self.dataset = Dataset(Path(record["image_root"]), vocabulary, tuple(images), *labels)
-            if tuple(splits) != SPLITS or cache_identity(self.dataset, fingerprints, self.extraction) != self.identity:
+            groups = tuple(columns[GROUPS].tolist()) if GROUPS in columns else None
+            self.dataset = Dataset(Path(record["image_root"]), vocabulary, tuple(images), *labels, groups)
+            found = tuple(splits), cache_identity(self.dataset, fingerprints, self.extraction), groups_hash(groups)
+            if found != (SPLITS, self.identity, record.get("groups")):
                 raise ValueError("they differ from those it was written with")
         except (MemoryError, PermissionError):
             raise
@@ -173,6 +174,11 @@ def cache_identity(dataset: Dataset, fingerprints: Sequence[str], extraction: di
     """A hash of all that decides a cache's contents: labels, image files, weights and preprocessing."""
     record = json.dumps([dataset.digest(), list(fingerprints), extraction], sort_keys=True)
     return hashlib.sha256(record.encode()).hexdigest()
+
+
+def groups_hash(groups: Sequence[str] | None) -> str | None:
+    """Groups stand apart from a cache's identity, so that naming them later leaves its runs valid."""
+    return hashlib.sha256(json.dumps(list(groups)).encode()).hexdigest() if groups else None
 
 
 def chunk_rows(count: int) -> list[np.ndarray]:

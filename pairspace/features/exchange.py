@@ -1,5 +1,7 @@
 """Features in from other programs, and out to them."""
 
+import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,10 @@ from pairspace.errors import PairspaceError, first_line, located, some
 from pairspace.features.cache import Cache, open_cache
 from pairspace.features.layers import plain_layers
 from pairspace.features.writer import write_cache
-from pairspace.files import PathLike, atomic, require_new
+from pairspace.files import PathLike, atomic
+from pairspace.ownership import (
+    require_replaceable,
+)
 
 
 def import_features(
@@ -36,14 +41,21 @@ def import_features(
 def export_features(cache: PathLike | Cache, out: PathLike, overwrite: bool = False) -> None:
     """Write a `.npz` that needs no pickle: every plain layer, `features` for the last, and the labels."""
     cache = open_cache(cache)
-    require_new(Path(out), overwrite)
+    require_replaceable(Path(out), overwrite, "a .npz of features", _is_export)
     dataset = cache.dataset
     arrays: dict[str, Any] = {layer: cache.features([layer]) for layer in plain_layers(cache.widths)[:-1]}
     arrays["features"] = cache.features()
     arrays |= {"image": dataset.images, "state": dataset.states, "object": dataset.objects, "split": dataset.splits}
     arrays |= {"state_name": dataset.vocabulary.states, "object_name": dataset.vocabulary.objects, "split_name": SPLITS}
+    arrays |= {"group": dataset.groups} if dataset.groups else {}
     with atomic(Path(out)) as temporary, temporary.open("wb") as file:
         np.savez(file, pairs=dataset.pairs, backbone=cache.backbone, **arrays)
+
+
+def _is_export(path: Path) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return {"features.npy", "backbone.npy", "pairs.npy", "split_name.npy"} <= set(archive.namelist())
+    return False
 
 
 def _read(path: Path) -> tuple[Any, list[str] | None]:

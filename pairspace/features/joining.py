@@ -1,6 +1,7 @@
 """Several caches of one data set as one, so that a head can read them all."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pairspace.errors import PairspaceError
@@ -36,7 +37,8 @@ def join_caches(caches: Sequence[PathLike | Cache], out: PathLike, overwrite: bo
         if any(Path(part.path).resolve() == folder.path for part in parts):
             raise PairspaceError(f"{out} is one of the caches to join. Choose another --out.")
         folder.require_no_other(extraction)
-        cache = folder.begin(first.dataset, first.fingerprints, extraction, widths)
+        groups = next(filter(None, (part.dataset.groups for part in parts)), None)
+        cache = folder.begin(replace(first.dataset, groups=groups), first.fingerprints, extraction, widths)
         for rows in chunk_rows(len(first.dataset)):
             write_rows(
                 cache, rows, {name: part.features([layer], rows, view) for name, (part, layer, view) in sources.items()}

@@ -11,6 +11,8 @@ from pairspace.files import PathLike, check_format, is_sealed, is_url
 
 FORMAT_VERSION = 1
 MARKER = "zarr.json"
+COLUMNS = ("image", "sha256", "state", "object", "split", "state_name", "object_name", "split_name", "pairs")
+GROUPS = "group"  # a further column, where the record has its hash under "groups"
 IDENTITY = "pairspace_identity"  # each layer repeats it, so that rows outlive the loss of the record
 
 
@@ -43,12 +45,12 @@ def read_record(cache: PathLike) -> dict[str, Any]:
     return record
 
 
-def layer_identities(folder: Path) -> set[str]:
-    """Which cache the arrays in a folder say that they are part of."""
-    found = set()
+def layer_identities(folder: Path) -> dict[str, str]:
+    """For each array in a folder that says so, the cache that it is part of."""
+    found = {}
     for path in folder.glob(f"*/{MARKER}"):
         with suppress(ValueError, KeyError, TypeError):
-            found.add(json.loads(path.read_bytes())["attributes"][IDENTITY])
+            found[path.parent.name] = json.loads(path.read_bytes())["attributes"][IDENTITY]
     return found
 
 

@@ -1,10 +1,9 @@
 """Writing a cache so that a kill at any moment loses at most the chunk in hand."""
 
-import glob
 import hashlib
 import json
 import logging
-import shutil
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,29 +17,43 @@ from zarr.codecs import Crc32cCodec, ZstdCodec
 from pairspace import __version__
 from pairspace.data.dataset import SPLITS, Dataset
 from pairspace.errors import PairspaceError
-from pairspace.features.cache import CHUNK_ROWS, Cache, cache_identity, chunk_rows
-from pairspace.features.record import FORMAT_VERSION, IDENTITY, MARKER, DamagedCache, layer_identities
-from pairspace.files import PathLike, is_vacant, local_path, require_ours, sealed, sole_writer, write_text
+from pairspace.features.cache import CHUNK_ROWS, Cache, cache_identity, chunk_rows, groups_hash
+from pairspace.features.contents import cache_files, discard_cache, draft_path, drafts, is_cache_folder
+from pairspace.features.record import (
+    COLUMNS,
+    FORMAT_VERSION,
+    GROUPS,
+    IDENTITY,
+    MARKER,
+    DamagedCache,
+    layer_identities,
+)
+from pairspace.files import PathLike, local_path, sealed, sole_writer, write_text
+from pairspace.ownership import (
+    is_vacant,
+    not_ours,
+    remove,
+    require_free,
+)
 
 log = logging.getLogger(__name__)
-
-_DRAFT = ".pairspace-draft-"
 
 
 class CacheFolder:
     """The place of a cache, held by one writer.
 
     A first cache is written in place. One that replaces another is written as a draft beside it, so that
-    the old cache stays usable, and lends its rows, until the new one is whole.
+    the old cache stays usable, and lends its rows, until the new one is whole. Other files in its folder
+    are carried over.
     """
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path, self.overwrite = path, overwrite
         self.current: Cache | None = None
         self.damage: DamagedCache | None = None
-        if not layer_identities(path):
-            require_ours(path, MARKER, "cache")
         if not is_vacant(path):
+            if not is_cache_folder(path):
+                raise not_ours(path, "cache")
             try:
                 self.current = Cache(path, "r+")
             except DamagedCache as error:
@@ -49,7 +62,7 @@ class CacheFolder:
     def caches(self) -> list[Cache]:
         """The current cache and the drafts that interrupted commands left."""
         found = [self.current] if self.current else []
-        for draft in self._drafts():
+        for draft in drafts(self.path):
             with suppress(PairspaceError):
                 found.append(Cache(draft, "r+"))
         return found
@@ -63,8 +76,12 @@ class CacheFolder:
     ) -> Cache:
         """The cache to fill: one already begun for these contents, or else an empty one."""
         identity = cache_identity(dataset, fingerprints, extraction)
+        repairable = self.damage and identity in _claimed_identities(self.path)
+        ours = cache_files(self.path)
+        arrays = [*COLUMNS, *widths, *([GROUPS] if dataset.groups else [])]
+        require_free(self.path, arrays, lambda name: repairable or ours(name))
         if self.damage and not self.overwrite:
-            if identity not in _claimed_identities(self.path):
+            if not repairable:
                 raise PairspaceError(
                     f"The cache {self.path} is damaged: {self.damage.problem}. Only the command and the photos "
                     "that made it can repair it. Repeat those, or pass --overwrite to make it anew."
@@ -74,9 +91,11 @@ class CacheFolder:
             self.current, self.damage = Cache(self.path, "r+"), None
         for cache in self.caches():
             if cache.identity == identity:
-                return cache
-        draft = self.path.with_name(f"{self.path.name}{_DRAFT}{identity[:12]}")
-        shutil.rmtree(draft, ignore_errors=True)
+                return _regrouped(cache, dataset.groups)
+        draft = draft_path(self.path, identity)
+        if draft in drafts(self.path):
+            discard_cache(draft)
+        require_free(draft.parent, [draft.name], lambda _: False)
         _create(draft, dataset, fingerprints, extraction, widths, identity)
         if not is_vacant(self.path):
             return Cache(draft, "r+")
@@ -89,21 +108,19 @@ class CacheFolder:
         amend_record(cache, complete=True, image_root=str(root), skipped=dict(skipped))
         if cache.path != self.path:
             self._install(Path(cache.path))
-        for draft in self._drafts():
-            shutil.rmtree(draft)
-        for leftover in self.path.rglob("*.partial"):  # of a chunk that zarr was writing when it was killed
-            leftover.unlink(missing_ok=True)
+        for draft in drafts(self.path):
+            discard_cache(draft, heir=self.path)
+        ours = cache_files(self.path)
+        for leftover in self.path.glob("*/**/*.partial"):  # of a chunk that zarr was writing when it was killed
+            if ours(leftover.relative_to(self.path).as_posix()):
+                leftover.unlink()
         return Cache(self.path)
 
     def _install(self, draft: Path) -> None:
-        replaced = self.path.with_name(f"{self.path.name}{_DRAFT}replaced")
-        shutil.rmtree(replaced, ignore_errors=True)
+        """What was there becomes a draft in turn, until `finish` discards it."""
         if self.path.exists():
-            self.path.rename(replaced)
+            self.path.rename(draft_path(self.path, uuid.uuid4().hex))
         draft.rename(self.path)
-
-    def _drafts(self) -> list[Path]:
-        return sorted(self.path.parent.glob(f"{glob.escape(self.path.name)}{_DRAFT}*"))
 
 
 @contextmanager
@@ -150,9 +167,38 @@ def write_cache(out: PathLike, dataset: Dataset, features: np.ndarray, backbone:
 
 
 def _claimed_identities(path: Path) -> set[str]:
+    claimed = set(layer_identities(path).values())
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return layer_identities(path) | {json.loads((path / MARKER).read_bytes())["attributes"]["identity"]}
-    return layer_identities(path)
+        claimed.add(json.loads((path / MARKER).read_bytes())["attributes"]["identity"])
+    return claimed
+
+
+def _regrouped(cache: Cache, groups: Sequence[str] | None) -> Cache:
+    if cache.record.get("groups") == groups_hash(groups):
+        return cache
+    path, ours = Path(cache.path), cache_files(Path(cache.path))
+    if groups:
+        amend_record(cache, groups=groups_hash(groups))  # first, as it makes the column ours
+        _write_column(path, GROUPS, groups, ["image"])
+    else:
+        remove(path, lambda name: name.split("/")[0] == GROUPS and ours(name))
+        amend_record(cache, groups=None)
+    return Cache(path, "r+")
+
+
+def _write_column(path: Path, name: str, column: Any, dimensions: list[str]) -> None:
+    values = column if isinstance(column, np.ndarray) else np.array(column, np.dtypes.StringDType())
+    (path / name / MARKER).unlink(missing_ok=True)  # zarr's own way to replace an array empties its folder
+    zarr.create_array(
+        path / name,
+        shape=values.shape,
+        chunks=(min(len(values), 1 << 18), *values.shape[1:]),
+        dtype=values.dtype,
+        compressors=[ZstdCodec(level=1), Crc32cCodec()],
+        dimension_names=dimensions,
+        config={"write_empty_chunks": True},
+        zarr_format=3,
+    )[...] = values
 
 
 def _write_record(path: Path, record: dict[str, Any]) -> dict[str, Any]:
@@ -180,9 +226,9 @@ def _create(
         "layers": list(widths.items()),
         "image_root": str(dataset.root),
         "skipped": {},
+        "groups": groups_hash(dataset.groups),
     }
     _write_record(path, record)
-    group = zarr.open_group(path, mode="r+", zarr_format=3)
     columns = {
         "image": (dataset.images, ["image"]),
         "sha256": (fingerprints, ["image"]),
@@ -193,19 +239,9 @@ def _create(
         "object_name": (dataset.vocabulary.objects, ["object_name"]),
         "split_name": (SPLITS, ["split_name"]),
         "pairs": (dataset.pairs, ["split_name", "state_name", "object_name"]),
-    }
+    } | ({GROUPS: (dataset.groups, ["image"])} if dataset.groups else {})
     for name, (column, dimensions) in columns.items():
-        values = column if isinstance(column, np.ndarray) else np.array(column, np.dtypes.StringDType())
-        group.create_array(
-            name,
-            shape=values.shape,
-            chunks=(min(len(values), 1 << 18), *values.shape[1:]),
-            dtype=values.dtype,
-            compressors=[ZstdCodec(level=1), Crc32cCodec()],
-            dimension_names=dimensions,
-            config={"write_empty_chunks": True},
-            overwrite=True,
-        )[...] = values
+        _write_column(path, name, column, dimensions)
     for layer, width in widths.items():
         array = zarr.create_array(
             {},  # in memory: zarr would delete the chunks of an array that it replaces

@@ -8,8 +8,9 @@ import matplotlib
 
 from pairspace.errors import PairspaceError, look_up
 from pairspace.features import Cache, open_cache
-from pairspace.files import PathLike, require_ours
+from pairspace.files import PathLike
 from pairspace.heads import find_head
+from pairspace.ownership import REPORT_FOLDER
 from pairspace.report.ablations import SECTIONS
 from pairspace.report.details import details_section
 from pairspace.report.document import Block, Cell, Note, Section, Table
@@ -17,7 +18,7 @@ from pairspace.report.folds import folds_section
 from pairspace.report.groups import Scorer, Setting, group_runs, select
 from pairspace.report.plots import STYLE
 from pairspace.report.ranking import ranking_section
-from pairspace.report.writer import MANIFEST, write_files
+from pairspace.report.writer import require_report_folder, write_files
 from pairspace.settings import FILE_SETTINGS, FINETUNE_SETTINGS, show_setting
 from pairspace.train import Run, Sweep, open_run, open_sweep
 from pairspace.train.ablations import read_ablation
@@ -55,8 +56,8 @@ def write_report(
     opened = [_open(source) for source in given]
     if not opened:
         raise PairspaceError("There is nothing to report on. Give a run or a sweep.")
-    folder = Path(out) if out else opened[0].path / "report"
-    require_ours(folder, MANIFEST, "report")
+    folder = Path(out) if out else opened[0].path / REPORT_FOLDER
+    require_report_folder(folder)
     look_up(dict.fromkeys(("winner", "all", "none")), test or "winner", "choice for --test")
 
     scorer = Scorer(world, topk, open_cache(cache) if cache else None, device)

@@ -9,7 +9,7 @@ from pairspace.errors import PairspaceError, some
 from pairspace.feasibility import Feasibility, read_feasibility
 from pairspace.feasibility.table import distinct_names
 from pairspace.features.inspection import Data, read_pairs
-from pairspace.files import PathLike, require_ours
+from pairspace.files import PathLike
 from pairspace.report.document import Cell, Percent, Plot, Section, Table
 
 
@@ -90,9 +90,9 @@ def _write(folder: Path, table: Table, curves: dict[str, tuple[np.ndarray, np.nd
     import matplotlib
 
     from pairspace.report import plots
-    from pairspace.report.writer import MANIFEST, write_files
+    from pairspace.report.writer import require_report_folder, write_files
 
-    require_ours(folder, MANIFEST, "report")
+    require_report_folder(folder)
     with matplotlib.rc_context(plots.STYLE):
         plot = Plot(
             "sources", "Each source as its threshold varies, with a dot at threshold 0.", plots.trade_off(curves)

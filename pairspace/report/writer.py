@@ -6,14 +6,16 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from pairspace.files import atomic, read_manifest, write_manifest
+from pairspace.files import atomic, sole_writer, write_manifest
+from pairspace.ownership import REPORT_MANIFEST, REPORT_VERSION, remove, report_files, require_free, require_ours
 from pairspace.report import formats
 from pairspace.report.document import Plot, Section, Table
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-MANIFEST = "report.json"
+
+def require_report_folder(folder: Path) -> None:
+    require_ours(folder, REPORT_MANIFEST, "report")
 
 
 def write_files(folder: Path, title: str, sections: Sequence[Section]) -> None:
@@ -30,16 +32,14 @@ def write_files(folder: Path, title: str, sections: Sequence[Section]) -> None:
     texts["report.html"] = formats.to_html(title, sections, pngs)
     files |= {name: text.encode("utf-8") for name, text in texts.items()}
 
-    earlier = (
-        read_manifest(folder / MANIFEST, "report", FORMAT_VERSION)["files"] if (folder / MANIFEST).exists() else []
-    )
-    for path in [*folder.glob("tables/*"), *folder.glob("figures/*")]:
-        if (name := path.relative_to(folder).as_posix()) in earlier and name not in files:
-            path.unlink()  # or it could pass for part of this report
-    write_manifest(folder / MANIFEST, "report", FORMAT_VERSION, {"files": sorted(files)})
-    for name, content in files.items():
-        with atomic(folder / name, durable=False) as temporary:
-            temporary.write_bytes(content)
+    with sole_writer(folder):
+        earlier = report_files(folder)
+        require_free(folder, files, earlier.__contains__)
+        remove(folder, earlier.__contains__)  # or they could pass for part of this report
+        write_manifest(folder / REPORT_MANIFEST, "report", REPORT_VERSION, {"files": sorted(files)})
+        for name, content in files.items():
+            with atomic(folder / name, durable=False) as temporary:
+                temporary.write_bytes(content)
 
 
 def _render(plot: Plot, extension: str) -> bytes:

@@ -14,17 +14,17 @@ from pairspace.feasibility import Feasibility, Mask, read_feasibility
 from pairspace.feasibility.table import distinct_names
 from pairspace.features import Cache, open_cache
 from pairspace.files import PathLike, read_manifest, write_manifest
+from pairspace.ownership import require_free
 from pairspace.settings import FIELDS, STRATEGIES, parse_setting, read_config
-from pairspace.tensors import load_tensors, save_tensors
+from pairspace.tensors import has_our_checksum, load_tensors, save_tensors
 from pairspace.train.plan import blind_mask
 from pairspace.train.scoring import Evaluation, Predictions
-from pairspace.train.sweep import ABLATION, Grid, Sweep, sweep
+from pairspace.train.sweep import ABLATION, ABLATION_SCORES, Grid, Sweep, sweep
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 SEEDS = (0, 1, 2)
-_SOURCES = "feasibility.safetensors"
 _THRESHOLDS = 50
 TABLE_1 = [
     *({"head": head} for head in ("tmn", "aop", "le+", "visprod", "symnet")),
@@ -79,7 +79,8 @@ def ablate_masking(
         "masking", cache, out, {"head": ("visprod", "kgsp"), "seed": seeds, "feasibility": [None]}, options
     )
     scores = {str(number): torch.tensor(source.scores) for number, source in enumerate(sources)}
-    checksum = save_tensors(finished.path / _SOURCES, scores)
+    require_free(finished.path, [ABLATION_SCORES], lambda name: has_our_checksum(finished.path / name))
+    checksum = save_tensors(finished.path / ABLATION_SCORES, scores)
     return _noted(
         finished, kind="masking", sources=names, sources_checksum=checksum, threshold=threshold, mask_seen=mask_seen
     )
@@ -130,7 +131,7 @@ def ablation_masks(ablation: Sweep) -> list[Mask]:
     """A masking ablation's sources, each at its untuned threshold."""
     note = read_ablation(ablation.path)
     scores, _ = load_tensors(
-        ablation.path / _SOURCES, "Run the ablation again; its heads are kept.", note["sources_checksum"]
+        ablation.path / ABLATION_SCORES, "Run the ablation again; its heads are kept.", note["sources_checksum"]
     )
     vocabulary = ablation.runs[0].vocabulary
     sources = (

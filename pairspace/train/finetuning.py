@@ -19,13 +19,14 @@ from pairspace.extract.reuse import recorded_backbone
 from pairspace.extract.sharing import follow, leading
 from pairspace.features.cache import cache_identity
 from pairspace.features.layers import ALL
-from pairspace.files import FINE_TUNED_FILE, PathLike, local_path, require_ours, sole_writer
+from pairspace.files import FINE_TUNED_FILE, PathLike, local_path, sole_writer
 from pairspace.heads import find_head
 from pairspace.ranks import Ranks, joined_ranks
 from pairspace.settings import parse_setting
 from pairspace.tensors import save_tensors
-from pairspace.train.folder import MANIFEST
+from pairspace.train.folder import OWN_CACHE
 from pairspace.train.plan import Plan, Planner
+from pairspace.train.replacing import require_run_folder
 from pairspace.train.run import Run, cache_record, open_run
 from pairspace.train.single import given_settings, needs_training
 from pairspace.train.starting import starting_head
@@ -65,7 +66,7 @@ def finetune(
     `distributed` divides each batch among the ranks of torchrun or srun, all of which must make this call.
     """
     dataset, folder, given = read_dataset(dataset), local_path(out), given_settings(config, settings)
-    require_ours(folder, MANIFEST, "run")
+    require_run_folder(folder, overwrite, [given.get("start"), backbone, weights])
     start = open_run(given["start"]) if given.get("start") else None
     initial = _initial_extractor(start, recipe, backbone, weights, given)
     plan = _plan(dataset, folder, initial, start, recipe, given, skip_unreadable)
@@ -77,7 +78,7 @@ def finetune(
             tuner = Tuner(plan, folder, initial.backbone.model, initial.preprocessing, ranks)
             if first_head:
                 tuner.trainee.head.load_state_dict(first_head.state_dict())
-            tuner.run(*tuner.begin(resume=not overwrite))
+            tuner.run(*tuner.begin())
         if not ranks.leads:
             follow(ranks)
             return open_run(folder)
@@ -128,7 +129,7 @@ def _plan(
     decisive = {key: extraction[key] for key in ("weights_sha256", "preprocessing")}
     origin = json.dumps([cache_identity(readable, fingerprints, decisive), start and start.record["checksums"]])
     identity = hashlib.sha256(origin.encode()).hexdigest()
-    photos = _Photos(folder / "cache", identity, readable, initial.widths, extraction, fingerprints)
+    photos = _Photos(folder / OWN_CACHE, identity, readable, initial.widths, extraction, fingerprints)
     kept = ("head", "layers", "standardise", "power", *find_head(start.settings.head).reads) if start else ()
     inherited = {name: getattr(start.settings, name) for name in kept if start}
     plan = Planner(photos, recipe, finetuning=True).plan(inherited | given)

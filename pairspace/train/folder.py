@@ -16,6 +16,11 @@ from pairspace.tensors import load_tensors, save_tensors
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
 WEIGHTS = "weights.safetensors"
+PAIRS = "pairs.safetensors"
+PHOTOS = "photos.safetensors"
+CHECKPOINT = "checkpoint.safetensors"
+PROBE = "probe.safetensors"  # of a run on claims: a word and its vector, by which to know the text encoder again
+OWN_CACHE = "cache"  # of a fine-tuned run
 _COMMANDS = {"pairs": "evaluate and predict", "entail": "entail evaluate and entail predict"}
 
 

@@ -41,7 +41,6 @@ def fit(
     device: str = "auto",
     cuda_graph: bool = True,
     stack: bool = True,
-    resume: bool = True,
     lock: bool = False,
 ) -> None:
     """Train each plan into its folder, going on from a checkpoint of the same plan if one is there.
@@ -63,7 +62,7 @@ def fit(
                 with ExitStack() as locks:
                     for folder in group if lock else ():
                         locks.enter_context(sole_writer(folder))
-                    trainees = [_begun(Trainee(plans[folder], folder, place), examples, resume) for folder in group]
+                    trainees = [_begun(Trainee(plans[folder], folder, place), examples) for folder in group]
                     _shorten(bar, sum(trainee.epoch for trainee in trainees))
                     if trainees[0].head.learns:
                         _train_together(trainees, examples, cuda_graph, bar)
@@ -72,10 +71,10 @@ def fit(
             del examples  # before the next are loaded
 
 
-def _begun(trainee: Trainee, examples: Examples, resume: bool) -> Trainee:
+def _begun(trainee: Trainee, examples: Examples) -> Trainee:
     if examples.standardise:
         trainee.head.standardise.load_state_dict(examples.standardise.state_dict())
-    trainee.begin(resume)
+    trainee.begin()
     return trainee
 
 

@@ -18,13 +18,11 @@ from pairspace.features import Cache, open_cache
 from pairspace.files import FINE_TUNED_FILE, PathLike, is_url, relative_path
 from pairspace.heads import Head, Task, find_head
 from pairspace.settings import Settings
-from pairspace.train.folder import MANIFEST, WEIGHTS, RunFolder, write_run
+from pairspace.train.folder import CHECKPOINT, MANIFEST, OWN_CACHE, PAIRS, PHOTOS, WEIGHTS, RunFolder, write_run
 from pairspace.train.plan import Plan, run_key
+from pairspace.train.replacing import discard_run
 
 log = logging.getLogger(__name__)
-
-PAIRS = "pairs.safetensors"
-CHECKPOINT = "checkpoint.safetensors"
 
 
 class Run(RunFolder):
@@ -131,7 +129,8 @@ def build_head(task: Task, settings: Settings) -> Head:
 
 def begin_run(folder: Path, plan: Plan, environment: Mapping[str, Any]) -> None:
     """Mark the folder as an unfinished run of this plan, in place of any run that was there."""
-    (folder / CHECKPOINT).unlink(missing_ok=True)
+    tuned = () if isinstance(plan.source, Cache) else (FINE_TUNED_FILE, OWN_CACHE)
+    discard_run(folder, [CHECKPOINT, WEIGHTS, PAIRS, PHOTOS, *tuned])
     record = {
         "task": "pairs",
         "status": "training",
@@ -148,8 +147,6 @@ def begin_run(folder: Path, plan: Plan, environment: Mapping[str, Any]) -> None:
         **asdict(plan.dataset.vocabulary),
     }
     write_run(folder, record)
-    for stale in (WEIGHTS, FINE_TUNED_FILE):
-        (folder / stale).unlink(missing_ok=True)
 
 
 def end_run(folder: Path, plan: Plan, weights: Mapping[str, Tensor] | None, **outcome: Any) -> None:

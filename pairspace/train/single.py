@@ -6,12 +6,13 @@ from typing import Any
 
 from pairspace.errors import PairspaceError
 from pairspace.features import Cache, open_cache
-from pairspace.files import NewerFormat, PathLike, local_path, require_ours, sole_writer
+from pairspace.files import PathLike, local_path, sole_writer
 from pairspace.hardware import choose_device, memory_limit
 from pairspace.settings import FILE_SETTINGS, read_config, show_setting
 from pairspace.train.folder import MANIFEST
 from pairspace.train.loop import fit
 from pairspace.train.plan import Plan, Planner
+from pairspace.train.replacing import require_run_folder
 from pairspace.train.run import CHECKPOINT, Run, open_run
 
 log = logging.getLogger(__name__)
@@ -35,10 +36,10 @@ def train(
     """
     cache, folder = open_cache(cache), local_path(out)
     plan = Planner(cache, recipe, memory=memory_limit(choose_device(device))).plan(given_settings(config, settings))
-    require_ours(folder, MANIFEST, "run")
+    require_run_folder(folder, overwrite, [cache.path])
     with sole_writer(folder):
         if needs_training(folder, plan, overwrite):
-            fit(cache, {folder: plan}, device, cuda_graph, resume=not overwrite)
+            fit(cache, {folder: plan}, device, cuda_graph)
     return open_run(folder)
 
 
@@ -51,15 +52,9 @@ def given_settings(config: PathLike | None, flags: dict[str, Any]) -> dict[str, 
 
 def needs_training(folder: Path, plan: Plan, overwrite: bool) -> bool:
     """Whether the folder lacks this plan's finished run. Other work that is stored there is an error."""
-    if not (folder / MANIFEST).exists():
+    if overwrite or not (folder / MANIFEST).exists():
         return True
-    try:
-        run = Run(folder)
-    except PairspaceError as error:
-        if not overwrite or isinstance(error, NewerFormat):
-            raise
-    if overwrite:
-        return True
+    run = Run(folder)
     changed = [name for name, value in plan.key.items() if run.key.get(name) != value]
     if changed and (run.status == "finished" or (folder / CHECKPOINT).exists()):
         changes = "".join(f"\n  {_change(name, run.key.get(name), plan.key[name])}" for name in changed)

@@ -5,15 +5,23 @@ import logging
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pairspace.cluster import Cluster
 from pairspace.errors import PairspaceError
 from pairspace.features import Cache, open_cache
-from pairspace.files import PathLike, local_path, read_manifest, require_ours, sole_writer, write_manifest
+from pairspace.files import PathLike, local_path, read_manifest, sole_writer, write_manifest
 from pairspace.hardware import choose_device, memory_limit
 from pairspace.heads import find_head
+from pairspace.ownership import (
+    discard_report,
+    is_record,
+    is_vacant,
+    require_free,
+    require_ours,
+)
 from pairspace.settings import FILE_SETTINGS, Settings, parse_setting, read_config, show_setting
 from pairspace.train.folder import MANIFEST as RUN_MANIFEST
 from pairspace.train.loop import fit
@@ -28,6 +36,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 MANIFEST = "sweep.json"
 ABLATION = "ablation.json"  # describes one grid, so it goes when the folder is given another
+ABLATION_SCORES = "feasibility.safetensors"  # a masking ablation's, which goes with it
 
 Grid = Mapping[str, Sequence[Any]]
 
@@ -117,7 +126,7 @@ def sweep(
     if len(folds) > 1:
         raise PairspaceError("Settings can be compared only on the same folds. Give one number for --folds.")
     varying += ["fold"] * any(folds)
-    require_ours(folder, MANIFEST, "sweep")
+    require_ours(folder, MANIFEST, "sweep", FORMAT_VERSION)
 
     with sole_writer(folder):
         existing = [Run(path.parent) for path in sorted(folder.glob(f"runs/*/{RUN_MANIFEST}"))]
@@ -127,8 +136,7 @@ def sweep(
                 "Choose another --out."
             )
         places = _place(plans, existing, folder / "runs", varying)
-        (folder / ABLATION).unlink(missing_ok=True)
-        write_manifest(folder / MANIFEST, "sweep", FORMAT_VERSION, {"runs": [path.name for path in places]})
+        _begin_grid(folder, [path.name for path in places])
         ended = {run.path for run in existing if run.status != "training"}
         todo = {path: plan for path, plan in places.items() if path not in ended}
         log.info(f"{len(places)} runs in the grid: {len(places) - len(todo)} already done, {len(todo)} to train.")
@@ -145,6 +153,21 @@ def sweep(
         if run.status == "failed":
             log.warning(f"{run.path.name} failed: {run.failure}.")
     return finished
+
+
+def _begin_grid(folder: Path, names: list[str]) -> None:
+    """List these runs as the folder's, and discard what was made of the earlier list."""
+    if is_record(folder / ABLATION, "ablation"):
+        if "sources_checksum" in (folder / ABLATION).read_text("utf-8", "replace"):
+            (folder / ABLATION_SCORES).unlink(missing_ok=True)
+        discard_report(folder)
+        (folder / ABLATION).unlink()
+    require_free(folder, [ABLATION], lambda _: False)
+    with suppress(PairspaceError):
+        if read_manifest(folder / MANIFEST, "sweep", FORMAT_VERSION)["runs"] == names:
+            return
+    discard_report(folder)
+    write_manifest(folder / MANIFEST, "sweep", FORMAT_VERSION, {"runs": names})
 
 
 def _train_share(cache: Cache, plans: Mapping[Path, Plan], device: str, cuda_graph: bool, stack: bool) -> None:
@@ -188,7 +211,9 @@ def _place(
         shown = {name: show_setting(getattr(plan.settings, name)) for name in varying}
         words = [f"{name}={Path(text).stem if name in FILE_SETTINGS else text}" for name, text in shown.items()]
         names = (re.sub(r"[^\w.=+-]", "", "_".join([f"{n:03d}", *words]))[:100] for n in itertools.count(position))
-        folder = known.get(key) or next(parent / name for name in names if parent / name not in taken)
+        folder = known.get(key) or next(
+            path for name in names if (path := parent / name) not in taken and is_vacant(path)
+        )
         taken.add(folder)
         places[folder] = plan
     return places

@@ -65,11 +65,11 @@ class Trainee:
         """For the coming epoch's batches and for its noise."""
         return derive_seeds(self.settings.seed, self.epoch)
 
-    def begin(self, resume: bool, **environment: Any) -> dict[str, Any]:
+    def begin(self, **environment: Any) -> dict[str, Any]:
         """Go on from a checkpoint of this very plan and return its notes, or else start the folder afresh."""
-        if resume and (self.folder / CHECKPOINT).exists() and (self.folder / MANIFEST).exists():
+        if (self.folder / CHECKPOINT).exists() and (self.folder / MANIFEST).exists():
             try:
-                if Run(self.folder).key == self.plan.key:
+                if (run := Run(self.folder)).status == "training" and run.key == self.plan.key:
                     return self.load_checkpoint()
             except PairspaceError as error:
                 log.warning(error)

@@ -73,9 +73,9 @@ class Tuner:
                     find_unused_parameters=True,
                 )
 
-    def begin(self, resume: bool) -> tuple[int, float]:
+    def begin(self) -> tuple[int, float]:
         """The step to go on from, and the epoch's loss so far."""
-        notes = self.ranks.from_lead(self.ranks.leads and self.trainee.begin(resume, ranks=self.ranks.count))
+        notes = self.ranks.from_lead(self.ranks.leads and self.trainee.begin(ranks=self.ranks.count))
         if notes and not self.ranks.leads:
             self.trainee.load_checkpoint()
         return notes.get("step", 0), notes.get("loss_sum", 0.0)

@@ -148,6 +148,16 @@ def test_links_and_cut_archives_are_refused(publish, server, tmp_path):
             download("cgqa", tmp_path / "out", [tmp_path / name])
 
 
+def test_a_users_files_in_the_working_folder_stay(publish, server, tmp_path):
+    publish("cgqa")
+    (work := tmp_path / "out.pairspace-download").mkdir()
+    (work / "images.zip").write_bytes(server.files["/images.zip"])
+    (work / "notes.txt").write_text("mine")
+    for _ in range(2):
+        download("cgqa", tmp_path / "out", [work / "images.zip"])
+        assert {"images.zip", "notes.txt"} <= {path.name for path in work.iterdir()}
+
+
 def test_a_folder_of_something_else_is_left_alone(publish, tmp_path):
     publish("cgqa")
     (tmp_path / "out").mkdir()
