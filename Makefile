@@ -16,7 +16,7 @@ test-lowest:
 	test -d $(LOWEST) || $(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/python -m pip install --quiet uv
 	$(LOWEST)/bin/python tests/lowest_versions.py > $(LOWEST)/requirements.txt
-	$(LOWEST)/bin/python -m uv pip install --python $(LOWEST) --requirements $(LOWEST)/requirements.txt --editable .
+	$(LOWEST)/bin/python -m uv pip install --compile-bytecode --python $(LOWEST) --requirements $(LOWEST)/requirements.txt --editable .
 	$(LOWEST)/bin/python -m pytest $(ARGS)
 
 lint: $(VENV)/.has-dev

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -82,10 +83,12 @@ def joined_ranks(distributed: bool, device: str, out: Path) -> Iterator[Ranks]:
     meeting, own = out.resolve().with_name(f".{out.name}.ranks-{launch.slurm_step}"), not dist.is_initialized()
     meeting.parent.mkdir(parents=True, exist_ok=True)
     try:
-        if own:
-            method = f"file://{meeting}" if launch.slurm_step else "env://"
-            dist.init_process_group("gloo", method, _TO_JOIN, launch.ranks, launch.rank)
-        yield Ranks(place, launch.rank, launch.ranks, dist.new_group(timeout=_TO_WAIT, backend="gloo"))
+        with _stdout_discarded():  # under torch 2.9, gloo announces each connection there, among our results
+            if own:
+                method = f"file://{meeting}" if launch.slurm_step else "env://"
+                dist.init_process_group("gloo", method, _TO_JOIN, launch.ranks, launch.rank)
+            group = dist.new_group(timeout=_TO_WAIT, backend="gloo")
+        yield Ranks(place, launch.rank, launch.ranks, group)
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
             raise
@@ -96,3 +99,14 @@ def joined_ranks(distributed: bool, device: str, out: Path) -> Iterator[Ranks]:
     finally:
         if own and dist.is_initialized():
             dist.destroy_process_group()
+
+
+@contextmanager
+def _stdout_discarded() -> Iterator[None]:
+    """At its descriptor, to which native code writes."""
+    with os.fdopen(os.dup(1), "wb") as stdout, Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(stdout.fileno(), 1)
