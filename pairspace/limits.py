@@ -8,10 +8,13 @@ LIMITS = {
     "pairs": 100_000_000,
     "pixels": 150_000_000,  # of a photo
     "bytes of text": 2_000_000_000,  # in a table or a list, unpacked
-    "cells": 50_000_000,  # in the used range of a spreadsheet
+    "rows": 20_000_000,  # of a table, a list or a file of word vectors
+    "cells": 200_000_000,  # of a table
+    "bytes in one entry": 1_000_000,  # of a file of word vectors
+    "times its own size when unpacked": 250,  # a compressed file of over a megabyte; a smaller one counts as that
 }
 
 
-def require_within(limit: str, count: int, subject: object, remedy: str) -> None:
+def require_within(limit: str, count: int, subject: object, remedy: str = "Check that it is the right file.") -> None:
     if count > LIMITS[limit]:
         raise PairspaceError(f"{subject} has {count:,} {limit}, and the limit is {LIMITS[limit]:,}. {remedy}")

@@ -4,6 +4,7 @@ os.environ["TQDM_DISABLE"] = "1"
 
 import http.server
 import threading
+import zlib
 
 import pytest
 import torch
@@ -43,7 +44,10 @@ def resnet():
 
 @pytest.fixture
 def server(monkeypatch):
-    """Serves `files` on loopback. Each of `faults` spoils one request: a status, "cut" or "html"."""
+    """Serves `files` on loopback. Each of `faults` spoils one request: a status, "cut" or "html".
+
+    A fault may also be a function from the reply, a dict of its status, body and headers, to the changes to it.
+    """
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -52,12 +56,22 @@ def server(monkeypatch):
             if isinstance(fault, int) or self.path not in httpd.files:
                 self.send_error(fault or 404)
                 return
-            start = int(self.headers["Range"][6:-1]) if self.headers["Range"] and httpd.ranges else 0
-            body = b"<!DOCTYPE html><p>Moved" if fault == "html" else httpd.files[self.path][start:]
-            self.send_response(206 if start else 200)
-            self.send_header("Content-Length", str(len(body)))
+            whole = b"<!DOCTYPE html><p>Moved" if fault == "html" else httpd.files[self.path]
+            tag = f'"{zlib.crc32(whole)}"'
+            resumes = httpd.ranges and self.headers["Range"] and self.headers.get("If-Range", tag) == tag
+            start = int(self.headers["Range"][6:-1]) if resumes else 0
+            body = whole[start:]
+            reply = {"status": 206 if start else 200, "ETag": tag, "Content-Length": len(body)}
+            reply["Content-Range"] = f"bytes {start}-{len(whole) - 1}/{len(whole)}" if start else None
+            reply["body"] = body[: len(body) // 2] if fault == "cut" else body
+            reply |= fault(reply) if callable(fault) else {}
+            self.send_response(reply.pop("status"))
+            body = reply.pop("body")
+            for name, value in reply.items():
+                if value is not None:
+                    self.send_header(name, str(value))
             self.end_headers()
-            self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
+            self.wfile.write(body)
 
         def log_message(self, *_):
             pass

@@ -1,13 +1,14 @@
 """Downloading one file, with progress, retries and resumption."""
 
-import http.client
 import logging
+import re
 import time
-import urllib.error
-import urllib.request
 from pathlib import Path
 
-from pairspace import __version__
+import requests
+import urllib3
+
+from pairspace.data.opening import first_bytes
 from pairspace.errors import PairspaceError, first_line
 from pairspace.progress import progress
 
@@ -22,20 +23,19 @@ def fetch(url: str, target: Path, remedy: str) -> Path:
     if target.exists():
         return target
     target.parent.mkdir(parents=True, exist_ok=True)
-    part = target.with_name(target.name + ".part")
+    part, tag = (target.with_name(target.name + ending) for ending in (".part", ".tag.part"))
     for pause in (*PAUSES, None):
         try:
-            _continue_download(url, part, target.name)
-            return part.replace(target)
-        except urllib.error.HTTPError as error:
-            error.close()
-            problem, lasting = f"HTTP {error.code} {error.reason}", error.code not in _WORTH_RETRYING
-            if error.code == 416:  # what we hold does not fit the file now served
-                part.unlink(missing_ok=True)
-        except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
+            _continue_download(url, part, tag)
+            tag.unlink()
+            if not re.match(rb"(?i)\s*<(!doctype|html|\?xml)", first_bytes(part)):
+                return part.replace(target)
+            problem, lasting = "the server answered with a web page", True
+        except requests.HTTPError as error:
+            status = error.response.status_code
+            problem, lasting = f"HTTP {status} {error.response.reason}", status not in _WORTH_RETRYING
+        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
             problem, lasting = first_line(error), False
-        except PairspaceError as error:
-            problem, lasting = str(error), True
         if lasting or pause is None:
             break
         log.warning(f"Downloading {url} failed ({problem}). Trying again in {pause} s.")
@@ -43,17 +43,24 @@ def fetch(url: str, target: Path, remedy: str) -> Path:
     raise PairspaceError(f"{url} could not be downloaded: {problem}. The link may be dead. {remedy}")
 
 
-def _continue_download(url: str, part: Path, label: str) -> None:
-    held = part.stat().st_size if part.exists() else 0
-    headers = {"User-Agent": f"pairspace/{__version__}"} | ({"Range": f"bytes={held}-"} if held else {})
-    with urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=30) as response:
-        held = held if response.status == 206 else 0
-        if not held and response.peek(64).lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
-            raise PairspaceError("the server answered with a web page")
-        length = response.headers.get("Content-Length", "")
-        total = held + int(length) if length.isdigit() else None
-        with part.open("ab" if held else "wb") as file, progress(label, total, "B", held) as bar:
-            while block := response.read1(1 << 20):
+def _continue_download(url: str, part: Path, tag: Path) -> None:
+    """`tag` holds the server's name for the version in `part`. Without one, a download starts anew."""
+    version = tag.read_text("latin-1") if tag.exists() and part.exists() else ""
+    held = part.stat().st_size if version else 0
+    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={held}-", "If-Range": version} if held else {})
+    with requests.get(url, headers=headers, stream=True, timeout=30) as reply:
+        span = re.fullmatch(rf"bytes {held}-\d+/(\d+)", reply.headers.get("Content-Range", ""))
+        served = re.sub("^W/.*", "", reply.headers.get("ETag", "")) or reply.headers.get("Last-Modified", "")
+        if reply.status_code == 416 or (reply.status_code == 206 and (not span or served not in ("", version))):
+            tag.unlink(missing_ok=True)
+            raise requests.ConnectionError("what the server sent does not continue the part at hand")
+        reply.raise_for_status()
+        if reply.status_code != 206:
+            held = part.write_bytes(b"")
+            tag.write_text(served, "latin-1")
+        total = int(span[1]) if span else reply.raw.length_remaining
+        with part.open("ab") as file, progress(part.stem, total, "B", held) as bar:
+            while block := reply.raw.read1(1 << 20):
                 bar.update(file.write(block))
-    if total is not None and part.stat().st_size != total:
-        raise ConnectionError(f"the connection closed after {part.stat().st_size:,} of {total:,} bytes")
+    if total not in (None, part.stat().st_size):
+        raise requests.ConnectionError(f"the reply ended after {part.stat().st_size:,} of {total:,} bytes")

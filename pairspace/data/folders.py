@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 _READABLE = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"}
 _UNREADABLE = {".heic", ".heif", ".avif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw"}  # kept, so as to be reported
-_CLUTTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}
+_CLUTTER = re.compile(r"(?i)__macosx|@eadir|thumbs\.db|desktop\.ini|\.(_.*|ds_store|git.*|dvc.*|datalad)")
 _FIELDS = ("state", "object", "split", "group")
 
 
@@ -25,17 +25,17 @@ def find_photos(root: Path) -> list[str]:
     def visit(folder: Path, above: frozenset[Path]) -> None:
         for item in os.scandir(folder):
             path = Path(item.path)
-            if item.name.startswith(".") or item.name.lower() in _CLUTTER:
+            if _CLUTTER.fullmatch(item.name):
                 continue
-            if not item.is_dir():
-                is_photo = path.suffix.lower() in _READABLE | _UNREADABLE
+            if (hidden := item.name.startswith(".")) or not item.is_dir():
+                is_photo = not hidden and path.suffix.lower() in _READABLE | _UNREADABLE
                 (photos if is_photo else others).append(path.relative_to(root).as_posix())
             elif path.resolve() not in above:  # a link may lead back up
                 visit(path, above | {path.resolve()})
 
     visit(root, frozenset([root.resolve()]))
     if others:
-        log.info(f"{len(others):,} files in {root} are passed over, as they are no photos: {some(sorted(others), 3)}.")
+        log.warning(f"Passed over in {root}, as hidden or not named as photos: {some(sorted(others), 3)}.")
     if not photos:
         raise PairspaceError(f"There are no photos in {root}. Check the path.")
     return sorted(photos)

@@ -33,7 +33,7 @@ def read_standard(root: Path) -> Dataset:
     listed = np.logical_or.reduce(pairs)
 
     images, labels, unlisted = [], [], []
-    for number, row in enumerate(read_metadata(root), 1):
+    for number, row in enumerate(rows := read_metadata(root), 1):
         if "NA" in (row["attr"], row["set"]):
             continue
         state, object_ = state_index.get(row["attr"]), object_index.get(row["obj"])
@@ -52,6 +52,8 @@ def read_standard(root: Path) -> Dataset:
         labels.append((state, object_, SPLITS.index(row["set"])))
     if not images:
         raise PairspaceError(f"No row of {root / METADATA} has a listed pair. Are these its own pair lists?")
+    if marked := len(rows) - len(images) - len(unlisted):
+        log.info(f"{marked:,} rows of {root / METADATA} are marked NA, and are no part of the benchmark.")
     if unlisted:
         log.warning(
             f"{len(unlisted):,} rows of {root / METADATA} are left out, as their pairs are in no list: "

@@ -1,6 +1,5 @@
 """Labelled claims about photos, from a table or from the authors' annotation file."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -11,9 +10,9 @@ from pairspace.data.dataset import SPLITS
 from pairspace.data.listing import parse_split
 from pairspace.data.photo_table import PHOTO_COLUMNS, locate_photos
 from pairspace.data.tables import read_table
-from pairspace.data.text import name_key, read_text
+from pairspace.data.text import name_key, parse_json, read_text
 from pairspace.entail.elements import Elements, amr_elements, named_elements, pair_elements
-from pairspace.errors import PairspaceError, first_line, located, some
+from pairspace.errors import PairspaceError, located, some
 from pairspace.files import PathLike
 
 LABELS = ("entailed", "neutral", "contradicted")
@@ -42,9 +41,7 @@ class Claim(NamedTuple):
 def read_claims(file: PathLike, images: PathLike | None = None) -> list[Claim]:
     """Photos' paths start from `images`, or else from the file's folder, and come back absolute."""
     path = Path(file)
-    if not path.is_file():
-        raise PairspaceError(f"There is no file of claims {path}. Check the path.")
-    is_annotations = path.suffix.lower() == ".json" and re.match(r'\s*\{\s*"[^"]*"\s*:\s*\{', read_text(path))
+    is_annotations = ".json" in map(str.lower, path.suffixes) and re.match(r'\s*\{\s*"[^"]*"\s*:\s*\{', read_text(path))
     claims = list(_annotations(path) if is_annotations else _rows(path))
     if not claims:
         raise PairspaceError(f"{path} has no claims. Add a row for each.")
@@ -74,9 +71,7 @@ def _rows(path: Path) -> Iterator[Claim]:
 
 
 def _annotations(path: Path) -> Iterator[Claim]:
-    with located(path):
-        entries = _json_object(read_text(path))
-    for key, labels in entries.items():
+    for key, labels in parse_json(read_text(path), str(path)).items():
         with located(f"{path}, claim {key}"):
             if not isinstance(labels, dict) or "hyp" not in labels or len(labels) < 2:
                 raise PairspaceError("It needs a label under `hyp`, and one for each element. Add them.")
@@ -86,6 +81,8 @@ def _annotations(path: Path) -> Iterator[Claim]:
 
 def _truths(elements: Elements, labels: Mapping[str, Any]) -> tuple[int, ...]:
     given, names = {name_key(name): label for name, label in labels.items()}, [name_key(each.name) for each in elements]
+    if len(given) < len(labels):
+        raise PairspaceError("It labels one element twice, in two spellings. Keep one.")
     if strangers := given.keys() - set(names):
         raise PairspaceError(f"It has no element {min(strangers)!r}. Label these: {some(map(repr, names), 12)}.")
     return tuple(_label(given.get(name, UNLABELLED), (*LABELS, "3 for none")) for name in names)
@@ -99,11 +96,6 @@ def _label(value: object, allowed: Sequence[str]) -> int:
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    try:
-        if isinstance(parsed := json.loads(text), dict):
-            return parsed
-        raise ValueError("it is no object")
-    except ValueError as error:
-        raise PairspaceError(
-            f'Its JSON is wrong ({first_line(error)}). Write it as in {{"z1 boy": "entailed"}}.'
-        ) from None
+    if isinstance(parsed := parse_json(text, "Its cell of elements"), dict):
+        return parsed
+    raise PairspaceError('Its elements are no JSON object. Write them as in {"z1 boy": "entailed"}.')

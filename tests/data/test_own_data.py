@@ -121,7 +121,7 @@ def test_an_empty_cell_is_a_partial_label_and_is_announced(read, caplog):
         (CLEAN.replace("state", "colour"), "no header with .*'colour'.*--column"),
         ("image,state,object\n", "no rows"),
         ('{"image": "a", "state": "b", "object": "c"}\n{"image": ', "line 2 is not valid JSON"),
-        ('{"image": "a", "state": ["b"], "object": "c"}', "row 1: the state is"),
+        ('{"image": "a", "state": ["b", "d"], "object": "c"}', "row 1: the state has several"),
     ],
 )
 def test_what_is_ambiguous_is_named(read, text, message):

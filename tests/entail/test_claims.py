@@ -48,7 +48,7 @@ def test_a_pair_has_two_nodes_and_one_tuple():
         ("(a / b),maybe,", "no label 'maybe'"),
         ("(a / b),3,", "no label '3'"),
         ('(a / b),neutral,"{""a c"": 1}"', "no element 'a c'"),
-        ('(a / b),neutral,"{""a b"": 7}"', "no label 7"),
+        ('(a / b),neutral,"{""a b"": 7}"', "no label '7'"),
         ("(a / b),neutral,a b=1", "JSON"),
     ],
 )

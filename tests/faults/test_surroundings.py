@@ -1,15 +1,18 @@
 """Hostile files, foreign folders, and machines that lack a home, a network or memory."""
 
+import gzip
 import os
 import pickle
 import shutil
 import socket
 import subprocess
 import sys
+import tracemalloc
 import zipfile
 from functools import partial
 from pathlib import Path
 
+import chardet
 import numpy as np
 import pytest
 import torch
@@ -17,6 +20,7 @@ import torch
 import pairspace
 from pairspace import PairspaceError, limits
 from pairspace.data import Vocabulary, read_dataset
+from pairspace.feasibility.vector_files import read_vectors
 from tests.faults.commands import Command, cap_memory
 from tests.helpers import RunsCode, cli, snapshot
 
@@ -111,17 +115,38 @@ def test_a_vocabulary_past_a_limit_is_refused(shape, named):
         Vocabulary(*(tuple(map(str, range(count))) for count in shape))
 
 
-def test_a_table_past_a_limit_is_refused_unread(tmp_path, monkeypatch):
-    import openpyxl
+BOMB = b"a" * 30_000_000
 
-    with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(limits.LIMITS["bytes of text"] + 1)  # sparse
-    book = openpyxl.Workbook()
-    book.active["XFD1048576"] = "stray"
-    book.save(tmp_path / "wide.xlsx")
-    with zipfile.ZipFile(tmp_path / "bomb.xlsx", "w", zipfile.ZIP_DEFLATED) as zipped:
-        zipped.writestr("xl/sharedStrings.xml", " " * 2_000_000)
-    for name, size in (("huge.csv", limits.LIMITS["bytes of text"]), ("wide.xlsx", 10**6), ("bomb.xlsx", 10**6)):
-        monkeypatch.setitem(limits.LIMITS, "bytes of text", size)
-        with pytest.raises(PairspaceError, match="and the limit is"):
-            read_dataset(tmp_path / name)
+
+@pytest.mark.parametrize(
+    ("limit", "most", "name", "content"),
+    [
+        ("bytes of text", 10**6, "t.csv", b"a" * 2_000_000),
+        ("bytes of text", 10**6, "t.csv.gz", BOMB),
+        ("bytes of text", 10**6, "t.xlsx", BOMB),
+        ("times its own size when unpacked", 2, "t.csv.gz", BOMB),
+        ("times its own size when unpacked", 2, "t.xlsx", BOMB),
+        ("rows", 1000, "t.csv.gz", b"\r" * 5000),
+        ("cells", 1000, "t.csv", b"," * 2000),
+        ("cells", 1000, "t.jsonl", b"".join(b'{"%d": 1}\n' % key for key in range(40))),
+        ("rows", 1000, "v.txt.gz", b"a 1 2" + b"\n" * 5000),
+        ("bytes in one entry", 10**6, "v.txt.gz", b"a 1 2\n" + BOMB),
+        ("bytes in one entry", 10**6, "v.bin.gz", b"1 2\na " + bytes(8) + BOMB),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
+)
+def test_a_file_past_a_limit_is_refused_in_little_memory(tmp_path, monkeypatch, limit, most, name, content):
+    path = tmp_path / name
+    path.write_bytes(gzip.compress(content, 1) if path.suffix == ".gz" else content)
+    if path.suffix == ".xlsx":
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as zipped:
+            zipped.writestr("xl/sharedStrings.xml", content)
+            zipped.writestr("xl/workbook.xml", "")
+    monkeypatch.setitem(limits.LIMITS, limit, most)
+    chardet.detect(b"loads its \xe9 tables")
+    tracemalloc.start()
+    with pytest.raises(PairspaceError, match=f"{limit}, and the limit is"):
+        read_vectors(path, {"a"}) if name.startswith("v") else read_dataset(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20e6

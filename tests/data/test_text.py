@@ -1,0 +1,67 @@
+import bz2
+import gzip
+import io
+import lzma
+import zipfile
+
+import numpy as np
+import pytest
+from xopen import xopen
+
+from pairspace import PairspaceError
+from pairspace.data.text import read_text
+
+WESTERN = "dry NA pâle Größe é à ñandú œuf 13°C µm €5 Ærø ÉTÉ ½ ™ a+AGE-b".split()  # noqa: SIM905
+OTHERS = "काला केला 担黑 쉭적 Зари 👩‍🎨 ℃ น้ำ".split()  # noqa: SIM905
+TEXT = "image,state,object\n1.jpg,pâle,fig\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_random_tables_come_back_from_each_encoding(tmp_path, caplog, encoding):
+    rng = np.random.default_rng(0)
+    for _ in range(30):
+        words = rng.choice(WESTERN + OTHERS * (encoding != "cp1252"), rng.integers(1, 4))
+        text = "name,alias\n" + "\n".join(",".join(rng.choice(words, 2)) for _ in range(rng.choice([1, 3, 100])))
+        (tmp_path / "t").write_bytes(text.encode(encoding))
+        caplog.clear()
+        assert read_text(tmp_path / "t") == text
+        assert ("Windows-1252" in caplog.text) == (encoding == "cp1252" and not text.isascii())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_one_accent_at_the_end_of_a_long_file_counts(tmp_path, encoding):
+    (tmp_path / "t").write_bytes(("1.jpg,dry,fig\n" * 100_000 + "café\x1a").encode(encoding))
+    assert read_text(tmp_path / "t").endswith("\ncafé")
+
+
+def zipped(content, *others):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in ("t.csv", "__MACOSX/._t.csv", *others):
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, bz2.compress, lzma.compress, zipped, bytes])
+def test_compression_is_told_by_content_and_a_cut_file_is_refused(tmp_path, pack):
+    path, content = tmp_path / "t.csv.gz", pack(TEXT.encode("utf-16"))
+    path.write_bytes(content)
+    assert read_text(path) == TEXT
+    path.write_bytes(content[:-5])
+    with pytest.raises(PairspaceError, match=r"t\.csv\.gz is"):
+        read_text(path)
+
+
+def test_zstandard(tmp_path):
+    with xopen(tmp_path / "t.zst", "wb", threads=0) as file:
+        file.write(TEXT.encode())
+    assert read_text(tmp_path / "t.zst") == TEXT
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(zipped(b"a", "b.csv"), "not of one file"), (b"a,b\n\0", "not text"), (b"a,\x81", "not text")],
+)
+def test_what_is_not_one_text_is_named(tmp_path, content, message):
+    (tmp_path / "t").write_bytes(content)
+    with pytest.raises(PairspaceError, match=message):
+        read_text(tmp_path / "t")
