@@ -25,5 +25,5 @@ class Index:
 
 
 def _unit(features: np.ndarray) -> np.ndarray:
-    norms = np.linalg.norm(features, axis=1, keepdims=True)
-    return np.ascontiguousarray(features / np.maximum(norms, 1e-12), np.float32)
+    norms = np.sqrt(np.einsum("ij,ij->i", features, features, dtype=np.float64))[:, None]  # squares may leave float32
+    return np.divide(features, np.where(norms > 0, norms, 1), out=np.empty(features.shape, np.float32))

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from pairspace.cli import options
+from pairspace.cli.results import allow_leaks
 
 _images = click.option("--images", type=options.PATH, metavar="DIR", help="Where paths start.  [beside the file]")
 _claim = options.together(
@@ -123,7 +124,7 @@ def train(cache: Path, out: Path, **choices: Any) -> None:
 @click.option("--split", type=click.Choice(["val", "test"]), default="test", help="[test]")
 @click.option("--cache", type=options.PATH, metavar="CACHE", help="Other claims, or the cache if it has moved.")
 @click.option("--out", type=options.PATH, metavar="DIR", help="Write the table and its plot here too.")
-@options.together(options.device, options.as_json)
+@options.together(allow_leaks, options.device, options.as_json)
 def evaluate(run: Path, out: Path | None, as_json: bool, **choices: Any) -> None:
     """Score a run's verdicts, beside answers that need no elements.
 

@@ -19,11 +19,16 @@ These figures are on synthetic shapes. To repeat them on UT-Zappos:
   pairspace evaluate runs/kgsp
   pairspace ablate depth caches/ut-zappos.zarr --out runs/depth --recipe paper"""
 
+allow_leaks = click.option(
+    "--allow-leaks", is_flag=True, help="Score photos of --cache that the run was trained on, and say so."
+)
+
 
 @click.command()
 @click.argument("run", type=options.PATH, metavar="RUN_OR_FILE")
 @click.option("--split", type=click.Choice(["val", "test"]), default="test", help="[test]")
 @options.scoring
+@allow_leaks
 @click.option("--feasibility", metavar="FILE", help="Scores that mask pairs, in place of the run's own; or none.")
 @click.option("--threshold", type=float, metavar="X", help="Mask pairs that score this or less.  [0]")
 @click.option("--mask-seen/--no-mask-seen", default=None, help="Let the mask remove seen pairs too.")
@@ -44,7 +49,7 @@ def evaluate(run: Path, as_json: bool, biased: bool, data: Path | None, **choice
     if run.is_file():
         from pairspace.report import evaluate_file
 
-        del choices["device"]
+        del choices["device"], choices["allow_leaks"]
         if choices.pop("cache") or biased:
             raise click.ClickException("--cache and --biased are for a run. A file's labels come from --data.")
         scored = evaluate_file(run, data, **choices)
@@ -66,6 +71,7 @@ def evaluate(run: Path, as_json: bool, biased: bool, data: Path | None, **choice
 @click.argument("sources", nargs=-1, required=True, type=options.PATH, metavar="RUN_OR_SWEEP...")
 @click.option("--out", type=options.PATH, metavar="DIR", help="The folder to write.  [report, in the first source]")
 @options.scoring
+@allow_leaks
 @click.option(
     "--test",
     type=click.Choice(["winner", "all", "none"]),

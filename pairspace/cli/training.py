@@ -66,6 +66,7 @@ def sweep(cache: Path, out: Path, **choices: Any) -> None:
     click.echo(
         blocks_text(folds_section(runs, scorer).blocks if folded else ranking_blocks(group_runs(runs, scorer), "none"))
     )
+    scorer.warn()
 
 
 @click.command()

@@ -45,6 +45,8 @@ class Dataset:
     splits: np.ndarray  # [images] int8, an index into SPLITS
     pairs: np.ndarray  # [splits, states, objects] bool: the pairs listed for each split
     groups: tuple[str, ...] | None = None  # photos of one named group belong in one split
+    labels_from_rows: bool = False  # whether the vocabulary and the pairs follow the rows; a benchmark lists its own
+    default_split: bool = False  # whether the split was drawn for want of one, and so follows the rows too
 
     def __post_init__(self) -> None:
         for name, labels, count in zip(

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,8 +62,9 @@ def read_dataset(
 
     request = Request(path, pattern, columns or {}, Path(images).resolve() if images else None)
     dataset = next(read for recognises, read in LAYOUTS if recognises(request))(request)
+    dataset = replace(dataset, labels_from_rows=not request.holds_any(METADATA, *PAIR_LISTS))
     if split and not dataset.splits.any() and not dataset.pairs[1:].any():
-        dataset = split_dataset(dataset)
+        dataset = replace(split_dataset(dataset), default_split=True)
         log.warning(
             f"{source} has no validation or test photos, so it gets a compositional split with seed 0, which will "
             "change whenever the photos or labels do. `pairspace split` writes one to keep."

@@ -33,11 +33,16 @@ def leaked_copies(dataset: Dataset, fingerprints: Sequence[str]) -> str | None:
     return message if leaks else None
 
 
+def divided_groups(dataset: Dataset) -> str | None:
+    names = [(dataset.groups or ())[rows[0]] for rows in across_splits(dataset, dataset.groups or ())]
+    return f"Groups divided between splits: {len(names):,}: {some(names)}." if names else None
+
+
 def guard_against_leaks(dataset: Dataset, fingerprints: Sequence[str], allowed: bool) -> None:
     paths, trained_on = leaked_paths(dataset)
     if trained_on and not allowed:
         raise PairspaceError(f"{paths} The figures would flatter. Keep each photo in one split, or pass --allow-leaks.")
-    for message in filter(None, (paths, leaked_copies(dataset, fingerprints))):
+    for message in filter(None, (paths, leaked_copies(dataset, fingerprints), divided_groups(dataset))):
         log.warning(message)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from pairspace.data.dataset import UNKNOWN, Dataset, listed_pairs
 from pairspace.data.fingerprints import fingerprint_all
+from pairspace.data.groups import group_numbers
 from pairspace.errors import PairspaceError, some
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ def split_dataset(dataset: Dataset, seed: int = 0, unseen: float = 0.3, held_out
     """
     if not (0 < unseen < 1 and 0 < held_out < 1):
         raise PairspaceError(f"unseen is {unseen} and held_out {held_out}. Give each a share between 0 and 1.")
-    groups, rng = _group_numbers(dataset), np.random.default_rng(seed)
+    groups, rng = group_numbers(dataset, fingerprint_all(dataset)[0]), np.random.default_rng(seed)
     contents: list[Counter[Pair]] = [Counter() for _ in range(groups.max() + 1)]
     for group, state, object_ in zip(groups.tolist(), dataset.states.tolist(), dataset.objects.tolist(), strict=True):
         contents[group][state, object_] += 1
@@ -42,7 +43,10 @@ def split_dataset(dataset: Dataset, seed: int = 0, unseen: float = 0.3, held_out
         draw.hold_out_photos(held_out)
         splits = draw.sides[groups]
         result = replace(
-            dataset, splits=splits, pairs=listed_pairs(dataset.vocabulary, dataset.states, dataset.objects, splits)
+            dataset,
+            splits=splits,
+            pairs=listed_pairs(dataset.vocabulary, dataset.states, dataset.objects, splits),
+            default_split=False,
         )
         kinds = [set(result.seen.take(result.true_pairs(side)).tolist()) for side in ("val", "test")]
         if all(len(each) == 2 or (dataset.is_partial and each) for each in kinds):
@@ -127,24 +131,6 @@ def _with_margins(counts: Counter[Pair]) -> Counter[Pair]:
         for key in {(state, object_), (state, UNKNOWN), (UNKNOWN, object_)}:
             result[key] += count
     return result
-
-
-def _group_numbers(dataset: Dataset) -> np.ndarray:
-    """[images]: photos are joined by a group's name, by their path, or by having the same bytes."""
-    parents = list(range(len(dataset)))
-
-    def leader(row: int) -> int:
-        while parents[row] != row:
-            parents[row] = parents[parents[row]]
-            row = parents[row]
-        return row
-
-    for keys in (dataset.groups or (), dataset.images, fingerprint_all(dataset)[0]):
-        first: dict[str, int] = {}
-        for row, key in enumerate(keys):
-            if key:
-                parents[leader(row)] = leader(first.setdefault(key, row))
-    return np.unique([leader(row) for row in range(len(dataset))], return_inverse=True)[1]
 
 
 def _obstacle(dataset: Dataset, draw: _Draw) -> str:

@@ -47,13 +47,9 @@ def predict(
             f"{run} is a {opened.settings.control} control, which is blind to photos. Use another run."
         )
     head, extraction, words = opened.head(), opened.extraction, words_of([elements])
-    ((probe, expected),) = opened.tensors(PROBE).items()
+    (probe,) = opened.tensors(PROBE)
     vectors = torch.from_numpy(encode([*words, probe], extraction["text_model"], device)).float()
-    if vectors[-1].shape != expected.shape or torch.dist(vectors[-1], expected) > 0.01 * expected.norm():
-        raise PairspaceError(
-            f"{extraction['text_model']} has changed since {run} was trained. Extract and train again."
-        )
-
+    opened.require_same_encoder(lambda _: vectors[-1])
     (extractor,) = recorded_extractors(extraction, weights, device)
     names, features = embed([extractor], photos, extractor.layers, skip_unreadable)
     edges = np.cumsum([extractor.widths[layer] for layer in extractor.layers])[:-1]

@@ -38,7 +38,8 @@ def scores_table(caption: str, seeds: Mapping[str, Sequence[dict[str, Any]]]) ->
 
 def judgement_table(judgement: Judgement) -> Table:
     caption = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in judgement.conditions().items())
-    return scores_table(f"Entailment: {caption}.", {name: [own] for name, own in judgement.scores().items()})
+    caption = " ".join([f"Entailment: {caption}.", *judgement.warnings])
+    return scores_table(caption, {name: [own] for name, own in judgement.scores().items()})
 
 
 def claims_tables(claims: Sequence[Claim]) -> list[Table]:

@@ -1,6 +1,9 @@
 """A trained claim head, and its figures on one split."""
 
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,8 +18,11 @@ from pairspace.entail.settings import ClaimSettings
 from pairspace.errors import PairspaceError
 from pairspace.files import PathLike
 from pairspace.hardware import choose_device
-from pairspace.train.folder import WEIGHTS, RunFolder
-from pairspace.train.run import find_cache
+from pairspace.train.folder import PHOTOS, PROBE, WEIGHTS, RunFolder, find_cache
+from pairspace.train.known_photos import KnownPhotos
+from pairspace.train.leaks import Leaks
+
+log = logging.getLogger(__name__)
 
 TASK = "entail"
 _CLAIMS_AT_ONCE = 1024
@@ -34,6 +40,30 @@ class ClaimRun(RunFolder):
             head = ClaimHead(self.record["shape"], self.settings.dropout)
         head.load_state_dict(self.tensors(WEIGHTS))
         return head.eval()
+
+    def photos(self) -> KnownPhotos | None:
+        """An older run has no record of them, but its cache may still tell."""
+        if PHOTOS in self.record["checksums"]:
+            return KnownPhotos.from_tensors(self.tensors(PHOTOS))
+        with suppress(PairspaceError):
+            if (own := ClaimCache(find_cache(self))).identity == self.record["cache"]["identity"]:
+                return known_photos(own)
+        return None
+
+    def require_same_encoder(self, vector_of: Callable[[str], Tensor | None]) -> None:
+        """`vector_of` gives a word's vector, or None if it has none."""
+        ((word, expected),) = self.tensors(PROBE).items()
+        found = vector_of(word)
+        if found is not None and (
+            found.shape != expected.shape or torch.dist(found, expected) > 0.01 * expected.norm()
+        ):
+            raise PairspaceError(
+                f"{self.extraction['text_model']} has changed since {self.path} was trained. Extract and train again."
+            )
+
+
+def known_photos(cache: ClaimCache) -> KnownPhotos:
+    return KnownPhotos.of(cache.photos.dataset, cache.photos.fingerprints)
 
 
 class Inputs:
@@ -68,6 +98,7 @@ class Judgement:
     claims: list[Claim]
     verdicts: Verdicts
     classified: list[int]
+    warnings: list[str] = field(default_factory=list)  # every reason to doubt the figures
 
     def scores(self) -> dict[str, dict[str, Any]]:
         """The figures of the head, of two ways to use its claim classifier if that was trained, and of no model."""
@@ -85,11 +116,18 @@ class Judgement:
 
     def as_dict(self) -> dict[str, Any]:
         others = self.scores()
-        return others.pop("elements") | {"others": others} | self.conditions()
+        return others.pop("elements") | {"others": others, "warnings": self.warnings} | self.conditions()
 
 
-def evaluate(run: PathLike, split: str = "test", *, cache: PathLike | None = None, device: str = "auto") -> Judgement:
-    """`cache` may hold other claims, if it was made with the same models."""
+def evaluate(
+    run: PathLike,
+    split: str = "test",
+    *,
+    cache: PathLike | None = None,
+    device: str = "auto",
+    allow_leaks: bool = False,
+) -> Judgement:
+    """`cache` may hold other claims, made with the same models. Photos that were trained on are refused."""
     opened, place = ClaimRun(run), choose_device(device)
     head, found = opened.head().to(place), ClaimCache(cache or find_cache(opened))
     if not cache and found.identity != opened.record["cache"]["identity"]:
@@ -98,4 +136,11 @@ def evaluate(run: PathLike, split: str = "test", *, cache: PathLike | None = Non
         if found.extraction[key] != opened.extraction[key]:
             raise PairspaceError(f"{found.path} differs in {key} from the cache of {run}. Extract it in the same way.")
     inputs = Inputs(found, split, opened.settings, place)
-    return Judgement(opened, split, inputs.claims, *inputs.judge(head))
+    opened.require_same_encoder(dict(zip(found.words.dataset.images, inputs.words.cpu(), strict=True)).get)
+    known = known_photos(found) if found.identity == opened.record["cache"]["identity"] else opened.photos()
+    leaks = Leaks(run, found.photos.dataset, known and known.overlap(known_photos(found)))
+    if not allow_leaks and split != "train":
+        leaks.refuse(split)
+    for warning in (warnings := leaks.warnings(split)):
+        log.warning(warning)
+    return Judgement(opened, split, inputs.claims, *inputs.judge(head), warnings)

@@ -13,15 +13,15 @@ from torch import Tensor
 from pairspace.entail.cache import ClaimCache
 from pairspace.entail.head import ClaimHead
 from pairspace.entail.losses import instance_loss, structural_loss
-from pairspace.entail.run import TASK, ClaimRun, Inputs
+from pairspace.entail.run import TASK, ClaimRun, Inputs, known_photos
 from pairspace.entail.settings import ClaimSettings
 from pairspace.errors import PairspaceError
 from pairspace.files import PathLike, local_path, sole_writer
 from pairspace.hardware import choose_device, keep_freed_memory
 from pairspace.progress import progress
-from pairspace.train.folder import MANIFEST, PHOTOS, PROBE, WEIGHTS, write_run
+from pairspace.seeding import seeded
+from pairspace.train.folder import MANIFEST, PHOTOS, PROBE, WEIGHTS, cache_record, write_run
 from pairspace.train.replacing import discard_run, require_run_folder
-from pairspace.train.run import cache_record
 
 log = logging.getLogger(__name__)
 
@@ -45,10 +45,13 @@ def train(
         record = {"task": TASK, "settings": asdict(settings), "cache": cache_record(cache, folder), "shape": shape}
         discard_run(folder, [WEIGHTS, PROBE, PHOTOS])
         write_run(folder, record | {"status": "training"})
-        with torch.random.fork_rng(devices=[place] * (place.type == "cuda")):
-            torch.manual_seed(settings.seed)
+        with seeded(settings.seed, place):
             weights, history = _fit(ClaimHead(shape, settings.dropout).to(place), inputs, validation, settings)
-        files = {WEIGHTS: weights, PROBE: {cache.words.dataset.images[-1]: inputs.words[-1]}}
+        files = {
+            WEIGHTS: weights,
+            PROBE: {cache.words.dataset.images[-1]: inputs.words[-1]},
+            PHOTOS: known_photos(cache).tensors(),
+        }
         write_run(folder, record | {"status": "finished", "history": history}, files)
     return ClaimRun(folder)
 

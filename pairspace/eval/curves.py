@@ -9,7 +9,7 @@ import numpy as np
 from pairspace.jit import kernel
 
 FIGURES = ("best_seen", "best_unseen", "best_hm", "auc")
-_MARGIN = 1e-4  # the published protocol takes each bias this far under an image's gap
+MARGIN = 1e-4  # the published protocol takes each bias this far under an image's gap
 
 
 class Point(NamedTuple):
@@ -78,9 +78,9 @@ class Outcomes:
         point = self._curve(np.array([bias], np.float64))
         return Point(bias, float(point.seen[0]), float(point.unseen[0]), float(point.hm[0]))
 
-    def published(self) -> Curve:
+    def published(self, margin: float = MARGIN) -> Curve:
         """The curve at about twenty of the unseen images' gaps and at +∞, as papers sample it."""
-        gaps = np.sort(self.gaps[~self.is_seen & ~np.isnan(self.thresholds)]) - _MARGIN
+        gaps = np.sort(self.gaps[~self.is_seen & ~np.isnan(self.thresholds)]) - margin
         return self._curve(np.append(gaps[:: max(len(gaps) // 20, 1)], np.inf))
 
     def exact(self) -> Curve:
@@ -96,7 +96,7 @@ class Outcomes:
         steps = np.unique(self.thresholds[np.isfinite(self.thresholds)])
         if not len(steps):
             return 0.0
-        between = np.concatenate([[steps[0] - _MARGIN], (steps[:-1] + steps[1:]) / 2, [steps[-1] + _MARGIN]])
+        between = np.concatenate([[steps[0] - MARGIN], (steps[:-1] + steps[1:]) / 2, [steps[-1] + MARGIN]])
         hm = self._curve(between).hm
         best = between[hm == hm.max()]
         return float(best[np.abs(best).argmin()])

@@ -1,10 +1,14 @@
 """What every way of evaluating ends in."""
 
+import logging
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pairspace.eval.curves import Curve, Outcomes, Point
 from pairspace.eval.inputs import require_both_kinds
+from pairspace.eval.sampling import sampling_warnings
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +38,10 @@ class Result:
         """Seen and unseen accuracy, and their harmonic mean, at one bias."""
         return self.outcomes.at(bias)
 
+    def warnings(self) -> list[str]:
+        """Says so, with the cause, if the four figures are far from the exact curve's."""
+        return sampling_warnings(self.outcomes, self.published, self.exact)
+
 
 class Ranking(NamedTuple):
     """The part of a result that needs no curve, and so exists for images of one kind too."""
@@ -42,9 +50,12 @@ class Ranking(NamedTuple):
     state_accuracy: float
     object_accuracy: float
 
-    def result(self) -> Result:
+    def result(self, warn: bool = True) -> Result:
         require_both_kinds(self.outcomes.is_seen)
         published = self.outcomes.published()
         curves = (published, self.outcomes.exact())
         headline = (published.best_seen, published.best_unseen, published.best_hm, published.auc)
-        return Result(*headline, *curves, self.state_accuracy, self.object_accuracy, self.outcomes)
+        result = Result(*headline, *curves, self.state_accuracy, self.object_accuracy, self.outcomes)
+        for warning in result.warnings() if warn else ():
+            log.warning(warning)
+        return result

@@ -10,6 +10,7 @@ import numpy as np
 from pairspace.cluster import Cluster
 from pairspace.data import Dataset, read_dataset
 from pairspace.data.fingerprints import fingerprint_all
+from pairspace.data.skipping import keep_rows
 from pairspace.errors import PairspaceError, some
 from pairspace.extract.backbone import load_backbone
 from pairspace.extract.extractor import Extractor
@@ -100,7 +101,9 @@ def update_cache(
             _report_unreadable(dataset, problems, skip_unreadable)
             kept = np.setdiff1d(np.arange(len(dataset)), list(problems))
             lenders = [cache for cache in folder.caches() if cache.extraction == record]
-            cache = folder.begin(dataset.subset(kept), [fingerprints[row] for row in kept], record, extractor.widths)
+            cache = folder.begin(
+                keep_rows(dataset, kept), [fingerprints[row] for row in kept], record, extractor.widths
+            )
             gaps = Gaps(cache, [other for other in lenders if other.path != cache.path])
             found = _fill(gaps, dataset.root, extractor, helpers)
             if not found:
@@ -121,7 +124,7 @@ def readable_part(dataset: Dataset, skip_unreadable: bool) -> tuple[Dataset, lis
     fingerprints, problems = fingerprint_all(dataset, try_decoding if skip_unreadable else None)
     _report_unreadable(dataset, problems, skip_unreadable)
     kept = np.setdiff1d(np.arange(len(dataset)), list(problems))
-    return dataset.subset(kept), [fingerprints[row] for row in kept]
+    return keep_rows(dataset, kept), [fingerprints[row] for row in kept]
 
 
 def _fill(gaps: Gaps, root: Path, extractor: Extractor, helpers: Helpers | None) -> dict[int, str]:

@@ -2,9 +2,9 @@
 
 from importlib.metadata import entry_points
 
-from pairspace.errors import PairspaceError, first_line, look_up
+from pairspace.errors import PairspaceError, first_line, located, look_up
 from pairspace.heads.aop import AttributesAsOperators
-from pairspace.heads.base import Head
+from pairspace.heads.base import ByBenchmark, Head
 from pairspace.heads.cge import CGE
 from pairspace.heads.compcos import CompCos
 from pairspace.heads.kgsp import KGSP
@@ -13,6 +13,7 @@ from pairspace.heads.label_embed import LabelEmbed
 from pairspace.heads.symnet import SymNet
 from pairspace.heads.tmn import TMN
 from pairspace.heads.visprod import VisProd
+from pairspace.settings import parse_setting
 
 ENTRY_POINTS = "pairspace.heads"
 HEADS: dict[str, type[Head]] = {
@@ -29,6 +30,16 @@ HEADS: dict[str, type[Head]] = {
 
 
 def find_head(name: str) -> type[Head]:
+    head = _look_up(name)
+    for attribute in ("paper", "tuned", "fixed"):
+        with located(f"The head {name}, in its `{attribute}`"):
+            for setting, value in getattr(head, attribute).items():
+                for each in value if isinstance(value, ByBenchmark) else [value]:
+                    parse_setting(setting, each)
+    return head
+
+
+def _look_up(name: str) -> type[Head]:
     if name in HEADS:
         return HEADS[name]
     installed = {point.name: point for point in entry_points(group=ENTRY_POINTS)}

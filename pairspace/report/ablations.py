@@ -10,7 +10,7 @@ from pairspace.report import plots
 from pairspace.report.document import SPLIT_NAMES, Block, Cell, Note, Plot, Section, Table, figure_cells
 from pairspace.report.groups import Scorer, Setting, difference, group_runs
 from pairspace.report.ranking import INTERVAL, figures_table
-from pairspace.report.text import conditions_text, protocol_text, removal_text
+from pairspace.report.text import conditions_text, protocol_text, removal_notes
 from pairspace.settings import FILE_SETTINGS, STRATEGIES, show_setting
 from pairspace.train import Evaluation, Sweep
 from pairspace.train.ablations import ablation_masks, read_ablation, scan_thresholds
@@ -115,11 +115,11 @@ def masking_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> S
 
     blocks: list[Block] = [_masking_table(variants, split) for split in splits]
     for source in sources:
-        untuned = scorer.evaluate(heads[0].runs[0], "val", source)
-        if not untuned.removed()["pairs"]:
-            scores = source.feasibility.scores
-            span = f" Its scores run from {np.nanmin(scores):.3g} to {np.nanmax(scores):.3g}."
-            blocks.append(Note(removal_text(untuned) + span, urgent=True))
+        blocks += removal_notes(scorer.evaluate(heads[0].runs[0], split, source) for split in splits)
+        scores = source.feasibility.scores
+        if np.nanmin(scores) > source.threshold:
+            span = f"{np.nanmin(scores):.3g} to {np.nanmax(scores):.3g}"
+            blocks.append(Note(f"The scores of {source.feasibility.name} run from {span}."))
     if scans:
         caption = (
             f"{heads[0].criterion} against the threshold, mean ± sd over seeds, with a star at the tuned "

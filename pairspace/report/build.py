@@ -45,6 +45,7 @@ def write_report(
     compare: Sequence[tuple[str, str]] = (),
     cache: PathLike | Cache | None = None,
     device: str = "auto",
+    allow_leaks: bool = False,
 ) -> Report:
     """Report on runs, sweeps and ablations of one data set, by default in the first one's `report` folder.
 
@@ -60,7 +61,7 @@ def write_report(
     require_report_folder(folder)
     look_up(dict.fromkeys(("winner", "all", "none")), test or "winner", "choice for --test")
 
-    scorer = Scorer(world, topk, open_cache(cache) if cache else None, device)
+    scorer = Scorer(world, topk, open_cache(cache) if cache else None, device, allow_leaks)
     runs = [run for source in opened for run in (source.runs if isinstance(source, Sweep) else [source])]
     with matplotlib.rc_context(STYLE):
         if any(run.settings.folds for run in runs):
@@ -78,6 +79,8 @@ def write_report(
             ranking = ranking_section(settings, test or "winner", pairs)
             details = details_section(winner, "val" if test == "none" else "test")
             sections, headline = [*ablations, ranking, details, _provenance(winner)], ablations or [ranking]
+        if notes := scorer.warn():
+            sections = [Section("Warnings", [*notes]), *sections]
         write_files(folder, f"pairspace report: {', '.join(source.path.resolve().name for source in opened)}", sections)
     return Report(folder / "report.html", sections, [block for part in headline for block in part.blocks])
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pairspace.data import SPLITS, Dataset
 from pairspace.data.fingerprints import fingerprint_all
-from pairspace.data.leaks import across_splits, leaked_copies, leaked_paths
+from pairspace.data.leaks import divided_groups, leaked_copies, leaked_paths
 from pairspace.errors import PairspaceError, some
 from pairspace.extract.images import try_decoding
 from pairspace.extras import MissingExtra
@@ -37,7 +37,7 @@ def check(data: Data, *, near: float = 0.98, **layout: Any) -> Check:
         result.errors.append(f"Photos that cannot be read: {len(unreadable):,}: {some(lines, 50)}.")
     paths, trained_on = leaked_paths(dataset)
     (result.errors if trained_on else result.warnings).extend(filter(None, [paths]))
-    result.warnings.extend(filter(None, [leaked_copies(dataset, fingerprints)]))
+    result.warnings.extend(filter(None, [leaked_copies(dataset, fingerprints), divided_groups(dataset)]))
     for split in SPLITS[1:]:
         kinds = set(dataset.seen.take(dataset.true_pairs(split)).tolist())
         if len(kinds) < 2 and not dataset.is_partial:
@@ -89,7 +89,6 @@ def _label_warnings(dataset: Dataset) -> list[str]:
         dataset.images, dataset.splits.tolist(), dataset.states.tolist(), dataset.objects.tolist(), strict=True
     ):
         labels_of[image, labels[0]].append(tuple(labels))
-    groups = dataset.groups or ()
     findings = {
         "States absent from training": np.delete(vocabulary.states, states[states >= 0]).tolist(),
         "Objects absent from training": np.delete(vocabulary.objects, objects[objects >= 0]).tolist(),
@@ -100,7 +99,6 @@ def _label_warnings(dataset: Dataset) -> list[str]:
             image for (image, _), rows in labels_of.items() if len(rows) > len(set(rows))
         ],
         "Photos with two different labels": [image for (image, _), rows in labels_of.items() if len(set(rows)) > 1],
-        "Groups divided between splits": [groups[rows[0]] for rows in across_splits(dataset, groups)],
     }
     return [f"{what}: {len(names):,}: {some(names)}." for what, names in findings.items() if names]
 

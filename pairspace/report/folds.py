@@ -41,7 +41,7 @@ def folds_section(runs: Sequence[Run], scorer: Scorer) -> Section:
     groups: dict[tuple[Any, ...], dict[tuple[int, int], Run]] = defaultdict(dict)
     for run in runs:
         scorer.cache(run)  # refuses runs of different data sets
-        groups[tuple(sorted((run.key | {"seed": None, "fold": None}).items()))][
+        groups[tuple(sorted((run.key | {"seed": None, "fold": None, "code": run.record.get("head_code")}).items()))][
             run.settings.fold, run.settings.seed
         ] = run
     grouped = [[group[place] for place in sorted(group)] for group in groups.values()]

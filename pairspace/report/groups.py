@@ -1,5 +1,7 @@
 """Runs grouped into settings: those that differ only in their seed."""
 
+import logging
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,12 +15,14 @@ from pairspace.eval import paired_bootstrap
 from pairspace.feasibility import Mask
 from pairspace.features import Cache
 from pairspace.heads import find_head
-from pairspace.report.document import TITLES, Difference
+from pairspace.report.document import SPLIT_NAMES, TITLES, Difference, Note
 from pairspace.settings import FILE_SETTINGS, parse_setting, show_setting
 from pairspace.train import Evaluation, Run
 from pairspace.train.criteria import figures
 from pairspace.train.plan import unread_settings
 from pairspace.train.scoring import Predictions
+
+log = logging.getLogger(__name__)
 
 _ALWAYS_SHOWN = ("head", "backbone", "source", "layers", "feasibility", "partial")
 _UNREAD = "–"
@@ -27,18 +31,29 @@ _UNREAD = "–"
 class Scorer:
     """Evaluates the runs of one data set under one world and k, predicting only once for each."""
 
-    def __init__(self, world: str = "open", topk: int = 1, cache: Cache | None = None, device: str = "auto") -> None:
+    def __init__(
+        self,
+        world: str = "open",
+        topk: int = 1,
+        cache: Cache | None = None,
+        device: str = "auto",
+        allow_leaks: bool = False,
+    ) -> None:
+        self._allow_leaks = allow_leaks
+        self._runs: list[Run] = []
+        self._evaluations: list[Evaluation] = []
         self.world, self.topk, self._given, self._device = world, topk, cache, device
         self._caches: dict[str, Cache] = {}
         self._predictions: dict[Path, Predictions] = {}
 
     def predictions(self, run: Run) -> Predictions:
         if run.path not in self._predictions:
-            self._predictions[run.path] = Predictions(run, self.cache(run), self._device)
+            self._predictions[run.path] = Predictions(run, self.cache(run), self._device, self._allow_leaks)
         return self._predictions[run.path]
 
     def cache(self, run: Run) -> Cache:
         identity = run.record["cache"]["identity"]
+        self._runs.append(run)
         if identity not in self._caches:
             cache = run.cache(self._given)
             for other in self._caches.values():
@@ -51,7 +66,24 @@ class Scorer:
         return self._caches[identity]
 
     def evaluate(self, run: Run, split: str, mask: Mask | None) -> Evaluation:
-        return Evaluation(self.predictions(run), split, self.world, mask, self.topk)
+        self._evaluations.append(Evaluation(self.predictions(run), split, self.world, mask, self.topk))
+        return self._evaluations[-1]
+
+    def warn(self) -> list[Note]:
+        """Log every reason to doubt what was scored. Runs with one reason share the first's note."""
+        found = [(run, "", text) for run in self._runs for text in run.code_warnings()]
+        for each in self._evaluations:
+            on_split = (text for text in each.warnings() if text not in each.run.code_warnings())
+            found += [(each.run, f", {SPLIT_NAMES[each.split]} split", text) for text in on_split]
+        alike: dict[str, dict[str, str]] = defaultdict(dict)
+        for run, split, text in found:
+            alike[split + re.sub(r"\(.*\)|\d", "", text)].setdefault(run.path.resolve().name, f"{split}: {text}")
+        notes = []
+        for first, *others in map(list, (texts.items() for texts in alike.values())):
+            likewise = f" Likewise {some((name for name, _ in others), 3)}." if others else ""
+            notes.append(Note("".join(first) + likewise, urgent=True))
+            log.warning(notes[-1].text)
+        return notes
 
 
 @dataclass(eq=False)
@@ -100,7 +132,9 @@ def group_runs(runs: Sequence[Run], scorer: Scorer) -> list[Setting]:
         )
     groups: dict[tuple[Any, ...], dict[int, Run]] = defaultdict(dict)
     for run in runs:
-        groups[tuple(sorted((run.key | {"seed": None}).items()))].setdefault(run.settings.seed, run)
+        groups[tuple(sorted((run.key | {"seed": None, "code": run.record.get("head_code")}).items()))].setdefault(
+            run.settings.seed, run
+        )
     by_seed = [[group[seed] for seed in sorted(group)] for group in groups.values()]
     settings = [
         Setting(
@@ -122,7 +156,7 @@ def select(settings: Sequence[Setting], selector: str) -> Setting:
     ]
 
     def fits(setting: Setting, name: str, text: str) -> bool:
-        if setting.values.get(name) == text or name in ("backbone", "source"):
+        if setting.values.get(name) == text or name in ("backbone", "source", "code"):
             return setting.values.get(name) == text
         return parse_setting(name, text) == getattr(setting.runs[0].settings, name)
 
@@ -155,6 +189,7 @@ def distinguishing_values(runs: Sequence[Run]) -> list[dict[str, str]]:
         {name: show_setting(value) for name, value in run.settings.as_dict().items() if name not in ("seed", "fold")}
         | {name: Path(str(getattr(run.settings, name) or "none")).name for name in FILE_SETTINGS}
         | {"backbone": run.extraction["backbone"], "source": Path(run.record["cache"]["path"]).name}
+        | {"code": (run.record.get("head_code") or "built-in")[-8:]}
         for run in runs
     ]
     for name in (

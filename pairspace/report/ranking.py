@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pairspace.report import plots
 from pairspace.report.document import SPLIT_NAMES, Block, Cell, Note, Plot, Section, Table, figure_cells
 from pairspace.report.groups import Setting, difference
-from pairspace.report.text import conditions_text, protocol_text, removal_text
+from pairspace.report.text import conditions_text, protocol_text, removal_notes
 
 INTERVAL = "95% paired bootstrap interval, from 1,000 resamples of seeds and images"
 _RIVALS = 3
@@ -44,13 +44,8 @@ def ranking_blocks(settings: Sequence[Setting], test: str) -> list[Block]:
         blocks.append(figures_table("test", "The setting that validation chose", settings[:1], "test"))
     for setting in settings:
         blocks += [Note(f"{run.path.name} failed: {run.failure}.", urgent=True) for run in setting.failed]
-    if any(setting.first.settings.allow_leaks for setting in settings):
-        blocks.append(Note("Runs with allow_leaks may be scored on photos that they were trained on.", urgent=True))
-    masked = {str(each.mask): each for setting in settings for each in setting.evaluations("val") if each.mask}
-    for name, each in masked.items():
-        idle = not each.removed()["pairs"]
-        blocks.append(Note(("" if idle else f"{name}, on validation. ") + removal_text(each), urgent=idle))
-    return blocks
+    shown = [(settings, "val"), (settings[: {"all": None, "winner": 1, "none": 0}[test]], "test")]
+    return [*blocks, *removal_notes(each for some, split in shown for one in some for each in one.evaluations(split))]
 
 
 def ranking_section(settings: Sequence[Setting], test: str, compared: Sequence[tuple[Setting, Setting]]) -> Section:

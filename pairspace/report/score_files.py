@@ -36,6 +36,7 @@ class FileEvaluation:
             "seen_images": int(is_seen.sum()),
             "unseen_images": int((~is_seen).sum()),
             "file": str(self.path),
+            "warnings": result.warnings(),
         }
 
     def __str__(self) -> str:

@@ -73,6 +73,8 @@ def protocol_text(evaluation: Evaluation) -> str:
 
 def conditions_text(evaluations: Iterable[Evaluation]) -> str:
     """The split, world, mask, k and backbone. A table must show in its rows any that differ."""
+    evaluations = list(evaluations)
+    leaked = max(each.leaked or 0 for each in evaluations)
     phrases = [
         (
             f"{SPLIT_NAMES[each.split]} split",
@@ -84,7 +86,8 @@ def conditions_text(evaluations: Iterable[Evaluation]) -> str:
         for each in evaluations
     ]
     columns = zip(("split", "world", "mask", "k", "backbone"), zip(*phrases, strict=True), strict=True)
-    return ", ".join(column[0] if len(set(column)) == 1 else f"{name} as shown" for name, column in columns)
+    text = ", ".join(column[0] if len(set(column)) == 1 else f"{name} as shown" for name, column in columns)
+    return f"{text}, with a LEAK of {leaked:,} photos that were trained on" if leaked else text
 
 
 def removal_text(evaluation: Evaluation) -> str:
@@ -93,10 +96,20 @@ def removal_text(evaluation: Evaluation) -> str:
     assert mask is not None
     if not removed["pairs"]:
         return (
-            f"The mask {mask} removes nothing: no pair that it could remove scores {mask.threshold:g} or less, "
-            "so its figures equal those with no mask."
+            f"The mask {mask} removes nothing from the candidates of the {SPLIT_NAMES[evaluation.split]} split: no "
+            f"pair that it could remove scores {mask.threshold:g} or less, so its figures equal those with no mask."
         )
     return removed_text(removed)
+
+
+def removal_notes(evaluations: Iterable[Evaluation]) -> list[Note]:
+    """What each mask removed from each split. In a closed world even the candidates differ by split."""
+    notes = []
+    for each in {(str(each.mask), each.split): each for each in evaluations if each.mask}.values():
+        idle = not each.removed()["pairs"]
+        where = "" if idle else f"{each.mask}, on {SPLIT_NAMES[each.split]}. "
+        notes.append(Note(where + removal_text(each), urgent=idle))
+    return notes
 
 
 def removed_text(removed: dict[str, int]) -> str:

@@ -1,5 +1,6 @@
 """A cache's training and validation images on the device: all at once, or a window of them at a time."""
 
+import logging
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 
@@ -12,9 +13,11 @@ from pairspace.features import Cache
 from pairspace.features.cache import CHUNK_ROWS
 from pairspace.features.layers import count_views
 from pairspace.files import is_url
-from pairspace.heads import Batch
-from pairspace.heads.standardise import Standardise
+from pairspace.heads import Batch, find_head
+from pairspace.heads.standardise import Standardise, layer_gains
 from pairspace.train.plan import Plan
+
+log = logging.getLogger(__name__)
 
 
 class Examples:
@@ -30,9 +33,14 @@ class Examples:
         self.val_features = torch.from_numpy(cache.features(layers, plan.dataset.rows("val"))).to(device)
         self.train = Batch(*(column.to(device) for column in self._first_load()))
         self.standardise = None
+        plain, widths = self.train.features[: len(self)], [cache.widths[layer] for layer in layers]
         if plan.settings.standardise:
-            self.standardise = Standardise(plan.task.width, plan.settings.power).fit(self.train.features[: len(self)])
+            self.standardise = Standardise(plan.task.width, plan.settings.power).fit(plain, widths)
             self.standardise.in_place(self.train.features)
+        elif find_head(plan.settings.head).learns and (layer_gains(plain, widths) != 1).any():
+            log.warning(
+                f"The features of {cache.path} are too small or too large to learn well from. Add --standardise."
+            )
 
     def __len__(self) -> int:
         return len(self.rows)

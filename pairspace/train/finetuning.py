@@ -24,10 +24,10 @@ from pairspace.heads import find_head
 from pairspace.ranks import Ranks, joined_ranks
 from pairspace.settings import parse_setting
 from pairspace.tensors import save_tensors
-from pairspace.train.folder import OWN_CACHE
+from pairspace.train.folder import OWN_CACHE, cache_record
 from pairspace.train.plan import Plan, Planner
 from pairspace.train.replacing import require_run_folder
-from pairspace.train.run import Run, cache_record, open_run
+from pairspace.train.run import Run, open_run
 from pairspace.train.single import given_settings, needs_training
 from pairspace.train.starting import starting_head
 from pairspace.train.tuner import Tuner

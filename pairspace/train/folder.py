@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pairspace import __version__
 from pairspace.errors import PairspaceError
-from pairspace.files import PathLike, read_manifest, write_manifest
+from pairspace.files import PathLike, is_url, read_manifest, relative_path, write_manifest
 from pairspace.tensors import load_tensors, save_tensors
 
 FORMAT_VERSION = 1
@@ -55,3 +55,25 @@ def write_run(folder: Path, record: Mapping[str, Any], files: Mapping[str, Mappi
     versions |= {name: metadata.version(name) for name in ("torch", "numpy", "numba", "zarr")}
     whole = {**record, "versions": versions, "checksums": checksums | record.get("checksums", {})}
     write_manifest(folder / MANIFEST, "run", FORMAT_VERSION, whole)
+
+
+def cache_record(cache: Any, folder: Path) -> dict[str, Any]:
+    """Of anything with a `path`, an `identity` and an `extraction`."""
+    path = None if is_url(cache.path) else Path(cache.path).resolve()
+    return {
+        "identity": cache.identity,
+        "path": str(path or cache.path),
+        "relative_path": relative_path(path, folder) if path else None,
+        "extraction": cache.extraction,
+    }
+
+
+def find_cache(run: RunFolder) -> PathLike:
+    """Where it was beside the run, in case both have moved; else where it was."""
+    if is_url(run.record["cache"]["path"]):
+        return run.record["cache"]["path"]
+    places = [(run.path / run.record["cache"][key]).resolve() for key in ("relative_path", "path")]
+    for place in places:
+        if place.is_dir():
+            return place
+    raise PairspaceError(f"The cache of {run.path} is no longer at {places[1]}. Say where with --cache.")

@@ -13,8 +13,9 @@ from tqdm import tqdm
 from pairspace.features import Cache
 from pairspace.files import sole_writer
 from pairspace.hardware import choose_device
-from pairspace.heads import find_head
+from pairspace.heads import Batch, Head, find_head
 from pairspace.progress import progress
+from pairspace.seeding import random_states, seeded
 from pairspace.train.examples import Examples, load_examples
 from pairspace.train.plan import Plan
 from pairspace.train.run import build_head
@@ -89,7 +90,17 @@ def _stacks(plans: Mapping[Path, Plan], device: torch.device, stack: bool) -> It
             head = build_head(plan.task, plan.settings)
             room = _STACK_PARAMETERS["cpu" if device.type == "cpu" else "gpu"]
             size = min(max(1, room // sum(weight.numel() for weight in head.parameters())), _STACK_HEADS)
+            size = 1 if plan.head_code and _draws_globally(head) else size
         yield from (folders[start : start + size] for start in range(0, len(folders), size))
+
+
+def _draws_globally(head: Head) -> bool:
+    """Whether its loss uses stock dropout or the like. In a stack, such draws would depend on the other heads."""
+    labels = torch.zeros(2, dtype=torch.long)
+    with seeded(0):
+        before = random_states()
+        head.loss(Batch(torch.ones(2, head.task.width), labels, labels))
+        return random_states() != before
 
 
 def _train_together(trainees: Sequence[Trainee], examples: Examples, cuda_graph: bool, bar: tqdm) -> None:
@@ -114,7 +125,8 @@ def _train_together(trainees: Sequence[Trainee], examples: Examples, cuda_graph:
 
 
 def _memorise(trainee: Trainee, examples: Examples, bar: tqdm) -> None:
-    trainee.head.memorise(examples.train)
+    with seeded(trainee.settings.seed, trainee.device):
+        trainee.head.memorise(examples.train)
     trainee.close_epoch(0.0, examples.val_features)
     trainee.finish()
     bar.update()

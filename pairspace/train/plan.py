@@ -13,6 +13,7 @@ import numpy as np
 
 from pairspace.data.dataset import Dataset
 from pairspace.data.folds import fold_dataset
+from pairspace.data.groups import group_numbers
 from pairspace.data.leaks import guard_against_leaks
 from pairspace.data.partial import hide_labels
 from pairspace.errors import PairspaceError
@@ -21,6 +22,7 @@ from pairspace.feasibility.embeddings import word_vectors
 from pairspace.feasibility.names import plain_vocabulary
 from pairspace.features.layers import choose_layers, count_views
 from pairspace.heads import Head, Task, find_head
+from pairspace.heads.code_hash import code_hash
 from pairspace.settings import (
     CACHE_SETTINGS,
     FILE_SETTINGS,
@@ -31,11 +33,15 @@ from pairspace.settings import (
     parse_setting,
 )
 from pairspace.train.criteria import choose_criterion
-from pairspace.train.recipes import has_paper_view, recipe_settings
+from pairspace.train.folder import RunFolder
+from pairspace.train.known_photos import KnownPhotos, sketch
+from pairspace.train.provenance import backbone_runs, inherit
+from pairspace.train.recipes import has_paper_view, head_defaults, recipe_settings
 
 log = logging.getLogger(__name__)
 
 _WINDOW_BYTES = 1 << 28
+_DECIDE_THE_PHOTOS = ("folds", "fold", "start", "allow_leaks")
 
 
 class Source(Protocol):
@@ -59,6 +65,8 @@ class Plan:
     feasibility: Feasibility | None
     criterion: str
     vectors: np.ndarray | None  # of the states, then the objects, for a head that reads them
+    photos: KnownPhotos
+    head_code: str | None
 
     @property
     def task(self) -> Task:
@@ -78,11 +86,15 @@ class Plan:
         """Hashes of what was read, so that a moved file is the same input and an edited one is not."""
         hashes = {"source": self.source.identity}
         if self.feasibility:
-            hashes["feasibility"] = _hash(np.nan_to_num(self.feasibility.scores, nan=np.inf))
+            hashes["feasibility"] = array_hash(np.nan_to_num(self.feasibility.scores, nan=np.inf))
         if self.settings.partial:
-            hashes["partial"] = _hash(self.dataset.states < 0)
+            hashes["partial"] = array_hash(self.dataset.states < 0)
+        if self.settings.folds and (
+            groups := group_numbers(self.source.dataset, self.source.fingerprints)
+        ).max() + 1 < len(groups):
+            hashes["groups"] = array_hash(groups)
         if self.vectors is not None:
-            hashes["vectors"] = _hash(self.vectors)
+            hashes["vectors"] = array_hash(self.vectors)
         return hashes
 
     @property
@@ -114,6 +126,13 @@ class Planner:
             del given[name]
         recipe = recipe_settings(self.recipe, head, self.source.dataset, self.finetuning)
         values: dict[str, Any] = Settings(**recipe | given).as_dict()
+        own = head_defaults(head, self.source.dataset, tuned=not self.finetuning).get("epochs", Settings.epochs)
+        if self.recipe == "default" and head.learns and "epochs" not in given and values["epochs"] > own:
+            self._once(
+                log.info,
+                f"{own:,} epochs would be too few steps on so few photos, so the head {method} gets "
+                f"{values['epochs']:,}. Pass --epochs to choose.",
+            )
         if self.recipe == "paper" and not has_paper_view(self.source.extraction):
             self._once(
                 log.warning, f"{self.source.path} was not extracted with --recipe paper, so results will differ."
@@ -140,7 +159,7 @@ class Planner:
                 raise PairspaceError(
                     "Folds are compared at one epoch, on full labels. Leave out --patience and --partial."
                 )
-            dataset = self._once(fold_dataset, dataset, values["folds"], values["fold"])
+            dataset = self._once(self._fold, values["folds"], values["fold"])
         if values["partial"]:
             dataset = self._once(hide_labels, dataset, values["partial"], values["partial_seed"])
         if values["feasibility"]:
@@ -161,7 +180,8 @@ class Planner:
             values["mask_seen"] = blind_mask(Mask(feasibility), dataset.seen, given.get("mask_seen")).mask_seen
         criterion, words = choose_criterion(dataset), (values["vectors"], values["text_model"], values["aliases"])
         vectors = self._once(self._vectors, *words) if "vectors" in head.reads else None
-        plan = Plan(Settings(**values), self.source, dataset, feasibility, criterion, vectors)
+        photos = self._once(self._photos, tuple(values["layers"]), *map(values.get, _DECIDE_THE_PHOTOS))
+        plan = Plan(Settings(**values), self.source, dataset, feasibility, criterion, vectors, photos, code_hash(head))
         if plan.mask:
             plan.mask.kept(dataset.seen)  # a mask that leaves nothing fails here, before any folder is written
         return plan
@@ -181,6 +201,23 @@ class Planner:
 
     def _guard(self, allow_leaks: bool) -> None:
         guard_against_leaks(self.source.dataset, self.source.fingerprints, allow_leaks)
+
+    def _fold(self, folds: int, fold: int) -> Dataset:
+        return fold_dataset(self.source.dataset, folds, fold, self._once(self._groups))
+
+    def _groups(self) -> np.ndarray:
+        return group_numbers(self.source.dataset, self.source.fingerprints)
+
+    def _photos(
+        self, layers: Sequence[str], folds: int | None, fold: int, start: str | None, allow_leaks: bool
+    ) -> KnownPhotos:
+        source = self.source
+        dataset = self._once(self._fold, folds, fold) if folds else source.dataset
+        photos = KnownPhotos.of(dataset, source.fingerprints, None if folds else sketch(source, layers))
+        held_out = () if allow_leaks else ("val",) if folds else ("val", "test")
+        for earlier in [RunFolder(start)] if start else backbone_runs(source.extraction, source.path):
+            photos = inherit(photos, dataset, earlier, held_out)
+        return photos
 
     def _vectors(self, file: str | None, text_model: str | None, aliases: str | None) -> np.ndarray:
         words = plain_vocabulary(self.source.dataset.vocabulary, aliases)
@@ -225,5 +262,5 @@ def _strategy(name: str, dataset: Dataset, feasibility: Feasibility | None) -> s
     return name if name != "auto" else "knowledge" if feasibility else "none"
 
 
-def _hash(array: np.ndarray) -> str:
+def array_hash(array: np.ndarray) -> str:
     return hashlib.sha256(array.tobytes()).hexdigest()

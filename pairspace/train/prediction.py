@@ -28,6 +28,7 @@ class Predictor:
 
     def __init__(self, run: PathLike | Run, *, weights: PathLike | None = None, device: str = "auto") -> None:
         self.run = run = open_run(run)
+        run.warn_of_changed_code()
         self.head, self.candidates = run.head(), run.mask.kept(run.seen) if run.mask else None
         self.extractors = recorded_extractors(run.extraction, weights or run.own_backbone, device)
         self.head.to(self.extractors[0].device)

@@ -15,10 +15,23 @@ from pairspace.data.dataset import Vocabulary
 from pairspace.errors import PairspaceError, first_line
 from pairspace.feasibility import Feasibility, Mask
 from pairspace.features import Cache, open_cache
-from pairspace.files import FINE_TUNED_FILE, PathLike, is_url, relative_path
+from pairspace.files import FINE_TUNED_FILE, PathLike
 from pairspace.heads import Head, Task, find_head
+from pairspace.heads.code_hash import code_hash, has_changed
+from pairspace.seeding import seeded
 from pairspace.settings import Settings
-from pairspace.train.folder import CHECKPOINT, MANIFEST, OWN_CACHE, PAIRS, PHOTOS, WEIGHTS, RunFolder, write_run
+from pairspace.train.folder import (
+    CHECKPOINT,
+    MANIFEST,
+    OWN_CACHE,
+    PAIRS,
+    PHOTOS,
+    WEIGHTS,
+    RunFolder,
+    cache_record,
+    find_cache,
+    write_run,
+)
 from pairspace.train.plan import Plan, run_key
 from pairspace.train.replacing import discard_run
 
@@ -73,8 +86,34 @@ class Run(RunFolder):
         vectors = self._pairs["vectors"].numpy() if "vectors" in self._pairs else None
         task = Task(self.width, *self.vocabulary.shape, scores, None if self.is_partial else self.seen, vectors)
         head = build_head(task, self.settings)
-        head.load_state_dict(self.tensors(WEIGHTS))
+        try:
+            head.load_state_dict(self.tensors(WEIGHTS))
+        except RuntimeError as error:
+            raise PairspaceError(
+                f"The weights of {self.path} do not fit the head {self.settings.head}, whose code has changed since "
+                f"({' '.join(str(error).split())[:200]}). Restore that code, or train again."
+            ) from error
         return head.eval()
+
+    @cached_property
+    def code_has_changed(self) -> bool | None:
+        """Whether its head is no longer the code that trained it, or None if that cannot be told."""
+        head = find_head(self.settings.head)
+        if "head_code" in self.record:
+            return has_changed(self.record["head_code"], head)
+        return None if code_hash(head) else False
+
+    def code_warnings(self) -> list[str]:
+        code = f"The code of the head {self.settings.head}"
+        return {
+            True: [f"{code} has changed since the run was trained, so its results may be wrong. Train it again."],
+            None: [f"{code} cannot be checked against the run's, which an older pairspace or another Python made."],
+            False: [],
+        }[self.code_has_changed]
+
+    def warn_of_changed_code(self) -> None:
+        for warning in self.code_warnings():
+            log.warning(f"{self.path}: {warning}")
 
     @property
     def own_backbone(self) -> Path | None:
@@ -105,7 +144,6 @@ class Run(RunFolder):
                 f"{cache.path} differs in {' and '.join(differences)} from the cache that {self.path} was "
                 "trained on. Use that cache, or train on this one."
             )
-        log.warning(f"{cache.path} is not the cache that {self.path} was trained on: its photos or labels differ.")
         return cache
 
     @cached_property
@@ -122,8 +160,7 @@ def open_run(run: PathLike | Run) -> Run:
 
 def build_head(task: Task, settings: Settings) -> Head:
     """A head with the initial weights of its seed, which are the same on every device."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(settings.seed)
+    with seeded(settings.seed):
         return find_head(settings.head)(task, settings)
 
 
@@ -136,6 +173,7 @@ def begin_run(folder: Path, plan: Plan, environment: Mapping[str, Any]) -> None:
         "status": "training",
         "settings": plan.settings.as_dict(),
         "inputs": plan.inputs,
+        "head_code": plan.head_code,
         "cache": cache_record(plan.source, folder),
         "finetuned": False,
         "environment": dict(environment),
@@ -157,27 +195,7 @@ def end_run(folder: Path, plan: Plan, weights: Mapping[str, Tensor] | None, **ou
         pairs["feasibility"] = torch.tensor(plan.feasibility.scores)
     if plan.vectors is not None:
         pairs["vectors"] = torch.tensor(plan.vectors)
-    write_run(folder, record, {} if weights is None else {WEIGHTS: weights, PAIRS: pairs})
+    write_run(
+        folder, record, {} if weights is None else {WEIGHTS: weights, PAIRS: pairs, PHOTOS: plan.photos.tensors()}
+    )
     (folder / CHECKPOINT).unlink(missing_ok=True)
-
-
-def cache_record(cache: Any, folder: Path) -> dict[str, Any]:
-    """Of anything with a `path`, an `identity` and an `extraction`."""
-    path = None if is_url(cache.path) else Path(cache.path).resolve()
-    return {
-        "identity": cache.identity,
-        "path": str(path or cache.path),
-        "relative_path": relative_path(path, folder) if path else None,
-        "extraction": cache.extraction,
-    }
-
-
-def find_cache(run: RunFolder) -> PathLike:
-    """Where it was beside the run, in case both have moved; else where it was."""
-    if is_url(run.record["cache"]["path"]):
-        return run.record["cache"]["path"]
-    places = [(run.path / run.record["cache"][key]).resolve() for key in ("relative_path", "path")]
-    for place in places:
-        if place.is_dir():
-            return place
-    raise PairspaceError(f"The cache of {run.path} is no longer at {places[1]}. Say where with --cache.")

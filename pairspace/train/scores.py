@@ -13,6 +13,7 @@ from pairspace.eval.result import Ranking
 from pairspace.hardware import true_float32
 from pairspace.heads import Head
 from pairspace.heads.pairs import block_rows
+from pairspace.seeding import seeded
 
 _ROWS = 1024
 
@@ -50,7 +51,7 @@ class PairScores(NamedTuple):
     def _blocks(self) -> Iterator[tuple[slice, Tensor]]:
         score, size = self.head.eval().scorer(), block_rows(self.head.task)
         for start in range(0, len(self.features), size):
-            with true_float32():
+            with true_float32(), seeded(self.head.settings.seed + start, self.features.device):
                 scores = score(self.head.standardise(self.features[start : start + size]))
             yield slice(start, start + size), scores
 
@@ -64,6 +65,6 @@ def score_images(head: Head, features: Tensor) -> Scores:
 
 @torch.no_grad()
 def probabilities(head: Head, features: Tensor) -> ProductScores:
-    with true_float32():
+    with true_float32(), seeded(head.settings.seed, features.device):
         states, objects = zip(*map(head.eval(), features.split(_ROWS)), strict=True)
     return ProductScores(torch.cat(states).cpu().numpy(), torch.cat(objects).cpu().numpy())

@@ -1,5 +1,6 @@
 """A run's figures on one split, together with all the conditions that they hold under."""
 
+import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from pairspace.data.dataset import Dataset
 from pairspace.data.folds import fold_dataset
+from pairspace.data.groups import group_numbers
 from pairspace.errors import PairspaceError, look_up
 from pairspace.eval import Outcomes, Point, Result
 from pairspace.eval.result import Ranking
@@ -18,18 +21,23 @@ from pairspace.files import PathLike
 from pairspace.hardware import choose_device
 from pairspace.settings import parse_setting
 from pairspace.train.criteria import figures, require_both_kinds
-from pairspace.train.plan import blind_mask
+from pairspace.train.plan import array_hash, blind_mask
+from pairspace.train.provenance import compare
 from pairspace.train.run import Run, open_run
 from pairspace.train.scores import Scores, score_images
+
+log = logging.getLogger(__name__)
 
 
 class Predictions:
     """A run's scores for the images of a cache. A split is read when it is first needed."""
 
-    def __init__(self, run: Run, cache: Cache, device: str = "auto") -> None:
-        self.run, self.cache, self.dataset, self.device = run, cache, cache.dataset, choose_device(device)
-        if run.settings.folds:
-            self.dataset = fold_dataset(cache.dataset, run.settings.folds, run.settings.fold)
+    def __init__(self, run: Run, cache: Cache, device: str = "auto", allow_leaks: bool = False) -> None:
+        self.run, self.cache, self.device = run, run.cache(cache), choose_device(device)
+        self.dataset = _fold(run, cache) if run.settings.folds else cache.dataset
+        self.leaks, self.doubts = compare(run, cache, self.dataset)
+        # The leaks of a run's own cache were allowed when it was trained.
+        self.allow_leaks = allow_leaks or cache.identity == run.record["cache"]["identity"]
         self._splits: dict[str, Scores] = {}
 
     def scores(self, split: str) -> Scores:
@@ -47,6 +55,15 @@ class Predictions:
         return self._splits[split]
 
 
+def _fold(run: Run, cache: Cache) -> Dataset:
+    """A run records its groups if they shaped its fold."""
+    dataset, recorded = cache.dataset, run.record["inputs"].get("groups")
+    groups = group_numbers(dataset, cache.fingerprints) if recorded else np.arange(len(dataset))
+    if recorded not in (None, array_hash(groups)):
+        raise PairspaceError(f"The groups of {cache.path} differ from those of the fold {run.path}. Sweep again.")
+    return fold_dataset(dataset, run.settings.folds or 1, run.settings.fold, groups)
+
+
 @dataclass(frozen=True, eq=False)
 class Evaluation:
     predictions: Predictions
@@ -61,6 +78,12 @@ class Evaluation:
 
     @cached_property
     def ranking(self) -> Ranking:
+        if not self.predictions.allow_leaks:
+            self.predictions.leaks.refuse(self.split)
+        return self._ranking
+
+    @cached_property
+    def _ranking(self) -> Ranking:
         dataset, scores = self.predictions.dataset, self.predictions.scores(self.split)
         if self.run.criterion != "accuracy":
             require_both_kinds(dataset, self.split)
@@ -73,7 +96,7 @@ class Evaluation:
     @cached_property
     def result(self) -> Result:
         """The curves over the bias. For a run on partial labels they assume what it was not told: the seen pairs."""
-        return self.ranking.result()
+        return self.ranking.result(warn=False)
 
     def figures(self) -> dict[str, float]:
         """The headline figures, as fractions: the published four, or with partial labels those at zero bias."""
@@ -90,7 +113,7 @@ class Evaluation:
         own_cache = self.predictions.cache.identity == self.run.record["cache"]["identity"]
         if self.run.is_partial or (own_cache and (self.world, self.mask, self.topk) == ("open", self.run.mask, 1)):
             return self.run.bias
-        return (self if self.split == "val" else replace(self, split="val")).outcomes.best_bias()
+        return (self if self.split == "val" else replace(self, split="val"))._ranking.outcomes.best_bias()
 
     @property
     def deployed(self) -> Point:
@@ -121,6 +144,21 @@ class Evaluation:
             "labels": "partial" if self.run.is_partial else "full",
         }
 
+    @property
+    def leaked(self) -> int | None:
+        """How many of the split's photos the run was trained on, or None if an older run cannot tell."""
+        return self.predictions.leaks.count(self.split)
+
+    def warnings(self) -> list[str]:
+        """Every reason to doubt these figures."""
+        curve = [] if self.run.criterion != "auc" else self.result.warnings()
+        return [
+            *self.predictions.doubts,
+            *self.predictions.leaks.warnings(self.split),
+            *self.run.code_warnings(),
+            *curve,
+        ]
+
     def removed(self) -> dict[str, int]:
         """What the mask takes from the candidates. True pairs are those of this split's images."""
         return removed_by(self._unmasked, self.candidates, self.predictions.dataset.true_pairs(self.split))
@@ -141,6 +179,8 @@ class Evaluation:
             "unseen_images": int((~self.outcomes.is_seen).sum()),
             "run": str(self.run.path),
             "epoch": self.run.best_epoch,
+            "leaked_images": self.leaked,
+            "warnings": self.warnings(),
         }
 
 
@@ -155,14 +195,20 @@ def evaluate_run(
     mask_seen: bool | None = None,
     cache: PathLike | Cache | None = None,
     device: str = "auto",
+    allow_leaks: bool = False,
 ) -> Evaluation:
-    """Score a run under its own mask, if it has one. `feasibility` is another file of scores, or "none"."""
+    """Score a run under its own mask, if it has one. `feasibility` is another file of scores, or "none".
+
+    A `cache` whose split holds photos that the run was trained on is refused, unless `allow_leaks`.
+    """
     run = open_run(run)
     if split == "train":
         raise PairspaceError("The training split has no unseen images. Evaluate val or test.")
     mask = choose_mask(run, feasibility, threshold, mask_seen)
-    evaluation = Evaluation(Predictions(run, run.cache(cache), device), split, world, mask, topk)
+    evaluation = Evaluation(Predictions(run, run.cache(cache), device, allow_leaks), split, world, mask, topk)
     evaluation.figures()  # bad arguments fail here, and not at first use
+    for warning in evaluation.warnings():
+        log.warning(warning)
     return evaluation
 
 

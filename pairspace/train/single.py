@@ -1,6 +1,7 @@
 """Training one head."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,21 +54,28 @@ def given_settings(config: PathLike | None, flags: dict[str, Any]) -> dict[str, 
 def needs_training(folder: Path, plan: Plan, overwrite: bool) -> bool:
     """Whether the folder lacks this plan's finished run. Other work that is stored there is an error."""
     if overwrite or not (folder / MANIFEST).exists():
+        with suppress(PairspaceError):
+            if (run := Run(folder)).key == plan.key and run.code_has_changed:
+                (folder / CHECKPOINT).unlink(missing_ok=True)  # any other checkpoint of this plan is resumed
         return True
     run = Run(folder)
     changed = [name for name, value in plan.key.items() if run.key.get(name) != value]
+    changed += ["code"] if not changed and run.status == "finished" and run.code_has_changed else []
     if changed and (run.status == "finished" or (folder / CHECKPOINT).exists()):
-        changes = "".join(f"\n  {_change(name, run.key.get(name), plan.key[name])}" for name in changed)
+        changes = "".join(f"\n  {_change(name, run.key.get(name), plan.key.get(name))}" for name in changed)
         raise PairspaceError(
             f"{folder} holds another run:{changes}\nChoose another --out, or pass --overwrite to replace it."
         )
     if run.status == "finished":
+        run.warn_of_changed_code()
         run.head()  # fails if the weights are damaged
         log.info(f"{folder} already holds this run: nothing to train.")
     return run.status != "finished"
 
 
 def _change(name: str, old: Any, new: Any) -> str:
+    if name == "code":
+        return "the code of its head has changed since"
     if name == "source":
         return "its photos, labels or backbone differ"
     return f"{name} differs" if name in FILE_SETTINGS else f"{name}: {show_setting(old)} there, {show_setting(new)} now"

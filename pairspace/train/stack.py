@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 from pairspace.hardware import PRECISIONS, keep_freed_memory, training_precision
 from pairspace.heads import Head
+from pairspace.seeding import seeded
 from pairspace.train.averaging import EpochMean
 from pairspace.train.examples import Examples
 from pairspace.train.graphs import Graphs
@@ -43,15 +45,16 @@ class Stack:
         self.head.train().noise.seed(noise_seeds, self.device)
         self.loss_sums.zero_()
         for trainee in self.trainees:
-            trainee.head.begin_epoch(trainee.epoch)
-        for step, rows in enumerate(self.examples.epoch(_shared(order_seeds), self.batch_size)):
-            rows = rows[0] if len(self.trainees) == 1 else rows
-            if self.graphs:
-                self.graphs.run(self.step, rows)
-            else:
-                self.step(rows)
-            if self.mean:
-                self.mean.after_step(step)
+            trainee.begin_epoch()
+        with seeded(noise_seeds[0], self.device):  # a head that draws from the global generators is never stacked
+            for step, rows in enumerate(self.examples.epoch(_shared(order_seeds), self.batch_size)):
+                rows = rows[0] if len(self.trainees) == 1 else rows
+                if self.graphs:
+                    self.graphs.run(self.step, rows)
+                else:
+                    self.step(rows)
+                if self.mean:
+                    self.mean.after_step(step)
         return self.loss_sums / len(self.examples)
 
     def close_epoch(self, losses: Tensor) -> None:
@@ -77,14 +80,12 @@ class _Adam:
 
     def __init__(self, head: Head, trainees: Sequence[Trainee], steps_per_epoch: int) -> None:
         self.parameters, self.heads = list(head.parameters()), len(trainees)
-        steps = [float(trainee.epoch * steps_per_epoch) for trainee in trainees]
-        self.steps = torch.tensor(steps, device=self.parameters[0].device)
         # (rate, decay) -> for each tensor: its place, then its weights, two moments and step count
         members = defaultdict(list)
         for index, trainee in enumerate(trainees):
             tensors = zip(trainee.rates(), trainee.head.parameters(), trainee.means, trainee.squares, strict=True)
             for number, (rate, weight, *moments) in enumerate(tensors):
-                entry = ((number, index), weight.data, *moments, self.steps[index])
+                entry = ((number, index), weight.data, *moments, weight.new_tensor(trainee.epoch * steps_per_epoch))
                 members[rate, trainee.settings.weight_decay].append(entry)
         self.groups: dict[tuple[float, float], list[Any]] = {
             key: [list(column) for column in zip(*entries, strict=True)] for key, entries in members.items()
@@ -97,10 +98,9 @@ class _Adam:
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             slices.append(gradient.unbind() if self.heads > 1 else [gradient])
             parameter.grad = None
-        self.steps += 1
         for (rate, decay), (places, weights, means, squares, steps) in self.groups.items():
             gradients = [slices[number][index] for number, index in places]
-            torch._fused_adam_(weights, gradients, means, squares, [], steps, lr=rate, weight_decay=decay, **_ADAM)
+            adam(weights, gradients, means, squares, [], steps, fused=True, lr=rate, weight_decay=decay, **_ADAM)
 
 
 def _shared(seeds: Sequence[int]) -> Sequence[int]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pairspace.cluster import Cluster
-from pairspace.errors import PairspaceError
+from pairspace.errors import PairspaceError, some
 from pairspace.features import Cache, open_cache
 from pairspace.files import PathLike, local_path, read_manifest, sole_writer, write_manifest
 from pairspace.hardware import choose_device, memory_limit
@@ -135,7 +135,7 @@ def sweep(
                 f"The runs in {folder} were trained on another cache, or on an earlier state of {cache.path}. "
                 "Choose another --out."
             )
-        places = _place(plans, existing, folder / "runs", varying)
+        places = _place(plans, _with_current_code(existing, plans), folder / "runs", varying)
         _begin_grid(folder, [path.name for path in places])
         ended = {run.path for run in existing if run.status != "training"}
         todo = {path: plan for path, plan in places.items() if path not in ended}
@@ -197,15 +197,30 @@ def _combinations(axes: Grid, varying: Sequence[str]) -> Iterator[dict[str, Any]
         yield from (given | {"fold": fold} for fold in range(parse_setting("folds", given.get("folds")) or 1))
 
 
-def _hashable(plan: Plan) -> tuple[Any, ...]:
+def _hashable(plan: Plan | Run) -> tuple[Any, ...]:
     return tuple(sorted(plan.key.items()))
+
+
+def _with_current_code(existing: Sequence[Run], plans: Mapping[tuple[Any, ...], Plan]) -> list[Run]:
+    """The runs that the grid can use. Those of a head that has since been edited stay, and are trained anew."""
+    wanted = [run for run in existing if _hashable(run) in plans]
+    usable = [run for run in wanted if not run.code_has_changed]
+    stale = {_hashable(run): run for run in wanted if run.code_has_changed}
+    if stale := {key: run for key, run in stale.items() if key not in map(_hashable, usable)}:
+        heads = some(sorted({run.settings.head for run in stale.values()}))
+        log.warning(
+            f"The code of the head {heads} has changed, so {len(stale)} runs are trained again, in new folders."
+        )
+    for warning in {warning for run in usable for warning in run.code_warnings()}:
+        log.warning(warning)
+    return usable
 
 
 def _place(
     plans: Mapping[tuple[Any, ...], Plan], existing: Sequence[Run], parent: Path, varying: Sequence[str]
 ) -> dict[Path, Plan]:
     """A folder for each plan. Runs are found by their settings, and a new one is numbered by its place in the grid."""
-    known, places = {tuple(sorted(run.key.items())): run.path for run in existing}, {}
+    known, places = {_hashable(run): run.path for run in existing}, {}
     taken = set(known.values())
     for position, (key, plan) in enumerate(plans.items(), 1):
         shown = {name: show_setting(getattr(plan.settings, name)) for name in varying}

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from pairspace.errors import PairspaceError
 from pairspace.eval.inputs import InvalidScore
 from pairspace.hardware import training_precision
+from pairspace.seeding import seeded
 from pairspace.tensors import load_tensors, save_tensors
 from pairspace.train.criteria import figures
 from pairspace.train.folder import MANIFEST
@@ -67,9 +68,11 @@ class Trainee:
 
     def begin(self, **environment: Any) -> dict[str, Any]:
         """Go on from a checkpoint of this very plan and return its notes, or else start the folder afresh."""
+        self.best = self._copy_weights()
         if (self.folder / CHECKPOINT).exists() and (self.folder / MANIFEST).exists():
             try:
                 if (run := Run(self.folder)).status == "training" and run.key == self.plan.key:
+                    run.warn_of_changed_code()
                     return self.load_checkpoint()
             except PairspaceError as error:
                 log.warning(error)
@@ -77,6 +80,10 @@ class Trainee:
         precision = training_precision(self.settings.precision, self.device)
         begin_run(self.folder, self.plan, {"device": name, "precision": precision, **environment})
         return {}
+
+    def begin_epoch(self) -> None:
+        with seeded(self.epoch_seeds()[0], self.device):
+            self.head.begin_epoch(self.epoch)
 
     def close_epoch(self, loss: float, val_features: Tensor) -> None:
         """Validate, and keep the weights if they are the best so far."""
@@ -114,6 +121,10 @@ class Trainee:
 
     def load_checkpoint(self) -> dict[str, Any]:
         tensors, texts = load_tensors(self.folder / CHECKPOINT, "The run starts again from its first epoch.")
+        if {name: each.shape for name, each in tensors.items()} != {
+            name: each.shape for name, each in self._state().items()
+        }:
+            raise PairspaceError(f"{self.folder / CHECKPOINT} does not fit the head. The run starts again.")
         for name, tensor in self._state().items():
             tensor.copy_(tensors[name])
         notes = json.loads(texts["notes"])

@@ -22,6 +22,7 @@ from pairspace.hardware import PRECISIONS, training_precision
 from pairspace.heads import Batch, Head
 from pairspace.progress import progress
 from pairspace.ranks import Ranks
+from pairspace.seeding import seeded
 from pairspace.train.photos import PhotoBatch, PhotoBatches
 from pairspace.train.plan import Plan
 from pairspace.train.trainee import Trainee, derive_seeds
@@ -92,7 +93,7 @@ class Tuner:
                 total = torch.tensor(loss_sum, device=self.device)
                 trainee.parts.train()
                 if not step:
-                    trainee.head.begin_epoch(trainee.epoch)
+                    trainee.begin_epoch()
                 for module in self.frozen:
                     module.training = False  # so that frozen batch norms keep their statistics
                 for index in range(step, batches.train_steps):
@@ -102,7 +103,8 @@ class Tuner:
                     seed = derive_seeds(self.settings.seed, trainee.epoch, index + 1)[1] ^ self.ranks.rank
                     trainee.head.noise.seed([seed], self.device)
                     count = min(size, images - index * size)
-                    total += count * self._step(next(stream), optimiser)
+                    with seeded(seed, self.device):
+                        total += count * self._step(next(stream), optimiser)
                     bar.update(count)
                 self._validate(stream, total.item() / images)
                 bar.set_postfix_str(f"best val {trainee.plan.criterion} {100 * max(trainee.scores, default=0):.1f}")
