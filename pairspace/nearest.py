@@ -25,5 +25,7 @@ class Index:
 
 
 def _unit(features: np.ndarray) -> np.ndarray:
-    norms = np.sqrt(np.einsum("ij,ij->i", features, features, dtype=np.float64))[:, None]  # squares may leave float32
-    return np.divide(features, np.where(norms > 0, norms, 1), out=np.empty(features.shape, np.float32))
+    exponents = np.frexp(np.abs(features).max(axis=1, keepdims=True))[1]
+    features = np.ldexp(features, -exponents)  # exact, and keeps the squares within float32's range
+    norms = np.linalg.norm(features, axis=1, keepdims=True)
+    return np.ascontiguousarray(features / np.maximum(norms, 1e-12), np.float32)

@@ -115,11 +115,11 @@ def masking_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> S
 
     blocks: list[Block] = [_masking_table(variants, split) for split in splits]
     for source in sources:
-        blocks += removal_notes(scorer.evaluate(heads[0].runs[0], split, source) for split in splits)
-        scores = source.feasibility.scores
-        if np.nanmin(scores) > source.threshold:
-            span = f"{np.nanmin(scores):.3g} to {np.nanmax(scores):.3g}"
-            blocks.append(Note(f"The scores of {source.feasibility.name} run from {span}."))
+        notes = removal_notes(scorer.evaluate(heads[0].runs[0], split, source) for split in splits)
+        if notes[0].urgent:  # or else the tables say it all
+            scores = source.feasibility.scores
+            span = f" Its scores run from {np.nanmin(scores):.3g} to {np.nanmax(scores):.3g}."
+            blocks += [Note(notes[0].text + span, urgent=True), *notes[1:]]
     if scans:
         caption = (
             f"{heads[0].criterion} against the threshold, mean ± sd over seeds, with a star at the tuned "

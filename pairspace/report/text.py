@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from pairspace.report.document import SPLIT_NAMES, Block, Cell, Note, Percent, Table, figure_cells
@@ -90,25 +91,30 @@ def conditions_text(evaluations: Iterable[Evaluation]) -> str:
     return f"{text}, with a LEAK of {leaked:,} photos that were trained on" if leaked else text
 
 
-def removal_text(evaluation: Evaluation) -> str:
-    """What an evaluation's mask removed."""
+def removal_text(evaluation: Evaluation, splits: Sequence[str] = ()) -> str:
+    """What an evaluation's mask removed. If that is nothing, `splits` are all that it holds for."""
     mask, removed = evaluation.mask, evaluation.removed()
     assert mask is not None
     if not removed["pairs"]:
+        where = " and ".join(SPLIT_NAMES[split] for split in splits or [evaluation.split])
         return (
-            f"The mask {mask} removes nothing from the candidates of the {SPLIT_NAMES[evaluation.split]} split: no "
-            f"pair that it could remove scores {mask.threshold:g} or less, so its figures equal those with no mask."
+            f"On {where}, the mask {mask} removes nothing: no pair that it could remove scores {mask.threshold:g} or "
+            "less, so its figures there equal those with no mask."
         )
     return removed_text(removed)
 
 
 def removal_notes(evaluations: Iterable[Evaluation]) -> list[Note]:
     """What each mask removed from each split. In a closed world even the candidates differ by split."""
+    by_mask: dict[str, dict[str, Evaluation]] = defaultdict(dict)
+    for each in filter(lambda each: each.mask, evaluations):
+        by_mask[str(each.mask)][each.split] = each
     notes = []
-    for each in {(str(each.mask), each.split): each for each in evaluations if each.mask}.values():
-        idle = not each.removed()["pairs"]
-        where = "" if idle else f"{each.mask}, on {SPLIT_NAMES[each.split]}. "
-        notes.append(Note(where + removal_text(each), urgent=idle))
+    for mask, by_split in by_mask.items():
+        idle = [split for split, each in by_split.items() if not each.removed()["pairs"]]
+        notes += [Note(removal_text(by_split[idle[0]], idle), urgent=True)] if idle else []
+        active = (each for split, each in by_split.items() if split not in idle)
+        notes += [Note(f"{mask}, on {SPLIT_NAMES[each.split]}. {removal_text(each)}") for each in active]
     return notes
 
 

@@ -31,13 +31,14 @@ class Examples:
         self.rows, layers = plan.dataset.rows("train"), plan.settings.layers
         self.views = 1 + (count_views(cache.widths, layers) if plan.settings.augment else 0)
         self.val_features = torch.from_numpy(cache.features(layers, plan.dataset.rows("val"))).to(device)
-        self.train = Batch(*(column.to(device) for column in self._first_load()))
-        self.standardise = None
-        plain, widths = self.train.features[: len(self)], [cache.widths[layer] for layer in layers]
+        first, widths = self._first_load(), [cache.widths[layer] for layer in layers]
+        self.train, self.standardise = Batch(*(column.to(device) for column in first)), None
         if plan.settings.standardise:
-            self.standardise = Standardise(plan.task.width, plan.settings.power).fit(plain, widths)
+            self.standardise = Standardise(plan.task.width, plan.settings.power).fit(
+                self.train.features[: len(self)], widths
+            )
             self.standardise.in_place(self.train.features)
-        elif find_head(plan.settings.head).learns and (layer_gains(plain, widths) != 1).any():
+        elif find_head(plan.settings.head).learns and (layer_gains(first.features, widths) != 1).any():
             log.warning(
                 f"The features of {cache.path} are too small or too large to learn well from. Add --standardise."
             )

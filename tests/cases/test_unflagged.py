@@ -78,7 +78,7 @@ def test_a_report_says_what_a_mask_removes_from_each_split(command):
     write_table("s.csv", [pair | {"score": -1 if [*pair.values()] == ["wet", "hat"] else 1} for pair in pairs])
     cli(*command.split(), "c.zarr", "--out", "m", "--feasibility", "s.csv", *QUICK)
     printed = words(cli("report", "m", "--world", "closed").stdout)
-    assert "removes nothing from the candidates of the validation split" in printed
+    assert "On validation, the mask s.csv > 0 removes nothing" in printed
     assert "on test. The mask removes 1 of 11 candidate pairs, among them 1 of this split's 11 true pairs" in printed
 
 
