@@ -12,9 +12,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pairspace.data.opening import reading, require_plausible
+from pairspace.data.opening import reading
 from pairspace.data.standard import leaves_folder
 from pairspace.errors import PairspaceError, some
+from pairspace.limits import require_plausible
 from pairspace.progress import progress
 
 log = logging.getLogger(__name__)

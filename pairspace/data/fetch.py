@@ -23,7 +23,7 @@ def fetch(url: str, target: Path, remedy: str) -> Path:
     if target.exists():
         return target
     target.parent.mkdir(parents=True, exist_ok=True)
-    part, tag = (target.with_name(target.name + ending) for ending in (".part", ".tag.part"))
+    part, tag = (target.with_name(target.name + ending) for ending in (".part", ".part.tag"))
     for pause in (*PAUSES, None):
         try:
             _continue_download(url, part, tag)

@@ -7,12 +7,11 @@ from pathlib import Path
 
 from pairspace.data.dataset import Dataset
 from pairspace.data.listing import Entry, assemble
+from pairspace.data.photo_files import PHOTO_ENDING
 from pairspace.errors import PairspaceError, some
 
 log = logging.getLogger(__name__)
 
-_READABLE = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"}
-_UNREADABLE = {".heic", ".heif", ".avif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw"}  # kept, so as to be reported
 _CLUTTER = re.compile(r"(?i)__macosx|@eadir|thumbs\.db|desktop\.ini|\.(_.*|ds_store|git.*|dvc.*|datalad)")
 _FIELDS = ("state", "object", "split", "group")
 
@@ -28,7 +27,7 @@ def find_photos(root: Path) -> list[str]:
             if _CLUTTER.fullmatch(item.name):
                 continue
             if (hidden := item.name.startswith(".")) or not item.is_dir():
-                is_photo = not hidden and path.suffix.lower() in _READABLE | _UNREADABLE
+                is_photo = not hidden and PHOTO_ENDING.search(item.name)
                 (photos if is_photo else others).append(path.relative_to(root).as_posix())
             elif path.resolve() not in above:  # a link may lead back up
                 visit(path, above | {path.resolve()})
@@ -37,7 +36,7 @@ def find_photos(root: Path) -> list[str]:
     if others:
         log.warning(f"Passed over in {root}, as hidden or not named as photos: {some(sorted(others), 3)}.")
     if not photos:
-        raise PairspaceError(f"There are no photos in {root}. Check the path.")
+        raise PairspaceError(f"There are no photos in {root}. Check the path, or fetch them, as `dvc pull` does.")
     return sorted(photos)
 
 

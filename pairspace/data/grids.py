@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pairspace.data.opening import ZIP, first_bytes, reading, require_plausible, zip_members
+from pairspace.data.opening import ZIP, first_bytes, reading, zip_members
 from pairspace.data.text import parse_json, read_text
 from pairspace.errors import PairspaceError
 from pairspace.extras import import_extra
-from pairspace.limits import LIMITS, require_within
+from pairspace.limits import LIMITS, require_plausible, require_within
 
 Grid = Iterator[tuple[int, list[str]]]  # each row's line or row number, counting from 1, and its cells
 SEPARATORS = ",;\t|"

@@ -1,6 +1,7 @@
 """A user's own labelled photos, as names, on their way to becoming a data set."""
 
 import logging
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,6 +32,7 @@ def assemble(root: Path, entries: Sequence[Entry]) -> Dataset:
     has_splits = any(entry.split for entry in entries)
     splits = np.array([parse_split(entry.split, entry.where) if has_splits else 0 for entry in entries], np.int8)
     for entry, split in zip(entries, splits, strict=True):
+        require_utf8(entry.image + entry.state + entry.object + entry.group, entry.where)
         if not tidy(entry.state) and not tidy(entry.object):
             raise PairspaceError(f"{entry.where} has neither a state nor an object. Label it, or delete the row.")
         if split and not (tidy(entry.state) and tidy(entry.object)):
@@ -56,6 +58,13 @@ def assemble(root: Path, entries: Sequence[Entry]) -> Dataset:
     return Dataset(
         root, vocabulary, images, states, objects, splits, listed_pairs(vocabulary, states, objects, splits), groups
     )
+
+
+def require_utf8(name: str, where: str) -> None:
+    """Python holds other bytes in a file's name as surrogates, which no table or cache can store."""
+    if not name.isascii() and re.search("[\ud800-\udfff]", name):
+        shown = where.encode(errors="backslashreplace").decode().replace("\\udc", "\\x")
+        raise PairspaceError(f"{shown}: its name is not UTF-8, or the system's locale is not. Give it a new name.")
 
 
 def parse_split(text: str, where: str) -> int:

@@ -9,7 +9,8 @@ from pathlib import Path
 from xopen import xopen
 
 from pairspace.errors import PairspaceError, first_line
-from pairspace.limits import require_within
+from pairspace.files import PathLike
+from pairspace.limits import require_plausible
 from pairspace.progress import progress
 
 ZIP = b"PK\x03\x04"
@@ -20,6 +21,11 @@ _POINTERS = {b"version https://git-lfs": "git lfs pull", b"/annex/objects/": "gi
 def first_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(64)
+
+
+def as_given(path: PathLike) -> Path:
+    """An absolute path that keeps its last name, which says more than a link's target in some tool's store."""
+    return Path(path).resolve() if Path(path).is_dir() else Path(path).parent.resolve() / Path(path).name
 
 
 def why_absent(path: Path) -> str | None:
@@ -45,10 +51,6 @@ def reading(path: Path, fault: str = "cannot be read", remedy: str = "Get it aga
         if isinstance(error, PairspaceError) or getattr(error, "errno", None) in _OF_THE_MACHINE:
             raise
         raise PairspaceError(f"{path} {fault}: {first_line(error).rstrip('.')}. {remedy}") from error
-
-
-def require_plausible(path: Path, unpacked_bytes: int) -> None:
-    require_within("times its own size when unpacked", unpacked_bytes // max(path.stat().st_size, 10**6), path)
 
 
 def zip_members(path: Path) -> dict[str, int]:

@@ -1,14 +1,19 @@
 """Reading the pickles that this field passes around, without letting them run code."""
 
 import pickle
+import posixpath
 import re
+import zipfile
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pairspace.errors import PairspaceError, first_line
+from pairspace.data.opening import reading, zip_members
+
+REMEDY = "Get the file again, or save it with plain lists, dicts and arrays."
 
 
 class Pending(ABC):
@@ -22,7 +27,7 @@ class _Dtype:
     """NumPy trusts a pickle's word on layouts and pointers, and a damaged one can crash it. So it is shown none."""
 
     def __init__(self, code: str, *_: object) -> None:
-        if not re.fullmatch(r"[biufUO]\d+", code):
+        if not re.fullmatch(r"[biufUSO]\d+", code):
             raise pickle.UnpicklingError("it holds an array of neither numbers nor text")
         self.dtype = np.dtype("O" if code.startswith("O") else code)
 
@@ -39,7 +44,7 @@ class _Array(Pending):
         self.values = _from_data(data, dtype, shape, "F" if by_column else "C")
 
     def built(self) -> Any:
-        return unwrapped(self.values.item()) if self.values.shape == () else self.values
+        return self.values.item() if self.values.shape == () else self.values
 
 
 def _from_data(data: Any, kind: _Dtype, shape: tuple[int, ...], order: Any = "C") -> np.ndarray:
@@ -47,13 +52,24 @@ def _from_data(data: Any, kind: _Dtype, shape: tuple[int, ...], order: Any = "C"
     return flat.reshape(shape, order=order)
 
 
-_NUMPY: dict[str, Any] = {
-    "dtype": _Dtype,
-    "ndarray": _Array,
-    "_reconstruct": _Array,
-    "_frombuffer": _from_data,
-    "scalar": lambda kind, data: _from_data(data, kind, ()).item(),
-}
+def stand_ins() -> dict[str, Any]:
+    """What a pickle gets for each name that it may call. They are made anew, so that it cannot alter ours."""
+    array, record = type("Array", (_Array,), {}), type("Record", (dict,), {})
+    numpy = {
+        "multiarray._reconstruct": array,
+        "multiarray.scalar": lambda kind, data: _from_data(data, kind, ()).item() if data else "",
+        "numeric._frombuffer": lambda *arguments: _from_data(*arguments),
+    }
+    paths = [f"pathlib{local}.{name}Path" for local in ("", "._local") for name in ("Posix", "Windows")]
+    return {
+        **{f"numpy.{core}.{name}": make for core in ("core", "_core") for name, make in numpy.items()},
+        **{"numpy.ndarray": array, "numpy.dtype": type("Dtype", (_Dtype,), {})},
+        **dict.fromkeys(("collections.OrderedDict", "argparse.Namespace"), record),
+        **dict.fromkeys(paths, lambda *parts: posixpath.join("", *parts)),
+        **dict.fromkeys(
+            ("_codecs.encode", "builtins.bytes", "__builtin__.bytes"), lambda text="", _="": text.encode("latin-1")
+        ),
+    }
 
 
 class DataUnpickler(pickle._Unpickler):
@@ -63,37 +79,40 @@ class DataUnpickler(pickle._Unpickler):
     """
 
     def find_class(self, module: str, name: str) -> Any:
-        if module.split(".")[0] == "numpy" and name in _NUMPY:
-            return lambda *arguments: _NUMPY[name](*arguments)  # a new function, so that the pickle cannot alter ours
-        if (module, name) == ("_codecs", "encode"):  # how protocol 2 spells bytes
-            return lambda text, _: text.encode("latin-1")
+        if stand_in := stand_ins().get(f"{module}.{name}"):
+            return stand_in
         raise pickle.UnpicklingError(f"it would call {module}.{name}, which is refused")
 
 
 def load_pickle(path: Path) -> Any:
     """The plain data in a pickle or in a `.npy` file, which may itself hold a pickle."""
-    with path.open("rb") as file:
-        try:
-            if file.peek(6).startswith(np.lib.format.MAGIC_PREFIX):
-                old_header = np.lib.format.read_magic(file) == (1, 0)
-                read = np.lib.format.read_array_header_1_0 if old_header else np.lib.format.read_array_header_2_0
-                if not read(file)[2].hasobject:
-                    return np.load(path, mmap_mode="r", allow_pickle=False)
-            data = unwrapped(DataUnpickler(file).load())
-        except Exception as error:  # a damaged pickle can raise nearly anything
-            raise unreadable(path, first_line(error)) from error
-    return data
+    with reading(path, remedy=REMEDY), path.open("rb") as file:
+        return _load(file, path)
 
 
-def unwrapped(data: Any) -> Any:
-    if isinstance(data, Pending):
-        return data.built()
-    if isinstance(data, dict):
-        return {key: unwrapped(value) for key, value in data.items()}
-    return type(data)(map(unwrapped, data)) if isinstance(data, list | tuple) else data
+def load_npz(path: Path, names: Iterable[str]) -> dict[str, Any]:
+    """Those of the named arrays that it has."""
+    with reading(path, remedy=REMEDY), zipfile.ZipFile(path) as archive:
+        return {name: _load(archive.open(f"{name}.npy")) for name in names if f"{name}.npy" in zip_members(path)}
 
 
-def unreadable(path: Path, reason: str) -> PairspaceError:
-    return PairspaceError(
-        f"{path} cannot be read: {reason}. Get the file again, or save it with plain lists, dicts and arrays."
-    )
+def _load(file: Any, mapped: Path | None = None) -> Any:
+    if file.peek(6).startswith(np.lib.format.MAGIC_PREFIX):
+        old_header = np.lib.format.read_magic(file) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if old_header else np.lib.format.read_array_header_2_0
+        if not read(file)[2].hasobject:
+            file.seek(0)
+            return np.load(mapped or file, "r" if mapped else None, allow_pickle=False)
+    return unwrapped(DataUnpickler(file).load(), {})
+
+
+def unwrapped(data: Any, done: dict[int, Any]) -> Any:
+    """`done` holds the parts met before: a few lists that share their parts can stand for billions."""
+    if isinstance(data, Pending | dict | list | tuple) and id(data) not in done:
+        if isinstance(data, dict):
+            done[id(data)] = {key: unwrapped(value, done) for key, value in data.items()}
+        elif isinstance(data, Pending):
+            done[id(data)] = unwrapped(data.built(), done)
+        else:
+            done[id(data)] = type(data)(unwrapped(each, done) for each in data)
+    return done.get(id(data), data)

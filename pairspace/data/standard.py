@@ -1,13 +1,15 @@
 """The layout that the field's benchmarks share."""
 
 import logging
+import re
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
 
 from pairspace.data.dataset import SPLITS, Dataset, Vocabulary
-from pairspace.data.text import read_text
+from pairspace.data.opening import why_absent
+from pairspace.data.text import read_text, tidy
 from pairspace.data.torch_files import load_torch
 from pairspace.errors import PairspaceError, some
 from pairspace.files import atomic, write_text
@@ -17,11 +19,14 @@ log = logging.getLogger(__name__)
 METADATA = "metadata_compositional-split-natural.t7"
 PAIR_LISTS = tuple(f"compositional-split-natural/{split}_pairs.txt" for split in SPLITS)
 _FIELDS = ("image", "attr", "obj", "set")
+_JOINERS = [
+    re.compile(it) for it in (r"(?<=\S)\+(?=\S)", r"\s*[,;]\s*", r"\s+", r"\s*[+\t]\s*")
+]  # the first that fits best
 
 
 def read_standard(root: Path) -> Dataset:
     """Rows marked NA, or whose pair is in no list, are not part of a benchmark."""
-    missing = [name for name in (METADATA, *PAIR_LISTS) if not (root / name).is_file()]
+    missing = [name for name in (METADATA, *PAIR_LISTS) if why_absent(root / name) == "missing"]
     if missing:
         raise PairspaceError(
             f"{root} is not a whole data set in the standard layout: it lacks {some(missing)}. "
@@ -78,17 +83,21 @@ def read_metadata(root: Path) -> list[dict[str, Any]]:
 
 def read_pair_lists(paths: list[Path]) -> tuple[Vocabulary, np.ndarray]:
     """The sorted vocabulary, and [lists, states, objects] bool."""
+    lines = [
+        (index, f"{path}, line {number}", line.strip(" \t\u200b\ufeff"))
+        for index, path in enumerate(paths)
+        for number, line in enumerate(read_text(path).splitlines(), 1)
+        if tidy(line)
+    ]
+    joiner = max(_JOINERS, key=lambda joiner: sum(len(joiner.split(line.strip())) == 2 for *_, line in lines))
     entries = []
-    for index, path in enumerate(paths):
-        for number, line in enumerate(read_text(path).splitlines(), 1):
-            words = line.split()
-            if len(words) not in (0, 2):
-                raise PairspaceError(
-                    f"{path}, line {number}: {line[:80]!r} is not 'state object'. "
-                    "Give two words a line, with _ for a space inside a name."
-                )
-            if words:
-                entries.append((index, *words))
+    for index, where, line in lines:
+        if len(names := joiner.split(line.strip())) != 2 or not all(names):
+            raise PairspaceError(
+                f"{where}: {line[:80]!r} is not 'state object'. Give two words a line, with _ for a space inside a "
+                "name, or write every line as 'state+object'."
+            )
+        entries.append((index, *names))
     states, state_ids = np.unique([entry[1] for entry in entries], return_inverse=True)
     objects, object_ids = np.unique([entry[2] for entry in entries], return_inverse=True)
     pairs = np.zeros((len(paths), len(states), len(objects)), bool)

@@ -151,7 +151,8 @@ def _one_label(cell: str, subject: str) -> str:
     try:
         labels = leaves(parse_json(cell, subject))
     except (PairspaceError, RecursionError):
-        labels = {label for _, label in re.findall(r"""(["'])(.+?)\1(?=\s*[]}),'"])""", cell)} or {cell}
+        quoted = re.findall(r"""(["'])(.*?)\1(:(?! True))?""", cell)
+        labels = {label for _, label, is_key in quoted if not is_key} or {cell}
     if len(labels) > 1:
         raise PairspaceError(f"{subject} has several labels: {some(map(repr, sorted(labels)))}. Keep one.")
     return "".join(labels)

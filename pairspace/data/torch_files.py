@@ -1,12 +1,13 @@
 """Reading torch-saved files, without letting them run code."""
 
 import pickle
+import re
 import warnings
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from pairspace.data.pickles import DataUnpickler, Pending, unreadable, unwrapped
-from pairspace.errors import first_line
+from pairspace.data.opening import reading, zip_members
+from pairspace.data.pickles import REMEDY, DataUnpickler, Pending, stand_ins, unwrapped
 
 _OLD_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # a pickled number, near the start
 _ELEMENTS = {  # each storage's dtype, and its bytes
@@ -28,21 +29,20 @@ def load_torch(path: Path) -> Any:
 
     The benchmarks' files have the format of torch before 1.6, for which newer torch has no restricted reader.
     """
-    with path.open("rb") as file, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            return _OldFile(file).read() if _OLD_MAGIC in file.peek(32)[:32] else _read_zip(file)
-        except Exception as error:  # a damaged file can raise nearly anything
-            raise unreadable(path, first_line(error)) from error
+    with reading(path, remedy=REMEDY), path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        return unwrapped(_OldFile(file).read() if _OLD_MAGIC in file.peek(32)[:32] else _read_zip(path, file), {})
 
 
-def _read_zip(file: IO[bytes]) -> Any:
+def _read_zip(path: Path, file: IO[bytes]) -> Any:
     import torch
 
+    zip_members(path)  # within the limit
     try:
-        return torch.load(file, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals([(make, name) for name, make in stand_ins().items()]):
+            return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:  # torch's own message advises loading it unsafely
-        raise pickle.UnpicklingError("it is damaged, or holds code, which is refused") from error
+        called = re.search(r"GLOBAL (\S+)", str(error))
+        raise ValueError(f"it would call {called[1]}, which is refused" if called else "it is damaged") from error
 
 
 class _Storage(NamedTuple):
@@ -62,10 +62,6 @@ class _Tensor(Pending):
         content, dtype = self.storage.content, getattr(torch, self.storage.dtype)
         flat = torch.frombuffer(content, dtype=dtype) if content else torch.empty(0, dtype=dtype)
         return flat.as_strided(*self.layout)  # which refuses to reach outside `flat`
-
-
-class _StateDict(dict[Any, Any]):
-    """A dict that takes attributes, as a module's state has."""
 
 
 class _OldFile(DataUnpickler):
@@ -88,7 +84,7 @@ class _OldFile(DataUnpickler):
                 content += block
             if stated != count or len(content) != size:
                 raise pickle.UnpicklingError("it is cut short or damaged")
-        return unwrapped(data)
+        return data
 
     def find_class(self, module: str, name: str) -> Any:
         """Functions are new, so that the pickle cannot alter ours."""
@@ -98,8 +94,6 @@ class _OldFile(DataUnpickler):
             return lambda *arguments: _Tensor(*arguments)
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
             return lambda tensor, *_: tensor
-        if (module, name) == ("collections", "OrderedDict"):
-            return lambda *items: _StateDict(*items)
         return super().find_class(module, name)
 
     def persistent_load(self, reference: Any) -> _Storage:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from pairspace.data.dataset import SPLITS
 from pairspace.data.listing import parse_split
-from pairspace.data.photo_table import PHOTO_COLUMNS, locate_photos
+from pairspace.data.opening import as_given
+from pairspace.data.photo_table import PHOTO_COLUMNS, locate_photos, warn_of_missing
 from pairspace.data.tables import read_table
 from pairspace.data.text import name_key, parse_json, read_text
 from pairspace.entail.elements import Elements, amr_elements, named_elements, pair_elements
@@ -46,7 +47,9 @@ def read_claims(file: PathLike, images: PathLike | None = None) -> list[Claim]:
     if not claims:
         raise PairspaceError(f"{path} has no claims. Add a row for each.")
     root, names = Path(images or path.parent).resolve(), list(dict.fromkeys(claim.image for claim in claims))
-    found = {name: str((root / own).resolve()) for name, own in zip(names, locate_photos(root, names), strict=True)}
+    first: dict[Path, Path] = {}  # links to one file are one photo, under the first name given
+    photos = [first.setdefault((root / own).resolve(), as_given(root / own)) for own in locate_photos(root, names)]
+    found = dict(zip(names, map(str, photos), strict=True))
     return [claim._replace(image=found[claim.image]) for claim in claims]
 
 
@@ -60,7 +63,9 @@ def claim_elements(amr: str | None, state: str | None, object_: str | None) -> E
 
 
 def _rows(path: Path) -> Iterator[Claim]:
-    for number, cells in read_table(path, _COLUMNS, ("image", "label", "split"), long=("amr", "elements")):
+    rows = read_table(path, _COLUMNS, ("image", "label", "split"), long=("amr", "elements"))
+    warn_of_missing(path, rows, "empty those cells")
+    for number, cells in rows:
         with located(f"{path}, row {number}"):
             if not cells["image"]:
                 raise PairspaceError("It names no image. Fill that in, or delete the row.")

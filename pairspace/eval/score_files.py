@@ -1,6 +1,8 @@
 """Evaluating the scores that another program saved. docs/evaluation.md describes the files."""
 
 import math
+import shutil
+import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +17,7 @@ from pairspace.eval.embeddings import evaluate_embeddings
 from pairspace.eval.primitives import evaluate
 from pairspace.eval.result import Result
 from pairspace.eval.stream import Stream
+from pairspace.limits import require_plausible
 
 LABELS = ("states", "objects", "seen")
 _FORMS = (("scores",), ("state_probs", "object_probs"), ("image_embeddings", "pair_embeddings"))
@@ -29,6 +32,7 @@ def read_arrays(path: Path) -> dict[str, Any]:
     if path.suffix.lower() != ".npz":
         raise PairspaceError(f"{path} is neither a run's folder nor a .npz or .npy of scores. Save them with np.savez.")
     with _reading(path), np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as held:
+        require_plausible(path, sum(member.file_size for member in held.zip.infolist()) if held.zip else 0)
         known = {*LABELS, *_OPTIONAL, *(name for form in _FORMS for name in form)} & set(held.files)
         arrays = {name: None if name == "scores" else held[name] for name in known}
     if sum(arrays.keys() >= set(form) for form in _FORMS) != 1:
@@ -57,23 +61,31 @@ def _streamed(path: Path, stream: Stream, states: Any, objects: Any, classes: tu
         shape, by_column, dtype = header(file)
         if len(shape) < 2 or not all(shape) or dtype.kind not in "fiub":
             raise PairspaceError(f"scores has shape {shape} and type {dtype}. Give a row of numbers for each image.")
-        if by_column:
-            raise PairspaceError("scores is stored by column. Save np.ascontiguousarray(scores).")
         states = inputs.as_labels(states, "states", shape[0], classes[0])
         objects = inputs.as_labels(objects, "objects", shape[0], classes[1])
-        width = math.prod(shape[1:])
-        step = max(1, _VALUES_PER_READ // width)
+        step = max(1, _VALUES_PER_READ // math.prod(shape[1:]))
+        mapped = _mapped(file, dtype, shape) if by_column else None
         for start in range(0, shape[0], step):
             rows = slice(start, start + step)
-            size = len(states[rows]) * width * dtype.itemsize
-            if len(block := file.read(size)) < size:
+            if mapped is not None:
+                block = np.ascontiguousarray(mapped[rows])
+            elif file.readinto(block := np.empty((len(states[rows]), *shape[1:]), dtype)) < block.nbytes:
                 raise EOFError("it is cut short")
-            stream.update(np.frombuffer(block, dtype).reshape(-1, *shape[1:]), states[rows], objects[rows])
+            stream.update(block, states[rows], objects[rows])
     return stream.result()
 
 
+def _mapped(file: IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    """Rows that are stored by column cannot be streamed, so a member of a .npz is unpacked to a temporary file."""
+    if not isinstance(file, zipfile.ZipExtFile):
+        return np.memmap(file, dtype, "r", file.tell(), shape, "F")
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(file, copy)
+        return np.memmap(copy, dtype, "r", 0, shape, "F")
+
+
 @contextmanager
-def _open_scores(path: Path) -> Iterator[IO[bytes]]:
+def _open_scores(path: Path) -> Iterator[Any]:
     if path.suffix.lower() == ".npy":
         with path.open("rb") as file:
             yield file

@@ -8,9 +8,10 @@ from typing import Any
 
 import timm
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import load_file
 
+from pairspace.data.opening import as_given, first_bytes, reading
 from pairspace.data.torch_files import load_torch
 from pairspace.errors import PairspaceError, first_line, some
 from pairspace.extract.hub_models import HubModel, is_hub_model
@@ -56,7 +57,7 @@ def load_backbone(name: str | None = None, weights: PathLike | None = None) -> B
         full_name = hub_name or ".".join(filter(None, (config["architecture"], config.get("tag"))))
         return Backbone(full_name, full_name, None, model)
 
-    path = Path(weights).resolve()
+    path = as_given(weights)
     state, notes = _read_weights(path)
     architecture = name or notes.get("architecture") or "resnet18"
     model = _create(architecture, pretrained=False)
@@ -105,16 +106,12 @@ def _create(name: str, pretrained: bool) -> Any:
 
 def _read_weights(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     """The tensors in a file, and its notes: a fine-tuned backbone states its name and architecture."""
-    if not path.is_file():
-        raise PairspaceError(f"There is no weights file {path}. Check the path.")
-    if path.suffix == ".safetensors":
-        try:
+    with reading(path, "is damaged"):
+        if path.suffix == ".safetensors" or first_bytes(path)[8:9] == b"{":
             with safe_open(path, "pt") as file:
                 notes = file.metadata() or {}
             ours = path.name == FINE_TUNED_FILE or {"sha256", "architecture"} <= notes.keys()
             return load_tensors(path, "Restore it, or fine-tune again.") if ours else (load_file(path), notes)
-        except SafetensorError as error:
-            raise PairspaceError(f"{path} is damaged ({first_line(error)}). Get it again.") from error
     state = load_torch(path)
     if isinstance(state, dict):
         state = state.get("state_dict", state.get("model", state))

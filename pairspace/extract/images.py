@@ -1,21 +1,26 @@
 """From an image file to the uint8 pixels that a network reads."""
 
-import warnings
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
-from pairspace.data.fingerprints import NOT_AN_IMAGE, UnreadablePhoto
-from pairspace.errors import first_line
-from pairspace.limits import LIMITS
+from pairspace.data.photo_files import UnreadablePhoto, black_and_white, opened
 
-MAX_PIXELS = LIMITS["pixels"]
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF")
 _WIDEST = 50  # times the shorter side
 _LEAST_SIDE = 0.7  # of an augmented view, as a share of the photo's
+_TURNS = {  # by EXIF's orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 Photo = Path | Image.Image
 
@@ -85,27 +90,14 @@ def open_rgb(photo: Photo, draft_side: int | None = None) -> Image.Image:
 
     A JPEG at least four times `draft_side` is decoded at a reduced size no smaller than that.
     """
-    try:
-        if isinstance(photo, Image.Image):
-            return _to_rgb(ImageOps.exif_transpose(photo))
-        with photo.open("rb") as file:
-            image = Image.open(file, formats=FORMATS)
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if draft_side and min(image.size) >= 4 * draft_side:
-                image.draft(None, (draft_side, draft_side))
-            image.load()
-            if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-                ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
-    except Image.DecompressionBombError:
-        raise UnreadablePhoto(f"larger than the limit of {MAX_PIXELS // 10**6} megapixels") from None
-    except Image.UnidentifiedImageError:
-        raise UnreadablePhoto(NOT_AN_IMAGE) from None
-    except FileNotFoundError:
-        raise UnreadablePhoto("missing") from None
-    except Exception as error:  # Pillow's decoders raise many kinds on damaged files
-        raise UnreadablePhoto(first_line(error)) from error
+    with opened(photo) as image:
+        if draft_side and image is not photo and image.format in ("JPEG", "MPO") and min(image.size) >= 4 * draft_side:
+            image.draft(None, (draft_side, draft_side))
+        image.load()
+        rgb, turn = _to_rgb(image), None
+        with suppress(Exception):  # EXIF can be malformed in any way, and only a readable orientation matters
+            turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return rgb if turn is None else rgb.transpose(turn)
 
 
 def try_decoding(path: Path) -> None:
@@ -115,14 +107,10 @@ def try_decoding(path: Path) -> None:
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these to white
-        values = np.asarray(image)
-        white = 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= white:
-            raise ValueError(f"its pixel values are outside 0 to {white}; save it with 8 or 16 bits")
-        image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+        values, (black, white) = np.asarray(image), black_and_white(image)
+        if not 0 <= values.min() <= values.max() <= black + white:
+            raise UnreadablePhoto(f"its pixel values are outside 0 to {black + white}; save it with 8 or 16 bits")
+        image = Image.fromarray(((black - values if black else values) * (255 / (black + white))).round().astype("u1"))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
-
-
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is our limit

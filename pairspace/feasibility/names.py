@@ -1,6 +1,7 @@
 """From a label such as `Boots.Mid-Calf` to the words that a source may know."""
 
 import re
+import unicodedata
 from collections.abc import Container, Iterable, Mapping
 from itertools import combinations
 from pathlib import Path
@@ -18,7 +19,9 @@ def plain_words(name: str) -> str:
     """`1. Bell Pepper`, `bell_pepper` and `BellPepper` all give `bell pepper`."""
     name = re.sub(r"^\d+[.)]\s+", "", tidy(name))
     name = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name)
-    return " ".join(re.findall(r"[^\W_]+(?:'[^\W_]+)?", name.lower())) or name
+    marks = "".join(it for it in set(name.lower()) if unicodedata.category(it).startswith("M"))
+    word = rf"[^\W_](?:[^\W_]|[{marks}\u200c\u200d])*"  # combining marks and joiners are part of their word
+    return " ".join(re.findall(rf"{word}(?:'{word})?", name.lower())) or name
 
 
 def spellings(text: str) -> set[str]:

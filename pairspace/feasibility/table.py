@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from pairspace.data.dataset import Vocabulary
+from pairspace.data.opening import first_bytes, reading
 from pairspace.data.pickles import load_pickle
 from pairspace.data.tables import OBJECT_HEADERS, STATE_HEADERS, parse_number, read_table, write_csv
 from pairspace.data.text import name_key
@@ -57,9 +58,9 @@ def read_feasibility(file: PathLike, vocabulary: Vocabulary | None = None) -> Fe
     Without a vocabulary, the file's own names make one.
     """
     path = Path(file)
-    if not path.is_file():
-        raise PairspaceError(f"There is no feasibility file {path}. Check the path.")
-    entries = list(_dict_entries(path) if path.suffix.lower() == ".npy" else _table_entries(path))
+    with reading(path):
+        is_array = first_bytes(path).startswith(np.lib.format.MAGIC_PREFIX) or path.suffix.lower() == ".npy"
+    entries = list(_dict_entries(path) if is_array else _table_entries(path))
     if not entries:
         raise PairspaceError(f"{path} has no scores. Add a row for each pair.")
     states, objects = {entry[1] for entry in entries}, {entry[2] for entry in entries}

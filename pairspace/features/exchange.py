@@ -1,6 +1,9 @@
 """Features in from other programs, and out to them."""
 
+import logging
+import os
 import zipfile
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,16 +11,18 @@ from typing import Any
 import numpy as np
 
 from pairspace.data import SPLITS, Dataset, read_dataset
-from pairspace.data.pickles import load_pickle
+from pairspace.data.photo_files import PHOTO_ENDING
+from pairspace.data.photo_table import loose_name, plain_path
+from pairspace.data.pickles import load_npz, load_pickle
 from pairspace.data.torch_files import load_torch
-from pairspace.errors import PairspaceError, first_line, located, some
+from pairspace.errors import PairspaceError, located, some
 from pairspace.features.cache import Cache, open_cache
 from pairspace.features.layers import plain_layers
 from pairspace.features.writer import write_cache
 from pairspace.files import PathLike, atomic
-from pairspace.ownership import (
-    require_replaceable,
-)
+from pairspace.ownership import require_replaceable
+
+log = logging.getLogger(__name__)
 
 
 def import_features(
@@ -33,7 +38,7 @@ def import_features(
     if not isinstance(features, np.ndarray) or features.ndim != 2 or features.dtype.kind not in "fiu":
         raise PairspaceError(f"{path} does not hold a matrix of numbers. Give one row of features for each image.")
     if names is not None:
-        features = features[_rows_by_name(path, names, len(features), dataset)]
+        features = features[_rows_by_name(path, names, features, dataset)]
     with located(f"Importing {path}"):
         return write_cache(out, dataset, features, backbone or f"features of {path.name}", overwrite)
 
@@ -61,26 +66,39 @@ def _is_export(path: Path) -> bool:
 def _read(path: Path) -> tuple[Any, list[str] | None]:
     if path.suffix.lower() == ".npy":
         return load_pickle(path), None
-    try:
-        held = dict(np.load(path, allow_pickle=False)) if path.suffix.lower() == ".npz" else load_torch(path)
-    except (PairspaceError, MemoryError):
-        raise
-    except Exception as error:  # a damaged zip or header can raise nearly anything
-        raise PairspaceError(f"{path} cannot be read: {first_line(error)} Save it again, with plain arrays.") from error
+    held = load_npz(path, ("features", "files", "image")) if path.suffix.lower() == ".npz" else load_torch(path)
     names = held.get("files", held.get("image")) if isinstance(held, dict) else None
-    if names is None or "features" not in held:
+    if not np.iterable(names) or "features" not in held:
         raise PairspaceError(f"{path} lacks `features`, or the images' names in `files` or `image`. Save it with both.")
-    features = held["features"]
-    return features.detach().float().numpy() if hasattr(features, "detach") else features, [str(name) for name in names]
+    features = held["features"].detach().float().numpy() if hasattr(held["features"], "detach") else held["features"]
+    return features, [os.fsdecode(name) if isinstance(name, bytes) else str(name) for name in names]
 
 
-def _rows_by_name(path: Path, names: list[str], count: int, dataset: Dataset) -> list[int]:
-    if len(names) != count:
-        raise PairspaceError(f"{path} has {count:,} rows of features and {len(names):,} names. Save it again.")
-    row_of = {name.replace("\\", "/"): row for row, name in enumerate(names)}
-    if absent := [image for image in dataset.images if image not in row_of]:
+def _rows_by_name(path: Path, names: list[str], features: np.ndarray, dataset: Dataset) -> list[int]:
+    """An exact name wins. Otherwise names may be spelled in any way that a table's may."""
+    if len(names) != len(features):
+        raise PairspaceError(f"{path} has {len(features):,} rows of features and {len(names):,} names. Save it again.")
+    exact, loose = defaultdict(list), defaultdict(list)
+    for row, name in enumerate(names):
+        exact[name.replace("\\", "/")].append(row)
+        loose[loose_name(plain_path(name))].append(row)
+    found = [
+        exact.get(image) or loose.get(key := loose_name(plain_path(image))) or loose[PHOTO_ENDING.sub("", key)]
+        for image in dataset.images
+    ]
+    if absent := [image for image, rows in zip(dataset.images, found, strict=True) if not rows]:
         raise PairspaceError(
             f"{path} has no features for {len(absent):,} images: {some(absent, 3)}. Its names, such as "
-            f"{some(names, 1).split(', and ')[0]}, must be spelled as the data set's are."
+            f"{some(names[:1])}, must be spelled as the data set's are."
         )
-    return [row_of[image] for image in dataset.images]
+    owners: dict[int, str] = {}
+    for image, (first, *others) in zip(dataset.images, found, strict=True):
+        if any((features[row] != features[first]).any() for row in others):
+            raise PairspaceError(
+                f"{path} has different features for {image} in rows {some([first, *others])}. Keep one."
+            )
+        if owners.setdefault(first, image) != image:
+            raise PairspaceError(f"{path}: {names[first]} could be {owners[first]} or {image}. Give exact names.")
+    if unused := len(names) - len({row for rows in found for row in rows}):
+        log.info(f"{unused:,} rows of {path} are for images that the data set does not list, and are left out.")
+    return [rows[0] for rows in found]

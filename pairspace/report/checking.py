@@ -1,14 +1,16 @@
 """What is in a data set, and what is wrong with it."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pairspace.data import SPLITS, Dataset
+from pairspace.data import SPLITS, UNKNOWN, Dataset
 from pairspace.data.fingerprints import fingerprint_all
 from pairspace.data.leaks import divided_groups, leaked_copies, leaked_paths
+from pairspace.data.photo_table import MISSING
 from pairspace.errors import PairspaceError, some
 from pairspace.extract.images import try_decoding
 from pairspace.extras import MissingExtra
@@ -31,10 +33,17 @@ def check(data: Data, *, near: float = 0.98, **layout: Any) -> Check:
     """Check a data set and decode its photos, or check a cache and search it for photos with cosine ≥ `near`."""
     dataset, cache = read_either(data, **layout)
     result = Check(split_tables(dataset), [], _label_warnings(dataset), [])
-    fingerprints, unreadable = (cache.fingerprints, {}) if cache else fingerprint_all(dataset, try_decoding)
+    fingerprints, unreadable = (
+        (cache.fingerprints, {}) if cache else fingerprint_all(dataset, try_decoding, result.warnings.append)
+    )
     if unreadable:
         lines = (f"{dataset.images[row]} ({reason})" for row, reason in sorted(unreadable.items()))
-        result.errors.append(f"Photos that cannot be read: {len(unreadable):,}: {some(lines, 50)}.")
+        hint = f" That is all of them. Paths start from {dataset.root}, which --images changes for a table."
+        result.errors.append(
+            f"Photos that cannot be read: {len(unreadable):,}: {some(lines, 50)}."
+            + hint * (len(unreadable) == len(dataset))
+        )
+    result.warnings.extend(_copies_with_two_labels(dataset, fingerprints))
     paths, trained_on = leaked_paths(dataset)
     (result.errors if trained_on else result.warnings).extend(filter(None, [paths]))
     result.warnings.extend(filter(None, [leaked_copies(dataset, fingerprints), divided_groups(dataset)]))
@@ -98,9 +107,31 @@ def _label_warnings(dataset: Dataset) -> list[str]:
         "Photos listed twice in one split": [
             image for (image, _), rows in labels_of.items() if len(rows) > len(set(rows))
         ],
+        "Labels that may stand for a missing value, which --missing reads as empty": sorted(
+            {name for name in (*vocabulary.states, *vocabulary.objects) if name.casefold() in MISSING}
+        ),
         "Photos with two different labels": [image for (image, _), rows in labels_of.items() if len(set(rows)) > 1],
     }
     return [f"{what}: {len(names):,}: {some(names)}." for what, names in findings.items() if names]
+
+
+def _copies_with_two_labels(dataset: Dataset, fingerprints: Sequence[str]) -> list[str]:
+    """A label that is left out contradicts none."""
+    states, objects = ((*names, "?") for names in (dataset.vocabulary.states, dataset.vocabulary.objects))
+    rows_of = defaultdict(list)
+    for row, key in enumerate(fingerprints):
+        rows_of[key].append(row)
+    conflicts = [
+        " = ".join(
+            f"{dataset.images[row]} ({states[dataset.states[row]]} {objects[dataset.objects[row]]})" for row in named
+        )
+        for key, rows in rows_of.items()
+        if key
+        and len(named := list({dataset.images[row]: row for row in rows}.values())) > 1
+        and any(len(set(labels[named]) - {UNKNOWN}) > 1 for labels in (dataset.states, dataset.objects))
+    ]
+    message = f"Identical files with different labels: {len(conflicts):,}: {some(conflicts, 5, '; ')}."
+    return [message] if conflicts else []
 
 
 def _search(cache: Cache, near: float, result: Check) -> None:

@@ -40,3 +40,12 @@ def test_a_huge_memo_index_takes_no_memory(tmp_path):
     data, (_, peak) = load_pickle(tmp_path / "x.pkl"), tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert data == [] and peak < 1 << 20
+
+
+def test_shared_parts_are_unwrapped_once(tmp_path):
+    nest = [np.arange(2)]
+    for _ in range(60):
+        nest = [nest, nest]
+    (tmp_path / "x.pkl").write_bytes(pickle.dumps(nest))
+    first, second = load_pickle(tmp_path / "x.pkl")
+    assert first is second

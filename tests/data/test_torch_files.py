@@ -1,3 +1,7 @@
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 
@@ -52,3 +56,17 @@ def test_an_old_file_neither_runs_code_nor_reads_beyond_its_bytes(save_old, tmp_
     path.write_bytes(path.read_bytes().replace(b"K\x07\x85", b"K\x08\x85"))  # its shape
     with pytest.raises(PairspaceError, match="out of bounds"):
         load_torch(path)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_numpy_values_paths_and_arguments_are_plain_data(tmp_path, zipped):
+    arrays = [np.eye(2, 3).T, np.array(["é", "ab"]), np.array(["a", 1], object), np.array([b"ab"]), np.empty((0, 2))]
+    plain = {"arrays": arrays, "best": np.float64(0.5), np.str_("name"): [np.str_("wet"), np.str_("")]}
+    more = {"args": Namespace(lr=np.float32(1), out=Path("a/b")), "path": Path("/a/b.jpg")}
+    torch.save(plain | more, tmp_path / "x", _use_new_zipfile_serialization=zipped)
+    np.testing.assert_equal(load_torch(tmp_path / "x"), plain | {"args": {}, "path": "/a/b.jpg"})
+
+    torch.save(np.array([RunsCode(tmp_path / "sprung")]), tmp_path / "x", _use_new_zipfile_serialization=zipped)
+    with pytest.raises(PairspaceError, match="mkdir, which is refused"):
+        load_torch(tmp_path / "x")
+    assert not (tmp_path / "sprung").exists()

@@ -1,10 +1,20 @@
+import hashlib
+import struct
+import sys
+import zlib
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision.transforms import functional
 
-from pairspace.extract import images
+from pairspace import PairspaceError, limits
+from pairspace.data import fingerprints
+from pairspace.data.photo_files import opened
+from pairspace.extract import extract, images
 from pairspace.extract.images import Preprocessing, UnreadablePhoto, load_pixels, open_rgb
+from tests.helpers import toy_data
 
 
 def picture(width, height, seed=0):
@@ -37,6 +47,7 @@ def test_a_thin_strip_gives_its_centre():
     [
         ("a.PNG", lambda image: image.convert("RGBA")),
         ("a.webp", lambda image: image),
+        ("a.avif", lambda image: image),
         ("a.bmp", lambda image: image),
         ("a.jpg", lambda image: image.convert("CMYK")),
         ("a.tif", lambda image: image.convert("CMYK")),
@@ -80,6 +91,150 @@ def test_draft_decoding_touches_only_large_photos(tmp_path):
 def test_too_many_pixels_are_refused_before_decoding(tmp_path, monkeypatch):
     picture(2000, 1000).save(tmp_path / "a.jpg")
     (tmp_path / "a.jpg").write_bytes((tmp_path / "a.jpg").read_bytes()[:2000])
-    monkeypatch.setattr(images, "MAX_PIXELS", 10**6)
+    monkeypatch.setitem(limits.LIMITS, "pixels", 10**6)
     with pytest.raises(UnreadablePhoto, match="limit of 1 megapixels"):
         open_rgb(tmp_path / "a.jpg")
+
+
+def test_a_phones_200_megapixels_are_within_the_limit(tmp_path):
+    Image.new("1", (16320, 12240), 1).save(tmp_path / "a.png", compress_level=1)
+    with opened(tmp_path / "a.png") as image:
+        assert image.size == (16320, 12240)
+
+
+def test_heic_is_read_upright_or_its_extra_is_named(tmp_path, monkeypatch):
+    import pillow_heif
+
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    pillow_heif.from_pillow(picture(64, 96).rotate(90, expand=True)).save(
+        tmp_path / "a", exif=exif.tobytes(), quality=95
+    )
+    assert distance(open_rgb(tmp_path / "a", 8), picture(64, 96)).mean() < 8
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(UnreadablePhoto, match=r'HEIC .* pip install "\.\[heic\]"'):
+        open_rgb(tmp_path / "a")
+
+
+def directory(tags):
+    """A little-endian TIFF header and directory. Each tag is a number's one LONG, or (type, count, value)."""
+    fields = [(tag, *(value if isinstance(value, tuple) else (4, 1, value))) for tag, value in sorted(tags.items())]
+    return b"II*\0" + struct.pack("<IH", 8, len(tags)) + b"".join(struct.pack("<HHII", *it) for it in fields) + bytes(4)
+
+
+def grey_tiff(values, bits, more=None):
+    strip = values.astype("<u2") if bits == 16 else np.packbits(values.reshape(-1, 1) >> np.arange(bits)[::-1] & 1)
+    tags = {256: values.shape[1], 257: len(values), 258: bits, 262: 1, 273: 256, 279: strip.nbytes} | (more or {})
+    return directory(tags).ljust(256, b"\0") + strip.tobytes()
+
+
+def colour_png(values):
+    """With 16 bits a channel, which Pillow cannot write."""
+    rows = b"".join(b"\0" + row.tobytes() for row in np.dstack([values] * 3).astype(">u2"))
+    chunks = b"IHDR" + struct.pack(">IIBB3x", *values.shape[::-1], 16, 2), b"IDAT" + zlib.compress(rows), b"IEND"
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(it) - 4) + it + struct.pack(">I", zlib.crc32(it)) for it in chunks
+    )
+
+
+GREY = np.asarray(picture(32, 24).convert("L")).astype(int)
+
+
+def in_bits(bits):
+    return np.rint(GREY * ((2**bits - 1) / 255)).astype(int)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_applied_whatever_else_the_exif_holds(tmp_path, orientation):
+    turn, resolution_as_text = {0x0112: (3, 1, orientation)}, {0x011A: (2, 3, 0x3237)}
+    for name, tags in (("clean.jpg", turn), ("odd.jpg", turn | resolution_as_text)):
+        picture(32, 24).save(tmp_path / name, exif=b"Exif\0\0" + directory(tags), dpi=(72, 72))
+    with Image.open(tmp_path / "clean.jpg") as clean:
+        assert not distance(open_rgb(tmp_path / "odd.jpg"), ImageOps.exif_transpose(clean)).any()
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+def test_exif_that_cannot_be_read_does_not_matter(tmp_path, name):
+    picture(32, 24).save(tmp_path / name, exif=b"Exif\0\0" + bytes(16), dpi=(72, 72), quality=95)
+    assert distance(open_rgb(tmp_path / name), picture(32, 24)).mean() < 8
+
+
+@pytest.mark.parametrize("content", [grey_tiff(in_bits(12), 12), grey_tiff(65535 - in_bits(16), 16, {262: 0})], ids=len)
+def test_a_tiff_says_which_value_is_white(tmp_path, content):
+    (tmp_path / "a.tif").write_bytes(content)
+    assert (np.asarray(open_rgb(tmp_path / "a.tif")) == GREY[..., None]).all()
+
+
+def three_photos(root, first):
+    (root / "0.jpg").write_bytes(first)
+    for number in (1, 2):
+        picture(32, 24, number).save(root / f"{number}.jpg")
+    return replace(toy_data()[0].subset(np.arange(3)), root=root)
+
+
+@pytest.mark.parametrize("write", [lambda values: grey_tiff(values, 16), colour_png])
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+def test_fewer_bits_padded_to_sixteen_are_announced_with_their_range(tmp_path, caplog, write, bits):
+    assert fingerprints.fingerprint_all(three_photos(tmp_path, write(in_bits(bits))))[1] == {}
+    assert ("nearly black" in caplog.text) == (bits < 16)
+    if write is not colour_png and bits < 16:
+        assert f"0.jpg ({in_bits(bits).min()} to {in_bits(bits).max()})" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("a.NEF", grey_tiff(GREY, 8), "RAW file"),
+        ("a.tif", grey_tiff(GREY, 8, {254: 1}), "RAW file, or another that opens with a preview"),
+        ("a", grey_tiff(GREY, 8, {50706: (1, 4, 0x0401)}), "RAW file"),
+        ("a", b"\0\0\0\x18ftypcrx " + bytes(30), "RAW file"),
+        ("a.tif", grey_tiff(in_bits(14), 14), "unusual depth"),
+        ("a.jpg", b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
+        ("a.jpg", b"/annex/objects/SHA256E-s9--0.jpg\n", "git annex get"),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
+)
+def test_what_is_not_the_photo_itself_is_named(tmp_path, name, content, reason):
+    (tmp_path / name).write_bytes(content)
+    for read in (open_rgb, fingerprints.fingerprint):
+        with pytest.raises(UnreadablePhoto, match=reason):
+            read(tmp_path / name)
+
+
+def test_a_photo_that_is_not_fetched_is_named(tmp_path):
+    (tmp_path / "a.jpg").symlink_to(".git/annex/objects/a")
+    (tmp_path / "photos.dvc").touch()
+    for name, reason in (("a.jpg", "a link to .git/annex"), ("photos/b.jpg", "dvc pull"), ("c.jpg", "^missing$")):
+        for read in (open_rgb, fingerprints.fingerprint):
+            with pytest.raises(UnreadablePhoto, match=reason):
+                read(tmp_path / name)
+
+
+@pytest.fixture
+def extract_as_release_0_1(monkeypatch, tiny_backbone):
+    """It hashed bytes alone, took 65535 for white, and read a preview as any TIFF."""
+
+    def run(dataset, out):
+        with monkeypatch.context() as patch:
+            patch.setattr(fingerprints, "fingerprint", lambda path, _: hashlib.sha256(path.read_bytes()).hexdigest())
+            patch.setattr(images, "opened", Image.open)
+            patch.setattr(images, "black_and_white", lambda _: (0, 65535))
+            return extract(dataset, out, size=32, **tiny_backbone).features()
+
+    return run
+
+
+def test_an_old_caches_row_of_a_misread_photo_is_computed_again(tmp_path, extract_as_release_0_1, tiny_backbone):
+    dataset = three_photos(tmp_path, grey_tiff(in_bits(12), 12))
+    wrong = extract_as_release_0_1(dataset, tmp_path / "old")
+    updated, fresh = (extract(dataset, tmp_path / out, size=32, **tiny_backbone).features() for out in ("old", "new"))
+    np.testing.assert_allclose(updated, fresh, atol=0.02 * fresh.max())
+    assert (updated[1:] == wrong[1:]).all() and not np.allclose(wrong[0], fresh[0], atol=0.02 * fresh.max())
+
+
+def test_an_old_caches_row_of_a_preview_is_not_kept(tmp_path, extract_as_release_0_1, tiny_backbone):
+    dataset = three_photos(tmp_path, grey_tiff(GREY, 8, {254: 1}))
+    extract_as_release_0_1(dataset, tmp_path / "old")
+    with pytest.raises(PairspaceError, match=r"0\.jpg: a RAW file"):
+        extract(dataset, tmp_path / "old", size=32, **tiny_backbone)
+    assert len(extract(dataset, tmp_path / "old", size=32, skip_unreadable=True, **tiny_backbone).dataset) == 2

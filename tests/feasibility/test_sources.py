@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pairspace import PairspaceError
-from pairspace.feasibility import Feasibility, build_feasibility, embeddings, hub, read_feasibility
+from pairspace.feasibility import Feasibility, build_feasibility, embeddings, hub, read_feasibility, vector_files
 from pairspace.feasibility.names import plain_words, resolve
 from pairspace.feasibility.vector_files import read_vectors
 from pairspace.report import compare_sources
@@ -196,3 +196,22 @@ def test_building_from_the_real_pair_lists(tmp_path):
 def test_a_label_of_many_words_finds_its_own_vector(tmp_path):
     (tmp_path / "v.txt").write_text("Shoes.Sneakers.and.Athletic.Shoes 1 2\nshoes 5 5\n")
     assert embeddings.from_file(tmp_path / "v.txt", ["shoes sneakers and athletic shoes"]).tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize(
+    "word", ["काला", "சிவப்பு", "น้ำแข็ง", "أَحْمَر", "שָׁחוֹר", "ọ̀gẹ̀dẹ̀", "نیم\u200cپز", "\u095bर्द", "cre\u0300me"]
+)
+def test_combining_marks_and_joiners_are_part_of_their_word(tmp_path, word):
+    (tmp_path / "v").write_text(f"{word[0]} 9 9\n{word} 1 2\nwet 3 4\n", "utf-8")
+    texts = [plain_words(word), plain_words(f"Wet.{word}")]
+    assert embeddings.from_file(tmp_path / "v", texts).tolist() == [[1, 2], [2, 3]]
+
+
+@pytest.mark.parametrize("name", ["glove", "windows", "binary"])
+def test_entries_may_cross_the_blocks_that_a_file_is_read_in(tmp_path, monkeypatch, name):
+    content = FORMATS[name](VECTORS)
+    for step in range(1, 40):
+        blocks = [content[:100], *(content[at : at + step] for at in range(100, len(content), step))]
+        monkeypatch.setattr(vector_files, "unpacked", lambda _, blocks=blocks: iter(blocks))
+        found = read_vectors(tmp_path, set(WORDS))
+        np.testing.assert_allclose([found[word] for word in WORDS], list(VECTORS.values()), atol=1e-6)

@@ -106,3 +106,32 @@ def test_check_finds_gaps_and_near_duplicates(cache, tmp_path, monkeypatch):
     assert "1 of 240, such as 599.jpg (test) ≈ 478.jpg (val)" in near
     monkeypatch.setitem(sys.modules, "faiss", None)
     assert 'pip install ".[faiss-cpu]"' in check(cache).warnings[0]
+
+
+def test_a_name_with_two_different_rows_is_an_error(tmp_path, caplog):
+    dataset, features = toy_data(images=20)
+    np.savez(tmp_path / "f.npz", features=features[[*range(20), 10, 3]], image=[*dataset.images, "10.jpg", "other.jpg"])
+    with caplog.at_level("INFO", "pairspace"):
+        assert (import_features(tmp_path / "f.npz", dataset, tmp_path / "a").features() == features).all()
+    assert "1 rows of" in caplog.text
+    np.savez(tmp_path / "f.npz", features=features[[*range(20), 3]], image=[*dataset.images, "10.jpg"])
+    with pytest.raises(PairspaceError, match=r"different features for 10\.jpg in rows 10, 20"):
+        import_features(tmp_path / "f.npz", dataset, tmp_path / "b")
+
+
+@pytest.mark.parametrize("spell", [str, str.encode, str.upper, "./{}".format, lambda name: name.removesuffix(".jpg")])
+def test_names_and_features_as_other_programs_save_them(tmp_path, spell):
+    dataset, features = toy_data(images=20)
+    names = np.array([spell(name) for name in dataset.images[::-1]], object)  # as from a pandas column
+    arrays = {"features": np.asfortranarray(features[::-1]), "files": names}
+    np.savez_compressed(tmp_path / "f.npz", **arrays, unread=np.array([print]))
+    torch.save(arrays, tmp_path / "f.t7")
+    for name in ("f.npz", "f.t7"):
+        assert (import_features(tmp_path / name, dataset, tmp_path / f"{name}.zarr").features() == features).all()
+
+
+def test_one_id_is_not_lent_to_two_photos(tmp_path):
+    dataset, features = toy_data(images=20)
+    np.savez(tmp_path / "f.npz", features=features, image=list(map(str, range(20))))
+    with pytest.raises(PairspaceError, match=r"1 could be 1\.png or 1\.jpg"):
+        import_features(tmp_path / "f.npz", replace(dataset, images=("1.png", *dataset.images[1:])), tmp_path / "c")
