@@ -1,6 +1,8 @@
 """Commands in real processes that can be killed. They are forked from one that has done the slow imports."""
 
 import hashlib
+import itertools
+import math
 import multiprocessing
 import os
 import re
@@ -8,9 +10,14 @@ import resource
 import signal
 import sys
 import tempfile
-import time
+import threading
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
+from multiprocessing.connection import wait
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+import torch._dynamo  # noqa: F401  (torch's optimisers import it)
 
 from pairspace.cli import main
 from pairspace.data import fetch
@@ -28,29 +35,43 @@ _context.set_forkserver_preload([__name__])
 
 
 class Command:
-    """`prepare` is called in the process first."""
+    """`prepare` is called in the process first.
 
-    def __init__(self, arguments, prepare=None):
-        self._folder = tempfile.TemporaryDirectory()
-        self._log = Path(self._folder.name, "log")
-        self.process = _context.Process(target=_run, args=([*map(str, arguments)], self._log, prepare))
+    With a folder to `watch`, `writes` lists each opening for writing, renaming and removal of a file in it, in order.
+    The process stands still just before write number `pause_at`, counted from 0, until `go_on` is called.
+    """
+
+    def __init__(self, arguments, prepare=None, watch=None, pause_at=None):
+        self._folder, self.writes = tempfile.TemporaryDirectory(), []
+        self._log, (self._pipe, theirs) = Path(self._folder.name, "log"), _context.Pipe()
+        self._log.touch()
+        watcher = watch and partial(_report_write, str(watch), pause_at, theirs)
+        self.process = _context.Process(target=_run, args=([*map(str, arguments)], self._log, prepare, watcher))
         self.process.start()
-        while not self._log.exists() and self.process.is_alive():
-            time.sleep(0.001)
-        self.started = time.monotonic()
+        self._theirs = theirs  # kept open, so that reading never meets the pipe's end
+        if pause_at is not None:
+            self._listen(pause_at + 1)
+            assert len(self.writes) > pause_at, f"It never came to write {pause_at}:\n{self.wait().output}"
+            self.writes.pop()  # it has not happened
+
+    def _listen(self, count=math.inf):
+        """Until so many writes are known, or the process has ended or hangs."""
+        while len(self.writes) < count and self._pipe in wait([self._pipe, self.process.sentinel], HANG_SECONDS):
+            self.writes.append(self._pipe.recv())
 
     def send(self, number):
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, number)
 
+    def go_on(self):
+        self._pipe.send(None)
+        return self
+
     def wait(self):
         """Fails on a hang or a traceback."""
-        self.process.join(HANG_SECONDS)
-        self.seconds, self.status, self.output = (
-            time.monotonic() - self.started,
-            self.process.exitcode,
-            self._log.read_text(),
-        )
+        self._listen()
+        self.process.join(1)
+        self.status, self.output = self.process.exitcode, self._log.read_text()
         self.send(signal.SIGKILL)
         assert self.status is not None, f"It hung:\n{self.output}"
         assert "Traceback" not in self.output, self.output
@@ -65,16 +86,37 @@ class Command:
         return self
 
 
-def _run(arguments, log, prepare):
+class Write(NamedTuple):
+    action: str  # open, os.rename or os.remove
+    path: PurePath  # of a renaming, the new name
+
+
+_numbers, _one_at_a_time = itertools.count(), threading.Lock()
+
+
+def _report_write(folder, pause_at, pipe, action, arguments):
+    """An audit hook, so that it sees every library's writes and needs no knowledge of our own code."""
+    if action in ("os.rename", "os.remove") or (action == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
+        path = str(arguments[action == "os.rename"])
+        if path.startswith(folder):
+            with _one_at_a_time:
+                pipe.send(Write(action, PurePath(path)))
+                if next(_numbers) == pause_at:
+                    pipe.recv()
+
+
+def _run(arguments, log, prepare, watcher):
     os.setsid()
     multiprocessing.set_start_method("fork", force=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    loop.CHECKPOINT_SECONDS = tuner.CHECKPOINT_SECONDS = 0.1  # so that short runs have something to resume from
+    loop.CHECKPOINT_SECONDS = tuner.CHECKPOINT_SECONDS = 0  # at every chance, so that no test depends on speed
     with log.open("w") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
     if prepare:
         prepare()
+    if watcher:
+        sys.addaudithook(watcher)
     main(arguments)
 
 
@@ -109,7 +151,7 @@ def cap_memory(spare):
 
 
 def kill_decoding_workers():
-    """Give fine-tuning workers as a large machine would, and have them die at their third batch."""
+    """Give fine-tuning workers as a large machine would, and have them die at the sixth batch."""
     tuner.core_count, load = lambda: 16, PhotoBatches.__getitem__
     PhotoBatches.__getitem__ = lambda self, index: (
         os.kill(os.getpid(), signal.SIGKILL) if index > 4 else load(self, index)

@@ -47,8 +47,11 @@ def jobs(drawn, drawn_archive, drawn_cache, tiny_backbone, frozen_run, server):
     benchmark = replace(BENCHMARKS["cgqa"], **served, shape=dataset.vocabulary.shape, seen_pairs=dataset.seen.sum())
     return {
         "extract": (["extract", drawn, *flags(size=32, device="cpu", **tiny_backbone)], None),
-        "train": (["train", drawn_cache.path, *flags(epochs=40, **TRAINING)], None),
-        "sweep": (["sweep", drawn_cache.path, *flags(epochs=12, depth="1,2", seed="0,1", **TRAINING)], None),
-        "finetune": (["finetune", drawn, *flags(start=frozen_run.path, epochs=2, **TRAINING)], None),
+        "train": (["train", drawn_cache.path, *flags(epochs=8, **TRAINING)], None),
+        "sweep": (["sweep", drawn_cache.path, *flags(epochs=5, depth="1,2", seed="0,1", **TRAINING)], None),
+        "finetune": (
+            ["finetune", drawn, *flags(start=frozen_run.path, epochs=2, **TRAINING | {"batch_size": 108})],
+            None,
+        ),
         "download": (["download", "cgqa"], partial(serve_as_cgqa, benchmark)),
     }
