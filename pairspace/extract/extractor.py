@@ -1,8 +1,8 @@
 """Photos through a frozen backbone, with decoding, copying and the network at work together."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from pairspace.extract.backbone import Backbone
 from pairspace.extract.convolutions import CPU_BATCH
 from pairspace.extract.images import Photo, Preprocessing, UnreadablePhoto, load_views
 from pairspace.extract.network import Network, plain_network, tuned_network
+from pairspace.extract.recipes import rounded_resize
 from pairspace.extract.stages import Stage, pool, run_stages, usual_layers
 from pairspace.features.layers import view_name
 from pairspace.hardware import (
@@ -68,17 +69,30 @@ class Extractor:
 
     def record(self) -> dict[str, Any]:
         """All that decides a photo's features, as JSON would give it back."""
-        fields = asdict(self.preprocessing).items()
         return {
             "backbone": self.backbone.name,
             "architecture": self.backbone.architecture,
             **({"weights_file": str(self.backbone.weights_file)} if self.backbone.weights_file else {}),
             "weights_sha256": self.backbone.weights_hash(),
-            "preprocessing": {key: list(value) if isinstance(value, tuple) else value for key, value in fields},
+            **({"revision": self._revision} if self._revision > 1 else {}),
+            "preprocessing": _as_json(self.preprocessing),
             "precision": self.precision,
             "layers": self.layers,
             "views": self.views,
         }
+
+    def continuing(self, extraction: Mapping[str, Any]) -> "Extractor":
+        """One that makes rows as an older release made those of this record, so that old and new rows match."""
+        backbone, preprocessing = self.backbone, self.preprocessing
+        if preprocessing.draft:  # the default recipe
+            rounded = replace(preprocessing, resize=rounded_resize(backbone.model.pretrained_cfg, preprocessing.crop))
+            preprocessing = rounded if extraction.get("preprocessing") == _as_json(rounded) else preprocessing
+        older = extraction.get("revision", 1) < self._revision
+        if older and extraction.get("weights_sha256") == backbone.weights_hash():
+            backbone = replace(backbone, model=backbone.model.first_revision())
+        if backbone is self.backbone and preprocessing == self.preprocessing:
+            return self
+        return Extractor(backbone, preprocessing, str(self.device), self.precision, self.layers, self.views)
 
     def run(self, batches: Sequence[Sequence[Photo]]) -> Generator[Batch, None, None]:
         """The features of each batch, in order. The first few photos are checked against the plain network."""
@@ -97,6 +111,10 @@ class Extractor:
                 for values in features.values():
                     values[list(problems)] = np.nan
                 yield Batch(features, problems)
+
+    @property
+    def _revision(self) -> int:
+        return getattr(self.backbone.model, "revision", 1)
 
     @cached_property
     def _network(self) -> Network:
@@ -161,15 +179,25 @@ class Extractor:
 
 @torch.no_grad()
 def blank_stages(backbone: Backbone, preprocessing: Preprocessing) -> list[Stage]:
-    """The stages of one blank image, which tell their number and widths."""
+    """The stages of one blank image, which tell their number and widths. They must not be left to chance."""
     width, height = preprocessing.size
+    blank, generator = torch.zeros(1, 3, height, width), torch.get_rng_state()
     try:
-        return run_stages(backbone.model, torch.zeros(1, 3, height, width))
+        with torch.random.fork_rng(devices=[]):
+            stages = run_stages(backbone.model, blank)
+            again = stages if torch.get_rng_state().equal(generator) else run_stages(backbone.model, blank)
     except (RuntimeError, AssertionError, ValueError, TypeError) as error:
         raise PairspaceError(
             f"{backbone.name} cannot read {width} × {height} images: {first_line(error)} "
             "Choose another --size; the default recipe uses a backbone's own."
         ) from error
+    if again is not stages and not again[-1].positions.equal(stages[-1].positions):
+        raise PairspaceError(f"{backbone.name} gives random features, even in evaluation. Choose another --backbone.")
+    return stages
+
+
+def _as_json(preprocessing: Preprocessing) -> dict[str, Any]:
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(preprocessing).items()}
 
 
 def _each_view(network: Network) -> Network:

@@ -1,5 +1,6 @@
 """Recipes: how photos are shown to a backbone and what is kept, unless that is chosen."""
 
+import math
 import re
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ from pairspace.errors import PairspaceError, look_up
 from pairspace.extract.images import Preprocessing
 
 RECIPE_POOLS = {"default": ("std",), "paper": ()}  # what is stored of each stage, beside its mean
+_CROP_PCT = 0.875  # timm's, for a backbone that states none
 _SIDES = range(16, 2049)
 
 
@@ -16,15 +18,24 @@ def recipe_preprocessing(
 ) -> Preprocessing:
     """`config` is a backbone's `pretrained_cfg`, whose size, statistics and resampling the default recipe follows."""
     crop, interpolation = config["input_size"][-1], config.get("interpolation", "bilinear")
-    resize = round(crop / config.get("crop_pct", 0.875))
-    own = Preprocessing(resize, crop, tuple(config["mean"]), tuple(config["std"]), True, interpolation)
+    own = Preprocessing(
+        rounded_resize(config, crop), crop, tuple(config["mean"]), tuple(config["std"]), True, interpolation
+    )
     base, usual_view = look_up({"default": (own, "whole"), "paper": (Preprocessing(), "crop")}, recipe, "recipe")
     width, height = _parse_size(base.crop if size is None else size)
     if look_up({"whole": True, "crop": False}, view or usual_view, "view"):
         return replace(base, whole=(width, height))
     if width != height:
         raise PairspaceError(f"A centre crop is square, not {width} × {height}. Give one side, or pass --view whole.")
+    if base is own and "resize" not in config:  # as timm sizes it
+        return replace(base, resize=math.floor(width / config.get("crop_pct", _CROP_PCT)), crop=width)
     return replace(base, resize=round(base.resize * width / base.crop), crop=width)
+
+
+def rounded_resize(config: dict[str, Any], crop: int) -> int:
+    """What older caches of crops were resized to. A cache of whole photos records it too, though it has no effect."""
+    own = config["input_size"][-1]
+    return round(round(own / config.get("crop_pct", _CROP_PCT)) * crop / own)
 
 
 def _parse_size(size: str | int) -> tuple[int, int]:
