@@ -91,6 +91,8 @@ def update_cache(
         record = extractor.record()
         fingerprints, problems = fingerprint_all(dataset)
         if folder.current and not overwrite:
+            if (earlier := extractor.continuing(folder.current.extraction)) is not extractor:
+                extractor, record = earlier, earlier.record()
             record = _require_same_source(folder.current, record, fingerprints, any_precision)
             known = folder.current.skipped
             for row, image in enumerate(dataset.images):

@@ -22,7 +22,7 @@ ON_CPU = {"device": "cpu", "precision": "float32"}
 @pytest.fixture(scope="module")
 def dataset(tmp_path_factory):
     root = tmp_path_factory.mktemp("shapes")
-    draw_shapes(root, train_per_pair=1, held_out_per_pair=1)
+    draw_shapes(root, train_per_pair=3, held_out_per_pair=2)
     return read_dataset(root)
 
 
