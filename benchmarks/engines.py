@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pairspace.cores import core_count
-from pairspace.extract.convolutions import CPU_BATCH
+from pairspace.backbones.convolutions import CPU_BATCH
+from pairspace.backbones.network import Normalise
+from pairspace.backbones.stages import pool, run_stages, usual_layers
 from pairspace.extract.extractor import Extractor
-from pairspace.extract.network import Normalise
-from pairspace.extract.stages import pool, run_stages, usual_layers
+from pairspace.runtime.cores import core_count
 
 
 class _Exportable(nn.Module):

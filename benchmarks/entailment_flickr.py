@@ -15,7 +15,7 @@ import click
 import numpy as np
 
 from pairspace import entail
-from pairspace.data.tables import write_csv
+from pairspace.data.readers.tables import write_csv
 from pairspace.entail.claims import UNLABELLED
 from pairspace.entail.report import scores_table
 from pairspace.report.text import table_text

@@ -15,14 +15,15 @@ from torchvision import transforms
 from benchmarks.engines import rival_extractors
 from benchmarks.harness import Bench, Job, number, show
 from benchmarks.inputs import phone_photos, zappos_photos
-from pairspace.cores import core_count, ordered_map
+from pairspace.backbones.loading import Backbone, load_backbone
+from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.data import Dataset
-from pairspace.extract.backbone import Backbone, load_backbone
 from pairspace.extract.extractor import Extractor
-from pairspace.extract.images import Preprocessing, load_pixels
+from pairspace.extract.images import load_pixels
 from pairspace.extract.job import update_cache
 from pairspace.features import open_cache
-from pairspace.hardware import PRECISIONS, torch_threads
+from pairspace.runtime.cores import core_count, ordered_map
+from pairspace.runtime.hardware import PRECISIONS, torch_threads
 
 _RESNET18_FLOPS = 3.63e9  # for each image, by direct convolution
 

@@ -15,12 +15,12 @@ from benchmarks.extraction import Photos
 from benchmarks.harness import Bench, show
 from benchmarks.inputs import feature_cache, zappos_photos
 from benchmarks.training import plain_mlp
-from pairspace.cores import core_count
-from pairspace.extract.backbone import load_backbone
-from pairspace.extract.images import Preprocessing
-from pairspace.ranks import Ranks
+from pairspace.backbones.loading import load_backbone
+from pairspace.backbones.preprocessing import Preprocessing
+from pairspace.runtime.cores import core_count
+from pairspace.runtime.ranks import Ranks
+from pairspace.train.finetune.tuner import Tuner
 from pairspace.train.plan import Planner
-from pairspace.train.tuner import Tuner
 
 _VAL = 16
 

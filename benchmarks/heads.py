@@ -15,9 +15,9 @@ from pairspace.data import Dataset
 from pairspace.features import open_cache, write_cache
 from pairspace.features.inspection import read_pairs
 from pairspace.heads import HEADS
+from pairspace.runs.head_outputs import score_images
 from pairspace.train.examples import load_examples
 from pairspace.train.plan import Planner
-from pairspace.train.scores import score_images
 from pairspace.train.stack import Stack
 from pairspace.train.trainee import Trainee
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from pairspace.data import Dataset, Vocabulary
-from pairspace.data.standard import read_pair_lists
+from pairspace.data.readers.standard import read_pair_lists
 from pairspace.features import Cache, write_cache
 
 SHARED = Path(os.environ.get("PAIRSPACE_TEST_DATA", Path(__file__).parents[2] / "shared/data"))

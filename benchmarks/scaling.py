@@ -10,10 +10,10 @@ from benchmarks.evaluation import IMAGES
 from benchmarks.extraction import into_cache
 from benchmarks.harness import Bench, Job, show
 from benchmarks.inputs import cgqa_pairs, feature_cache, predictions, zappos_photos
+from pairspace.backbones.loading import load_backbone
+from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.eval import evaluate
-from pairspace.extract.backbone import load_backbone
 from pairspace.extract.extractor import Extractor
-from pairspace.extract.images import Preprocessing
 from pairspace.train import train
 
 

@@ -15,7 +15,7 @@ from benchmarks.harness import Apart, Bench, Job, number, show
 from benchmarks.inputs import feature_cache
 from pairspace.eval import evaluate
 from pairspace.features import Cache, open_cache
-from pairspace.hardware import PRECISIONS, has_bfloat16, training_precision
+from pairspace.runtime.hardware import PRECISIONS, has_bfloat16, training_precision
 from pairspace.train import sweep
 from pairspace.train.examples import Examples, load_examples
 from pairspace.train.plan import Planner

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from pairspace.errors import PairspaceError, first_line, look_up, some
-from pairspace.extras import import_extra
-from pairspace.progress import progress
+from pairspace.runtime.extras import import_extra
+from pairspace.runtime.progress import progress
 
 log = logging.getLogger(__name__)
 

@@ -4,13 +4,14 @@ import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pairspace.data.readers.standard import METADATA
 from pairspace.data.shapes import draw_shapes
-from pairspace.data.standard import METADATA
 from pairspace.extract import extract
-from pairspace.files import PathLike, write_manifest
-from pairspace.ownership import require_ours
 from pairspace.report import Report, write_report
-from pairspace.train import Evaluation, ablate_depth, ablate_masking, evaluate_run, train
+from pairspace.runs import Evaluation, evaluate_run
+from pairspace.storage.files import PathLike, write_manifest
+from pairspace.storage.ownership import require_ours
+from pairspace.train import ablate_depth, ablate_masking, train
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import zlib
 import pytest
 import torch
 
-from pairspace.data import fetch
+from pairspace.data.download import fetch
 from pairspace.data.shapes import draw_shapes
 from tests.helpers import toy_cache, write_backbone, write_vectors
 
@@ -37,7 +37,7 @@ def vectors(cache):
 
 @pytest.fixture(scope="session")
 def resnet():
-    from pairspace.extract.backbone import load_backbone
+    from pairspace.backbones.loading import load_backbone
 
     return load_backbone()
 

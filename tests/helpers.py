@@ -11,7 +11,7 @@ from pairspace.cli import main
 from pairspace.data import Dataset, Vocabulary
 from pairspace.features import write_cache
 from pairspace.heads import find_head
-from pairspace.train.plan import unread_settings
+from pairspace.heads.registry import unread_settings
 
 SHARED = Path(os.environ.get("PAIRSPACE_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
 SMALL = {"widths": (24, 16), "batch_size": 50, "lr": 3e-3, "epochs": 4, "precision": "float32", "device": "cpu"}

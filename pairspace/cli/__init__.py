@@ -7,7 +7,7 @@ import click
 from pairspace import __version__
 from pairspace.cli import data, entail, feasibility, photos, results, training
 from pairspace.cli.group import Commands
-from pairspace.launch import current_launch
+from pairspace.runtime.launch import current_launch
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from pairspace.cli import options
-from pairspace.launch import current_launch
+from pairspace.runtime.launch import current_launch
 
 
 @click.command()
@@ -79,9 +79,9 @@ def split(dataset: Path, out: Path, layout: dict[str, Any], overwrite: bool, **c
     Example: pairspace split photos --pattern '{object}/{state}' --out photos.csv
     """
     from pairspace.data import read_dataset, split_dataset, write_photo_table
-    from pairspace.ownership import require_apart
     from pairspace.report.checking import split_tables
     from pairspace.report.text import blocks_text
+    from pairspace.storage.ownership import require_apart
 
     require_apart(out, [dataset])
     result = split_dataset(read_dataset(dataset, split=False, **layout), **choices)
@@ -176,7 +176,7 @@ def verify(path: Path) -> None:
     \b
     Example: pairspace verify caches/ut-zappos.zarr
     """
-    from pairspace.train import verify
+    from pairspace.runs import verify
 
     problems = verify(path)
     click.echo("\n".join(problems) or f"{path} is whole.")

@@ -37,7 +37,7 @@ def claims(dataset: Path, layout: dict[str, Any], out: Path, **choices: Any) -> 
     """
     from pairspace.data import read_dataset
     from pairspace.entail import write_pair_claims
-    from pairspace.ownership import require_apart
+    from pairspace.storage.ownership import require_apart
 
     require_apart(out, [dataset])
     click.echo(f"{write_pair_claims(read_dataset(dataset, **layout), out, **choices):,} claims are written to {out}.")

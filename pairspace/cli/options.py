@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from pairspace.files import is_url
 from pairspace.settings import CACHE_SETTINGS, FIELDS, FILE_SETTINGS, FINETUNE_SETTINGS, show_setting
+from pairspace.storage.files import is_url
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _OTHER_SPELLINGS = {"--start": ("--start-from",)}  # torchrun takes --start for a prefix of its own flags

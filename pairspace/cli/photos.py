@@ -29,7 +29,7 @@ def predict(run: Path, photos: tuple[Path, ...], as_json: bool, as_csv: bool, **
     \b
     Example: pairspace predict runs/kgsp shoe.jpg more-shoes/ --csv
     """
-    from pairspace.train import open_run, predict
+    from pairspace.runs import open_run, predict
 
     opened = open_run(run)
     caption = (
@@ -56,7 +56,7 @@ def neighbors(cache: Path, photos: tuple[Path, ...], as_json: bool, as_csv: bool
 
 def _echo(results: Sequence[tuple[str, Sequence[Any]]], key: str, caption: str, as_json: bool, as_csv: bool) -> None:
     """`results` are each photo's name and its ranked named tuples."""
-    from pairspace.data.tables import csv_text
+    from pairspace.data.readers.tables import csv_text
     from pairspace.report.document import Table
     from pairspace.report.text import table_text
 

@@ -59,7 +59,7 @@ def evaluate(run: Path, as_json: bool, biased: bool, data: Path | None, **choice
         raise click.ClickException("--data is for a file of scores. A run's labels are in its cache: use --cache.")
 
     from pairspace.report.text import evaluation_text, removal_text
-    from pairspace.train import evaluate_run
+    from pairspace.runs import evaluate_run
 
     evaluation = evaluate_run(run, **choices)
     click.echo(json.dumps(evaluation.as_dict(), allow_nan=False) if as_json else evaluation_text(evaluation, biased))

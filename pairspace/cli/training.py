@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pairspace.cli import options
-from pairspace.launch import current_launch
+from pairspace.runtime.launch import current_launch
 from pairspace.settings import FIELDS, HEAD_SETTINGS
 
 if TYPE_CHECKING:
-    from pairspace.train import Sweep
+    from pairspace.runs import Sweep
 
 cache_argument = click.argument("cache", type=options.CACHE)
 _NOT_FOR_KGSP = {"head", *HEAD_SETTINGS} - {"depth", "widths", "dropout", "temperature"}
@@ -29,7 +29,8 @@ def train(cache: Path, out: Path, **choices: Any) -> None:
     Example: pairspace train caches/ut-zappos.zarr --out runs/kgsp --recipe paper --seed 0
     """
     from pairspace.report.text import evaluation_text
-    from pairspace.train import evaluate_run, train
+    from pairspace.runs import evaluate_run
+    from pairspace.train import train
 
     click.echo(
         evaluation_text(evaluate_run(train(cache, out, **options.given(choices)), "val", device=choices["device"]))
@@ -86,7 +87,8 @@ def finetune(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -
     """
     from pairspace.data import read_dataset
     from pairspace.report.text import evaluation_text
-    from pairspace.train import evaluate_run, finetune
+    from pairspace.runs import evaluate_run
+    from pairspace.train import finetune
 
     run = finetune(read_dataset(dataset, **layout), out, distributed=True, **options.given(choices))
     if not current_launch().rank:

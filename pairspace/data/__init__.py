@@ -2,8 +2,8 @@
 
 from pairspace.data.dataset import SPLITS, UNKNOWN, Dataset, Vocabulary
 from pairspace.data.download import download
-from pairspace.data.layouts import read_dataset
-from pairspace.data.photo_table import write_photo_table
+from pairspace.data.readers.layouts import read_dataset
+from pairspace.data.readers.photo_table import write_photo_table
 from pairspace.data.splitting import split_dataset
 
 __all__ = [

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from pairspace.errors import PairspaceError, look_up
-from pairspace.limits import require_within
+from pairspace.storage.limits import require_within
 
 SPLITS = ("train", "val", "test")
 UNKNOWN = -1  # in place of a state or an object that was not labelled

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from pairspace.cores import core_count, ordered_map
 from pairspace.data.dataset import Dataset
-from pairspace.data.opening import why_absent
 from pairspace.data.photo_files import UnreadablePhoto, black_and_white, opened, photo_format
 from pairspace.errors import first_line, some
-from pairspace.progress import progress
+from pairspace.runtime.cores import core_count, ordered_map
+from pairspace.runtime.progress import progress
+from pairspace.storage.opening import why_absent
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from pairspace.data.dataset import UNKNOWN, Dataset
-from pairspace.data.pickles import load_pickle
 from pairspace.errors import PairspaceError, some
 from pairspace.settings import HALF
+from pairspace.storage.pickles import load_pickle
 
 KEEPS_STATE, KEEPS_OBJECT = 0, 1
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from PIL import Image
 from PIL.ExifTags import Base as Tag
 
-from pairspace.data.opening import why_absent
 from pairspace.errors import PairspaceError, first_line
-from pairspace.extras import import_extra
-from pairspace.limits import LIMITS
+from pairspace.runtime.extras import import_extra
+from pairspace.storage.limits import LIMITS
+from pairspace.storage.opening import why_absent
 
 RAW_ENDING = re.compile(r"(?i)\.(dng|cr[23w]|nef|nrw|arw|sr[2fw]|raf|orf|rw[2l]|pef|3fr|iiq|erf|[dk]cr|mos|x3f)$")
 PHOTO_ENDING = re.compile(rf"{RAW_ENDING.pattern}|\.(jpe?g|jpe|jfif|png|webp|tiff?|bmp|gif|hei[cf]|hif|avif|jxl)$")

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from pairspace.data.standard import write_standard
-from pairspace.data.tables import write_csv
-from pairspace.files import atomic
+from pairspace.data.readers.standard import write_standard
+from pairspace.data.readers.tables import write_csv
+from pairspace.storage.files import atomic
 
 _SIDE = 128
 _TURN = np.linspace(0, 2 * np.pi, 60, endpoint=False)

@@ -11,22 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pairspace.backbones.loading import load_backbone
+from pairspace.backbones.stages import usual_layers
 from pairspace.data import SPLITS, Dataset, Vocabulary
 from pairspace.entail.batches import Graphs, pack, words_of
 from pairspace.entail.claims import Claim, read_claims
 from pairspace.entail.elements import Element
 from pairspace.errors import PairspaceError, some
 from pairspace.extract import extract
-from pairspace.extract.backbone import load_backbone
 from pairspace.extract.extractor import blank_stages
 from pairspace.extract.recipes import recipe_preprocessing
-from pairspace.extract.stages import usual_layers
-from pairspace.extras import import_extra
-from pairspace.feasibility.hub import encode
 from pairspace.features import write_cache
 from pairspace.features.claims_folder import MANIFEST, PHOTOS, WORDS, open_parts, write_record
-from pairspace.files import PathLike, local_path, sole_writer
-from pairspace.ownership import require_ours
+from pairspace.runtime.extras import import_extra
+from pairspace.storage.files import PathLike, local_path, sole_writer
+from pairspace.storage.ownership import require_ours
+from pairspace.words.text_models import encode
 
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pairspace.data.dataset import SPLITS
-from pairspace.data.listing import parse_split
-from pairspace.data.opening import as_given
-from pairspace.data.photo_table import PHOTO_COLUMNS, locate_photos, warn_of_missing
-from pairspace.data.tables import read_table
-from pairspace.data.text import name_key, parse_json, read_text
+from pairspace.data.readers.listing import parse_split
+from pairspace.data.readers.photo_table import PHOTO_COLUMNS, locate_photos, warn_of_missing
+from pairspace.data.readers.tables import read_table
+from pairspace.data.readers.text import name_key, parse_json, read_text
 from pairspace.entail.elements import Elements, amr_elements, named_elements, pair_elements
 from pairspace.errors import PairspaceError, located, some
-from pairspace.files import PathLike
+from pairspace.storage.files import PathLike
+from pairspace.storage.opening import as_given
 
 LABELS = ("entailed", "neutral", "contradicted")
 ENTAILED, NEUTRAL, CONTRADICTED, UNLABELLED = range(4)  # in rising order of falseness; the last is the opt-out

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pairspace.errors import PairspaceError, first_line
-from pairspace.extras import import_extra
-from pairspace.feasibility.names import plain_words
+from pairspace.runtime.extras import import_extra
+from pairspace.words.names import plain_words
 
 _MOST_BRACKETS = 200
 

@@ -10,10 +10,10 @@ from pairspace.entail.cache import by_region
 from pairspace.entail.claims import LABELS, claim_elements
 from pairspace.entail.run import ClaimRun
 from pairspace.errors import PairspaceError
-from pairspace.extract.reuse import Photos, embed, recorded_extractors
-from pairspace.feasibility.hub import encode
-from pairspace.files import PathLike
-from pairspace.train.folder import PROBE
+from pairspace.extract.new_photos import Photos, embed, recorded_extractors
+from pairspace.runs.folder import PROBE
+from pairspace.storage.files import PathLike
+from pairspace.words.text_models import encode
 
 
 class Verdict(NamedTuple):

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from pairspace.data import SPLITS, Dataset, read_dataset
-from pairspace.data.tables import write_csv
+from pairspace.data.readers.tables import write_csv
 from pairspace.entail.claims import CONTRADICTED, LABELS
 from pairspace.entail.elements import pair_elements
 from pairspace.errors import PairspaceError
-from pairspace.files import PathLike, relative_path
-from pairspace.ownership import has_header, require_apart, require_replaceable
+from pairspace.storage.files import PathLike, relative_path
+from pairspace.storage.ownership import has_header, require_apart, require_replaceable
 
 _HEADER = ("image", "split", "state", "object", "label", "elements")
 

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from pairspace.entail.claims import LABELS, UNLABELLED, Claim
 from pairspace.entail.metrics import Verdicts, trivial_scores
 from pairspace.entail.run import Judgement
-from pairspace.files import PathLike
 from pairspace.report.document import Cell, Percent, Plot, Section, Table
 from pairspace.report.plots import COLOURS, STYLE, new_figure
 from pairspace.report.writer import require_report_folder, write_files
+from pairspace.storage.files import PathLike
 
 _TITLES = {
     "element_accuracy": "Element accuracy",

@@ -16,11 +16,11 @@ from pairspace.entail.head import ClaimHead
 from pairspace.entail.metrics import Verdicts, copied, score, trivial_scores
 from pairspace.entail.settings import ClaimSettings
 from pairspace.errors import PairspaceError
-from pairspace.files import PathLike
-from pairspace.hardware import choose_device
-from pairspace.train.folder import PHOTOS, PROBE, WEIGHTS, RunFolder, find_cache
-from pairspace.train.known_photos import KnownPhotos
-from pairspace.train.leaks import Leaks
+from pairspace.runs.folder import PHOTOS, PROBE, WEIGHTS, RunFolder, find_cache
+from pairspace.runs.known_photos import KnownPhotos
+from pairspace.runs.leaks import Leaks
+from pairspace.runtime.hardware import choose_device
+from pairspace.storage.files import PathLike
 
 log = logging.getLogger(__name__)
 

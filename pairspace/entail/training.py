@@ -16,12 +16,12 @@ from pairspace.entail.losses import instance_loss, structural_loss
 from pairspace.entail.run import TASK, ClaimRun, Inputs, known_photos
 from pairspace.entail.settings import ClaimSettings
 from pairspace.errors import PairspaceError
-from pairspace.files import PathLike, local_path, sole_writer
-from pairspace.hardware import choose_device, keep_freed_memory
-from pairspace.progress import progress
-from pairspace.seeding import seeded
-from pairspace.train.folder import MANIFEST, PHOTOS, PROBE, WEIGHTS, cache_record, write_run
-from pairspace.train.replacing import discard_run, require_run_folder
+from pairspace.runs.folder import MANIFEST, PHOTOS, PROBE, WEIGHTS, cache_record, write_run
+from pairspace.runs.replacing import discard_run, require_run_folder
+from pairspace.runtime.hardware import choose_device, keep_freed_memory
+from pairspace.runtime.progress import progress
+from pairspace.runtime.seeding import seeded
+from pairspace.storage.files import PathLike, local_path, sole_writer
 
 log = logging.getLogger(__name__)
 

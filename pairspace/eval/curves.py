@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pairspace.jit import kernel
+from pairspace.runtime.jit import kernel
 
 FIGURES = ("best_seen", "best_unseen", "best_hm", "auc")
 MARGIN = 1e-4  # the published protocol takes each bias this far under an image's gap

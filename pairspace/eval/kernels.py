@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pairspace.eval.shortlists import NO_PAIR, beats
-from pairspace.jit import inlined, kernel, lean_kernel
+from pairspace.runtime.jit import inlined, kernel, lean_kernel
 
 Group = tuple[np.ndarray, np.ndarray, np.ndarray]  # members, starts, objects
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from pairspace.cores import quick_map
 from pairspace.eval import inputs
 from pairspace.eval.curves import Outcomes
 from pairspace.eval.kernels import Group, group_of, rank_true_pairs, shortlist_pairs
 from pairspace.eval.result import Ranking, Result
 from pairspace.eval.shortlists import Shortlists
+from pairspace.runtime.cores import quick_map
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from pairspace.eval.embeddings import evaluate_embeddings
 from pairspace.eval.primitives import evaluate
 from pairspace.eval.result import Result
 from pairspace.eval.stream import Stream
-from pairspace.limits import require_plausible
+from pairspace.storage.limits import require_plausible
 
 LABELS = ("states", "objects", "seen")
 _FORMS = (("scores",), ("state_probs", "object_probs"), ("image_embeddings", "pair_embeddings"))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pairspace.eval.curves import Outcomes
-from pairspace.jit import inlined, kernel, lean_kernel
+from pairspace.runtime.jit import inlined, kernel, lean_kernel
 
 NO_PAIR = np.iinfo(np.int64).max
 SEEN, UNSEEN, MASKED = 0, 1, 2  # the kinds of pair

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from pairspace.cores import quick_map
 from pairspace.errors import PairspaceError
 from pairspace.eval import inputs
 from pairspace.eval.result import Ranking, Result
 from pairspace.eval.shortlists import MASKED, NO_PAIR, SEEN, UNSEEN, Shortlists, shortlist_rows
+from pairspace.runtime.cores import quick_map
 
 _VALUES_PER_PART = 1_000_000  # what one thread converts and scans at a time
 

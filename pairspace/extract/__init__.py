@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from pairspace.lazy import lazy_names
+from pairspace.runtime.lazy import lazy_names
 
 if TYPE_CHECKING:
     from pairspace.extract.job import extract
-    from pairspace.extract.reuse import neighbors
+    from pairspace.extract.new_photos import neighbors
 
-__getattr__ = lazy_names(__name__, extract="job", neighbors="reuse")  # they need timm; decoding does not
+__getattr__ = lazy_names(__name__, extract="job", neighbors="new_photos")  # they need timm; decoding does not
 __all__ = ["extract", "neighbors"]

@@ -12,16 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from pairspace.cores import core_count, ordered_map
+from pairspace.backbones.convolutions import CPU_BATCH
+from pairspace.backbones.loading import Backbone
+from pairspace.backbones.network import Network, plain_network, tuned_network
+from pairspace.backbones.preprocessing import Preprocessing
+from pairspace.backbones.stages import Stage, pool, run_stages, usual_layers
 from pairspace.errors import PairspaceError, first_line
-from pairspace.extract.backbone import Backbone
-from pairspace.extract.convolutions import CPU_BATCH
-from pairspace.extract.images import Photo, Preprocessing, UnreadablePhoto, load_views
-from pairspace.extract.network import Network, plain_network, tuned_network
+from pairspace.extract.images import Photo, UnreadablePhoto, load_views
 from pairspace.extract.recipes import rounded_resize
-from pairspace.extract.stages import Stage, pool, run_stages, usual_layers
 from pairspace.features.layers import view_name
-from pairspace.hardware import (
+from pairspace.runtime.cores import core_count, ordered_map
+from pairspace.runtime.hardware import (
     PRECISIONS,
     choose_device,
     inference_precision,
@@ -35,7 +36,7 @@ GPU_BATCH = 64
 Problems = dict[int, str]  # a photo's place in its batch -> why it cannot be read
 
 
-class Batch(NamedTuple):
+class Extracted(NamedTuple):
     features: dict[str, np.ndarray]  # layer -> [photos, width] float32; NaN for an unreadable photo
     problems: Problems
 
@@ -94,7 +95,7 @@ class Extractor:
             return self
         return Extractor(backbone, preprocessing, str(self.device), self.precision, self.layers, self.views)
 
-    def run(self, batches: Sequence[Sequence[Photo]]) -> Generator[Batch, None, None]:
+    def run(self, batches: Sequence[Sequence[Photo]]) -> Generator[Extracted, None, None]:
         """The features of each batch, in order. The first few photos are checked against the plain network."""
         if not batches:
             return
@@ -110,7 +111,7 @@ class Extractor:
                 features = {layer: stage.numpy().copy() for layer, stage in zip(layers, stages, strict=True)}
                 for values in features.values():
                     values[list(problems)] = np.nan
-                yield Batch(features, problems)
+                yield Extracted(features, problems)
 
     @property
     def _revision(self) -> int:

@@ -2,12 +2,12 @@
 
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image
 
+from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.data.photo_files import UnreadablePhoto, black_and_white, opened
 
 _WIDEST = 50  # times the shorter side
@@ -23,32 +23,6 @@ _TURNS = {  # by EXIF's orientation
 }
 
 Photo = Path | Image.Image
-
-
-@dataclass(frozen=True)
-class Preprocessing:
-    """Resize of the shorter side, centre crop, and normalisation. The defaults are the paper's."""
-
-    resize: int = 256
-    crop: int = 224
-    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
-    std: tuple[float, ...] = (0.229, 0.224, 0.225)
-    draft: bool = False  # shrink large JPEGs while decoding: far quicker, and changes pixels slightly
-    interpolation: str = "bilinear"
-    whole: tuple[int, int] | None = None  # in place of resize and crop, stretch the photo to this width and height
-
-    @property
-    def size(self) -> tuple[int, int]:
-        """The width and height that a network is given."""
-        return (self.whole[0], self.whole[1]) if self.whole else (self.crop, self.crop)
-
-    @property
-    def draft_side(self) -> int | None:
-        return (max(self.whole) if self.whole else self.resize) if self.draft else None
-
-    @property
-    def resampling(self) -> Image.Resampling:
-        return Image.Resampling[self.interpolation.upper()]
 
 
 def load_pixels(photo: Photo, preprocessing: Preprocessing) -> np.ndarray:

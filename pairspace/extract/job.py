@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from pairspace.backbones.loading import load_backbone
 from pairspace.cluster import Cluster
 from pairspace.data import Dataset, read_dataset
 from pairspace.data.fingerprints import fingerprint_all
 from pairspace.data.skipping import keep_rows
 from pairspace.errors import PairspaceError, some
-from pairspace.extract.backbone import load_backbone
+from pairspace.extract.division import Helpers, cluster_helpers, follow, leading
 from pairspace.extract.extractor import Extractor
-from pairspace.extract.filling import Gaps
+from pairspace.extract.gaps import Gaps
 from pairspace.extract.images import try_decoding
 from pairspace.extract.recipes import RECIPE_POOLS, recipe_preprocessing
-from pairspace.extract.sharing import Helpers, cluster_helpers, follow, leading
 from pairspace.features.cache import Cache, open_cache
 from pairspace.features.writer import amend_record, hold_cache_folder
-from pairspace.files import PathLike, local_path
-from pairspace.ranks import joined_ranks
+from pairspace.runtime.ranks import joined_ranks
 from pairspace.settings import parse_setting
+from pairspace.storage.files import PathLike, local_path
 
 log = logging.getLogger(__name__)
 

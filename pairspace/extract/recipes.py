@@ -5,8 +5,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.errors import PairspaceError, look_up
-from pairspace.extract.images import Preprocessing
 
 RECIPE_POOLS = {"default": ("std",), "paper": ()}  # what is stored of each stage, beside its mean
 _CROP_PCT = 0.875  # timm's, for a backbone that states none

@@ -35,3 +35,22 @@ def removed_by(unmasked: np.ndarray, candidates: np.ndarray, true_pairs: np.ndar
         "of_true_pairs": len(distinct),
         "images": int(gone.take(true_pairs).sum()),
     }
+
+
+def blind_mask(mask: Mask, seen: np.ndarray, mask_seen: bool | None = None) -> Mask:
+    """The mask for a run on partial labels, to which the seen pairs are unknown."""
+    if mask_seen is False:
+        raise PairspaceError(
+            "With partial labels the seen pairs are unknown, so no mask can spare them. Leave out --no-mask-seen."
+        )
+    if gives_away(mask.feasibility, seen):
+        raise PairspaceError(
+            f"{mask.feasibility.name} scores every seen pair exactly 1, as CompCos's formula does, so it gives "
+            "away the seen pairs. With partial labels, use scores from outside knowledge."
+        )
+    return Mask(mask.feasibility, mask.threshold, mask_seen=True)
+
+
+def gives_away(feasibility: Feasibility, seen: np.ndarray) -> bool:
+    """Whether the scores were made from the seen pairs, as by CompCos's formula."""
+    return bool(seen.any() and (feasibility.scores[seen] == 1).all() and len(np.unique(feasibility.scores[~seen])) > 2)

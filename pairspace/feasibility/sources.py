@@ -8,11 +8,11 @@ import numpy as np
 
 from pairspace.data.dataset import Vocabulary
 from pairspace.errors import PairspaceError, look_up
-from pairspace.feasibility.embeddings import word_vectors
-from pairspace.feasibility.names import plain_vocabulary
 from pairspace.feasibility.table import Feasibility
 from pairspace.features.inspection import Data, read_pairs
-from pairspace.files import PathLike
+from pairspace.storage.files import PathLike
+from pairspace.words.names import plain_vocabulary
+from pairspace.words.vectors import word_vectors
 
 DEFAULT_LANGUAGE_MODEL = "openai-community/gpt2"
 
@@ -58,7 +58,7 @@ def compcos(request: Request) -> np.ndarray:
 
 def language_model(request: Request) -> np.ndarray:
     """Yes against No, after the prompt of the paper's appendix B."""
-    from pairspace.feasibility.hub import PROMPT, yes_against_no
+    from pairspace.words.text_models import PROMPT, yes_against_no
 
     if request.vectors:
         raise PairspaceError("A language model reads no word vectors. Leave out --vectors.")

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from pairspace.data.dataset import Vocabulary
-from pairspace.data.opening import first_bytes, reading
-from pairspace.data.pickles import load_pickle
-from pairspace.data.tables import OBJECT_HEADERS, STATE_HEADERS, parse_number, read_table, write_csv
-from pairspace.data.text import name_key
+from pairspace.data.readers.tables import OBJECT_HEADERS, STATE_HEADERS, parse_number, read_table, write_csv
+from pairspace.data.readers.text import name_key
 from pairspace.errors import PairspaceError, some
-from pairspace.files import PathLike
-from pairspace.ownership import has_header, require_replaceable
+from pairspace.storage.files import PathLike
+from pairspace.storage.opening import first_bytes, reading
+from pairspace.storage.ownership import has_header, require_replaceable
+from pairspace.storage.pickles import load_pickle
 
 log = logging.getLogger(__name__)
 

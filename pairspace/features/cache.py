@@ -12,12 +12,12 @@ import google_crc32c
 import numpy as np
 import zarr
 
-from pairspace.cores import ordered_map
 from pairspace.data.dataset import SPLITS, Dataset, Vocabulary
 from pairspace.errors import PairspaceError, first_line, look_up, some
 from pairspace.features.layers import choose_layers, view_name
 from pairspace.features.record import COLUMNS, GROUPS, MARKER, DamagedCache, read_record, unreachable
-from pairspace.files import PathLike, is_url
+from pairspace.runtime.cores import ordered_map
+from pairspace.storage.files import PathLike, is_url
 
 CHUNK_ROWS = 256
 _REQUESTS = 16  # at a time, to a URL

@@ -5,7 +5,7 @@ from typing import Any
 
 from pairspace.errors import PairspaceError
 from pairspace.features.cache import Cache, open_cache
-from pairspace.files import read_manifest, write_manifest
+from pairspace.storage.files import read_manifest, write_manifest
 
 FORMAT_VERSION = 1
 MANIFEST, PHOTOS, WORDS = "claims.json", "photos.zarr", "words.zarr"

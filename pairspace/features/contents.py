@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pairspace.errors import PairspaceError
 from pairspace.features.record import COLUMNS, GROUPS, MARKER, DamagedCache, layer_identities, read_record
-from pairspace.files import NewerFormat
-from pairspace.ownership import Ours, is_vacant, others, remove, remove_if_vacant, require_free
+from pairspace.storage.files import NewerFormat
+from pairspace.storage.ownership import Ours, is_vacant, others, remove, remove_if_vacant, require_free
 
 _DRAFT = ".pairspace-draft-"
 _BEING_WRITTEN = r"\.[0-9a-f]{32}\.partial"  # zarr's temporary files

@@ -12,15 +12,15 @@ import numpy as np
 
 from pairspace.data import SPLITS, Dataset, read_dataset
 from pairspace.data.photo_files import PHOTO_ENDING
-from pairspace.data.photo_table import loose_name, plain_path
-from pairspace.data.pickles import load_npz, load_pickle
-from pairspace.data.torch_files import load_torch
+from pairspace.data.readers.photo_table import loose_name, plain_path
 from pairspace.errors import PairspaceError, located, some
 from pairspace.features.cache import Cache, open_cache
 from pairspace.features.layers import plain_layers
 from pairspace.features.writer import write_cache
-from pairspace.files import PathLike, atomic
-from pairspace.ownership import require_replaceable
+from pairspace.storage.files import PathLike, atomic
+from pairspace.storage.ownership import require_replaceable
+from pairspace.storage.pickles import load_npz, load_pickle
+from pairspace.storage.torch_files import load_torch
 
 log = logging.getLogger(__name__)
 

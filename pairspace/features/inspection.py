@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from pairspace.data import SPLITS, Dataset, Vocabulary, read_dataset
-from pairspace.data.standard import read_pair_lists
+from pairspace.data.readers.standard import read_pair_lists
 from pairspace.features.cache import Cache, open_cache
 from pairspace.features.record import MARKER
-from pairspace.files import PathLike, is_url
-from pairspace.nearest import Index
+from pairspace.runtime.nearest import Index
+from pairspace.storage.files import PathLike, is_url
 
 Data = PathLike | Dataset | Cache
 

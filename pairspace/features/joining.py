@@ -8,7 +8,7 @@ from pairspace.errors import PairspaceError
 from pairspace.features.cache import Cache, chunk_rows, open_cache
 from pairspace.features.layers import count_views, part_name, plain_layers, view_name
 from pairspace.features.writer import hold_cache_folder, write_rows
-from pairspace.files import PathLike
+from pairspace.storage.files import PathLike
 
 
 def join_caches(caches: Sequence[PathLike | Cache], out: PathLike, overwrite: bool = False) -> Cache:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pairspace.errors import PairspaceError, first_line
-from pairspace.files import PathLike, check_format, is_sealed, is_url
+from pairspace.storage.files import PathLike, check_format, is_sealed, is_url
 
 FORMAT_VERSION = 1
 MARKER = "zarr.json"

@@ -28,8 +28,8 @@ from pairspace.features.record import (
     DamagedCache,
     layer_identities,
 )
-from pairspace.files import PathLike, local_path, sealed, sole_writer, write_text
-from pairspace.ownership import (
+from pairspace.storage.files import PathLike, local_path, sealed, sole_writer, write_text
+from pairspace.storage.ownership import (
     is_vacant,
     not_ours,
     remove,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pairspace.heads.base import NO_LABEL, Batch, Head, Task
-from pairspace.nearest import Index
+from pairspace.runtime.nearest import Index
 from pairspace.settings import Settings
 
 _TEMPERATURE = 0.07  # of the softmax over cosines that weighs the votes

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pairspace.hardware import default_products_are_slow
 from pairspace.heads.base import NO_LABEL
 from pairspace.heads.noise import LEVELS, Noise
 from pairspace.heads.products import OneDnnLinear
+from pairspace.runtime.hardware import default_products_are_slow
 from pairspace.settings import Settings
 
 

@@ -13,7 +13,7 @@ from pairspace.heads.label_embed import LabelEmbed
 from pairspace.heads.symnet import SymNet
 from pairspace.heads.tmn import TMN
 from pairspace.heads.visprod import VisProd
-from pairspace.settings import parse_setting
+from pairspace.settings import HEAD_SETTINGS, parse_setting
 
 ENTRY_POINTS = "pairspace.heads"
 HEADS: dict[str, type[Head]] = {
@@ -58,3 +58,7 @@ def _look_up(name: str) -> type[Head]:
     if not (isinstance(head, type) and issubclass(head, Head)):
         raise PairspaceError(f"{installed[name].value} is registered as a head. Make it a subclass of `Head`.")
     return HEADS.setdefault(name, head)
+
+
+def unread_settings(head: type[Head]) -> set[str]:
+    return set(HEAD_SETTINGS) - set(head.reads) | (set() if head.learns else {"epochs", "patience"})

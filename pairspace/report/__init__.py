@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from pairspace.lazy import lazy_names
+from pairspace.runtime.lazy import lazy_names
 
 if TYPE_CHECKING:
     from pairspace.report.build import Report, write_report

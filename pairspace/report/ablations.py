@@ -6,15 +6,16 @@ import numpy as np
 
 from pairspace.feasibility import Mask
 from pairspace.heads import find_head
+from pairspace.heads.registry import unread_settings
 from pairspace.report import plots
 from pairspace.report.document import SPLIT_NAMES, Block, Cell, Note, Plot, Section, Table, figure_cells
 from pairspace.report.groups import Scorer, Setting, difference, group_runs
 from pairspace.report.ranking import INTERVAL, figures_table
 from pairspace.report.text import conditions_text, protocol_text, removal_notes
+from pairspace.runs import Evaluation, Sweep
+from pairspace.runs.sweep_folder import ablation_masks, read_ablation
 from pairspace.settings import FILE_SETTINGS, STRATEGIES, show_setting
-from pairspace.train import Evaluation, Sweep
-from pairspace.train.ablations import ablation_masks, read_ablation, scan_thresholds
-from pairspace.train.plan import unread_settings
+from pairspace.train.ablations import scan_thresholds
 
 _HEAD_NAMES = {
     "tmn": "TMN",

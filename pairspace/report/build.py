@@ -8,9 +8,8 @@ import matplotlib
 
 from pairspace.errors import PairspaceError, look_up
 from pairspace.features import Cache, open_cache
-from pairspace.files import PathLike
 from pairspace.heads import find_head
-from pairspace.ownership import REPORT_FOLDER
+from pairspace.heads.registry import unread_settings
 from pairspace.report.ablations import SECTIONS
 from pairspace.report.details import details_section
 from pairspace.report.document import Block, Cell, Note, Section, Table
@@ -19,11 +18,12 @@ from pairspace.report.groups import Scorer, Setting, group_runs, select
 from pairspace.report.plots import STYLE
 from pairspace.report.ranking import ranking_section
 from pairspace.report.writer import require_report_folder, write_files
+from pairspace.runs import Run, Sweep, open_run, open_sweep
+from pairspace.runs.sweep_folder import MANIFEST as SWEEP_MANIFEST
+from pairspace.runs.sweep_folder import read_ablation
 from pairspace.settings import FILE_SETTINGS, FINETUNE_SETTINGS, show_setting
-from pairspace.train import Run, Sweep, open_run, open_sweep
-from pairspace.train.ablations import read_ablation
-from pairspace.train.plan import unread_settings
-from pairspace.train.sweep import MANIFEST as SWEEP_MANIFEST
+from pairspace.storage.files import PathLike
+from pairspace.storage.ownership import REPORT_FOLDER
 
 Source = PathLike | Run | Sweep
 

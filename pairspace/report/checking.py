@@ -10,13 +10,13 @@ import numpy as np
 from pairspace.data import SPLITS, UNKNOWN, Dataset
 from pairspace.data.fingerprints import fingerprint_all
 from pairspace.data.leaks import divided_groups, leaked_copies, leaked_paths
-from pairspace.data.photo_table import MISSING
+from pairspace.data.readers.photo_table import MISSING
 from pairspace.errors import PairspaceError, some
 from pairspace.extract.images import try_decoding
-from pairspace.extras import MissingExtra
 from pairspace.features import Cache
 from pairspace.features.inspection import Data, near_duplicates, read_either
 from pairspace.report.document import Cell, Table
+from pairspace.runtime.extras import MissingExtra
 
 _GRID_MOST = (30, 8)  # states and objects that a terminal can show
 

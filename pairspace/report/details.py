@@ -13,7 +13,7 @@ from pairspace.report import maps, plots
 from pairspace.report.document import Block, Cell, Gallery, Note, Percent, Plot, Section, Table, Thumbnail
 from pairspace.report.groups import Setting
 from pairspace.report.text import conditions_text
-from pairspace.train import Evaluation
+from pairspace.runs import Evaluation
 
 _CONFUSIONS = 15
 _THUMBNAILS = 24

@@ -9,8 +9,8 @@ from pairspace.errors import PairspaceError, some
 from pairspace.feasibility import Feasibility, read_feasibility
 from pairspace.feasibility.table import distinct_names
 from pairspace.features.inspection import Data, read_pairs
-from pairspace.files import PathLike
 from pairspace.report.document import Cell, Percent, Plot, Section, Table
+from pairspace.storage.files import PathLike
 
 
 def extremes(feasibility: Feasibility, top: int = 5, of: str | None = None) -> Table:

@@ -11,7 +11,7 @@ from pairspace.eval.curves import FIGURES
 from pairspace.report import plots
 from pairspace.report.document import Block, Cell, Note, Percent, Plot, Section, Table, figure_cells
 from pairspace.report.groups import Scorer, distinguishing_values, setting_label
-from pairspace.train import Run
+from pairspace.runs import Run
 
 _PLOTTED = 8
 

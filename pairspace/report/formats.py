@@ -7,7 +7,7 @@ from importlib import resources
 
 import jinja2
 
-from pairspace.data.tables import csv_text
+from pairspace.data.readers.tables import csv_text
 from pairspace.report.document import Cell, Difference, Note, Percent, Plot, Section, Table
 
 DPI = 200

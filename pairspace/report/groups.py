@@ -15,12 +15,12 @@ from pairspace.eval import paired_bootstrap
 from pairspace.feasibility import Mask
 from pairspace.features import Cache
 from pairspace.heads import find_head
+from pairspace.heads.registry import unread_settings
 from pairspace.report.document import SPLIT_NAMES, TITLES, Difference, Note
+from pairspace.runs import Evaluation, Run
+from pairspace.runs.criteria import figures
+from pairspace.runs.evaluation import Predictions
 from pairspace.settings import FILE_SETTINGS, parse_setting, show_setting
-from pairspace.train import Evaluation, Run
-from pairspace.train.criteria import figures
-from pairspace.train.plan import unread_settings
-from pairspace.train.scoring import Predictions
 
 log = logging.getLogger(__name__)
 

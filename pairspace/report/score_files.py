@@ -12,9 +12,9 @@ from pairspace.eval.score_files import LABELS, evaluate_arrays, read_arrays
 from pairspace.feasibility import Mask, read_feasibility
 from pairspace.feasibility.mask import removed_by
 from pairspace.features.inspection import Data, read_either
-from pairspace.files import PathLike
 from pairspace.report.document import SPLIT_NAMES
 from pairspace.report.text import curve_figures, figures_text, removed_text
+from pairspace.storage.files import PathLike
 
 
 @dataclass(frozen=True, eq=False)

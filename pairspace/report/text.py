@@ -11,7 +11,7 @@ from pairspace.report.document import SPLIT_NAMES, Block, Cell, Note, Percent, T
 
 if TYPE_CHECKING:  # a plain table needs no torch
     from pairspace.eval.result import Ranking, Result
-    from pairspace.train import Evaluation
+    from pairspace.runs import Evaluation
 
 _WIDTH = 100
 

@@ -6,10 +6,17 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from pairspace.files import atomic, sole_writer, write_manifest
-from pairspace.ownership import REPORT_MANIFEST, REPORT_VERSION, remove, report_files, require_free, require_ours
 from pairspace.report import formats
 from pairspace.report.document import Plot, Section, Table
+from pairspace.storage.files import atomic, sole_writer, write_manifest
+from pairspace.storage.ownership import (
+    REPORT_MANIFEST,
+    REPORT_VERSION,
+    remove,
+    report_files,
+    require_free,
+    require_ours,
+)
 
 log = logging.getLogger(__name__)
 

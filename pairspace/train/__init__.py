@@ -1,21 +1,24 @@
-"""Training heads, alone, in sweeps or with their backbone, and using the runs."""
+"""Training heads, alone, in sweeps or with their backbone. The names of `pairspace.runs` are here too."""
 
 from typing import TYPE_CHECKING
 
-from pairspace.lazy import lazy_names
+from pairspace.runs import Evaluation, Run, Sweep, evaluate_run, open_run, open_sweep, verify
+from pairspace.runtime.lazy import lazy_names
 from pairspace.train.ablations import ablate_depth, ablate_masking, ablate_pseudo_labels, baselines
-from pairspace.train.run import Run, open_run
-from pairspace.train.scoring import Evaluation, evaluate_run
-from pairspace.train.single import train
-from pairspace.train.sweep import Sweep, open_sweep, sweep
-from pairspace.train.verification import verify
+from pairspace.train.sweep import sweep
+from pairspace.train.training import train
 
 if TYPE_CHECKING:
-    from pairspace.train.finetuning import finetune
-    from pairspace.train.prediction import Predictor, predict
+    from pairspace.runs import Predictor, predict
+    from pairspace.train.finetune.job import finetune
+else:
+    from pairspace.train import finetune
+
+    del finetune  # the package, which would hide the function when it was first imported
 
 # These need timm.
-__getattr__ = lazy_names(__name__, finetune="finetuning", predict="prediction", Predictor="prediction")
+__getattr__ = lazy_names(__name__, finetune="finetune.job", predict="..runs", Predictor="..runs")
+
 __all__ = [
     "Evaluation",
     "Predictor",

@@ -3,27 +3,25 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from pairspace.errors import PairspaceError, look_up
-from pairspace.feasibility import Feasibility, Mask, read_feasibility
+from pairspace.feasibility import Mask, read_feasibility
 from pairspace.feasibility.table import distinct_names
 from pairspace.features import Cache, open_cache
-from pairspace.files import PathLike, read_manifest, write_manifest
-from pairspace.ownership import require_free
+from pairspace.runs.evaluation import Evaluation, Predictions
+from pairspace.runs.sweep_folder import ABLATION, ABLATION_SCORES, FORMAT_VERSION, Sweep
 from pairspace.settings import FIELDS, STRATEGIES, parse_setting, read_config
-from pairspace.tensors import has_our_checksum, load_tensors, save_tensors
-from pairspace.train.plan import blind_mask
-from pairspace.train.scoring import Evaluation, Predictions
-from pairspace.train.sweep import ABLATION, ABLATION_SCORES, Grid, Sweep, sweep
+from pairspace.storage.files import PathLike, write_manifest
+from pairspace.storage.ownership import require_free
+from pairspace.storage.tensors import has_our_checksum, save_tensors
+from pairspace.train.sweep import Grid, sweep
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 SEEDS = (0, 1, 2)
 _THRESHOLDS = 50
 TABLE_1 = [
@@ -120,26 +118,6 @@ def baselines(
     ]
     finished = _sweep("baselines", cache, out, grids, {"recipe": "paper"} | options)
     return _noted(finished, kind="baselines", given=[name for name in FIELDS if name in given])
-
-
-def read_ablation(folder: Path) -> dict[str, Any]:
-    """The note of an ablation's folder, or nothing for a plain sweep."""
-    return read_manifest(folder / ABLATION, "ablation", FORMAT_VERSION) if (folder / ABLATION).exists() else {}
-
-
-def ablation_masks(ablation: Sweep) -> list[Mask]:
-    """A masking ablation's sources, each at its untuned threshold."""
-    note = read_ablation(ablation.path)
-    scores, _ = load_tensors(
-        ablation.path / ABLATION_SCORES, "Run the ablation again; its heads are kept.", note["sources_checksum"]
-    )
-    vocabulary = ablation.runs[0].vocabulary
-    sources = (
-        Feasibility(name, vocabulary, scores[str(number)].numpy()) for number, name in enumerate(note["sources"])
-    )
-    masks = [Mask(source, note["threshold"], note["mask_seen"]) for source in sources]
-    finished = next(run for run in ablation.runs if run.status == "finished")
-    return [blind_mask(mask, finished.seen) if finished.is_partial else mask for mask in masks]
 
 
 def scan_thresholds(

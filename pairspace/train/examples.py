@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pairspace.cores import core_count, read_ahead
 from pairspace.features import Cache
 from pairspace.features.cache import CHUNK_ROWS
 from pairspace.features.layers import count_views
-from pairspace.files import is_url
 from pairspace.heads import Batch, find_head
 from pairspace.heads.standardise import Standardise, layer_gains
+from pairspace.runtime.cores import core_count, read_ahead
+from pairspace.storage.files import is_url
 from pairspace.train.plan import Plan
 
 log = logging.getLogger(__name__)

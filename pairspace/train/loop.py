@@ -11,14 +11,14 @@ import torch
 from tqdm import tqdm
 
 from pairspace.features import Cache
-from pairspace.files import sole_writer
-from pairspace.hardware import choose_device
 from pairspace.heads import Batch, Head, find_head
-from pairspace.progress import progress
-from pairspace.seeding import random_states, seeded
+from pairspace.runs.run import build_head
+from pairspace.runtime.hardware import choose_device
+from pairspace.runtime.progress import progress
+from pairspace.runtime.seeding import random_states, seeded
+from pairspace.storage.files import sole_writer
 from pairspace.train.examples import Examples, load_examples
 from pairspace.train.plan import Plan
-from pairspace.train.run import build_head
 from pairspace.train.stack import Stack
 from pairspace.train.trainee import Trainee
 

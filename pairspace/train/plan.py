@@ -1,6 +1,5 @@
 """All that decides a run: its settings, resolved, and the inputs that they name."""
 
-import hashlib
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -18,25 +17,26 @@ from pairspace.data.leaks import guard_against_leaks
 from pairspace.data.partial import hide_labels
 from pairspace.errors import PairspaceError
 from pairspace.feasibility import Feasibility, Mask, read_feasibility
-from pairspace.feasibility.embeddings import word_vectors
-from pairspace.feasibility.names import plain_vocabulary
+from pairspace.feasibility.mask import blind_mask, gives_away
 from pairspace.features.layers import choose_layers, count_views
-from pairspace.heads import Head, Task, find_head
+from pairspace.heads import Task, find_head
 from pairspace.heads.code_hash import code_hash
+from pairspace.heads.registry import unread_settings
+from pairspace.runs.criteria import choose_criterion
+from pairspace.runs.folder import RunFolder
+from pairspace.runs.known_photos import KnownPhotos, sketch
+from pairspace.runs.provenance import backbone_runs, inherit
+from pairspace.runs.run import array_hash, run_key
 from pairspace.settings import (
     CACHE_SETTINGS,
-    FILE_SETTINGS,
     FINETUNE_SETTINGS,
-    HEAD_SETTINGS,
     Settings,
     names_a_file,
     parse_setting,
 )
-from pairspace.train.criteria import choose_criterion
-from pairspace.train.folder import RunFolder
-from pairspace.train.known_photos import KnownPhotos, sketch
-from pairspace.train.provenance import backbone_runs, inherit
 from pairspace.train.recipes import has_paper_view, head_defaults, recipe_settings
+from pairspace.words.names import plain_vocabulary
+from pairspace.words.vectors import word_vectors
 
 log = logging.getLogger(__name__)
 
@@ -100,11 +100,6 @@ class Plan:
     @property
     def key(self) -> dict[str, Any]:
         return run_key(self.settings, self.inputs)
-
-
-def run_key(settings: Settings, inputs: Mapping[str, str]) -> dict[str, Any]:
-    """Two runs with equal keys are the same run."""
-    return settings.as_dict() | dict.fromkeys(FILE_SETTINGS) | dict(inputs)
 
 
 class Planner:
@@ -229,29 +224,6 @@ class Planner:
         return self._read[read, *arguments]
 
 
-def unread_settings(head: type[Head]) -> set[str]:
-    return set(HEAD_SETTINGS) - set(head.reads) | (set() if head.learns else {"epochs", "patience"})
-
-
-def blind_mask(mask: Mask, seen: np.ndarray, mask_seen: bool | None = None) -> Mask:
-    """The mask for a run on partial labels, to which the seen pairs are unknown."""
-    if mask_seen is False:
-        raise PairspaceError(
-            "With partial labels the seen pairs are unknown, so no mask can spare them. Leave out --no-mask-seen."
-        )
-    if gives_away(mask.feasibility, seen):
-        raise PairspaceError(
-            f"{mask.feasibility.name} scores every seen pair exactly 1, as CompCos's formula does, so it gives "
-            "away the seen pairs. With partial labels, use scores from outside knowledge."
-        )
-    return Mask(mask.feasibility, mask.threshold, mask_seen=True)
-
-
-def gives_away(feasibility: Feasibility, seen: np.ndarray) -> bool:
-    """Whether the scores were made from the seen pairs, as by CompCos's formula."""
-    return bool(seen.any() and (feasibility.scores[seen] == 1).all() and len(np.unique(feasibility.scores[~seen])) > 2)
-
-
 def _strategy(name: str, dataset: Dataset, feasibility: Feasibility | None) -> str:
     if not dataset.is_partial:
         if name not in ("auto", "none"):
@@ -260,7 +232,3 @@ def _strategy(name: str, dataset: Dataset, feasibility: Feasibility | None) -> s
     if name == "knowledge" and not feasibility:
         raise PairspaceError("Knowledge-guided pseudo-labels need scores. Add --feasibility FILE.")
     return name if name != "auto" else "knowledge" if feasibility else "none"
-
-
-def array_hash(array: np.ndarray) -> str:
-    return hashlib.sha256(array.tobytes()).hexdigest()

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from pairspace.hardware import PRECISIONS, keep_freed_memory, training_precision
 from pairspace.heads import Head
-from pairspace.seeding import seeded
+from pairspace.runtime.hardware import PRECISIONS, keep_freed_memory, training_precision
+from pairspace.runtime.seeding import seeded
 from pairspace.train.averaging import EpochMean
+from pairspace.train.cuda_graphs import CudaGraphs
 from pairspace.train.examples import Examples
-from pairspace.train.graphs import Graphs
 from pairspace.train.trainee import Trainee
 
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
@@ -37,7 +37,7 @@ class Stack:
         self.mean = EpochMean(self.head, steps) if settings.average else None
         self.loss_sums = torch.zeros(len(trainees), device=self.device)
         captured = cuda_graph and self.head.capturable and self.device.type == "cuda"
-        self.graphs = Graphs(self.head.noise, self.device) if captured else None
+        self.graphs = CudaGraphs(self.head.noise, self.device) if captured else None
 
     def train_epoch(self) -> Tensor:
         """Each head's mean loss, in the order of `self.trainees`. Nothing here waits for the device."""

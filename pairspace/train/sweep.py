@@ -7,87 +7,32 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pairspace.cluster import Cluster
 from pairspace.errors import PairspaceError, some
 from pairspace.features import Cache, open_cache
-from pairspace.files import PathLike, local_path, read_manifest, sole_writer, write_manifest
-from pairspace.hardware import choose_device, memory_limit
 from pairspace.heads import find_head
-from pairspace.ownership import (
+from pairspace.heads.registry import unread_settings
+from pairspace.runs.folder import MANIFEST as RUN_MANIFEST
+from pairspace.runs.run import Run
+from pairspace.runs.sweep_folder import ABLATION, ABLATION_SCORES, FORMAT_VERSION, MANIFEST, Sweep, open_sweep
+from pairspace.runtime.hardware import choose_device, memory_limit
+from pairspace.settings import FILE_SETTINGS, Settings, parse_setting, read_config, show_setting
+from pairspace.storage.files import PathLike, local_path, read_manifest, sole_writer, write_manifest
+from pairspace.storage.ownership import (
     discard_report,
     is_record,
     is_vacant,
     require_free,
     require_ours,
 )
-from pairspace.settings import FILE_SETTINGS, Settings, parse_setting, read_config, show_setting
-from pairspace.train.folder import MANIFEST as RUN_MANIFEST
 from pairspace.train.loop import fit
-from pairspace.train.plan import Plan, Planner, unread_settings
-from pairspace.train.run import Run
-
-if TYPE_CHECKING:
-    import pandas as pd
+from pairspace.train.plan import Plan, Planner
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-MANIFEST = "sweep.json"
-ABLATION = "ablation.json"  # describes one grid, so it goes when the folder is given another
-ABLATION_SCORES = "feasibility.safetensors"  # a masking ablation's, which goes with it
-
 Grid = Mapping[str, Sequence[Any]]
-
-
-class Sweep:
-    """The runs of the grid that was last asked of a folder."""
-
-    def __init__(self, path: PathLike) -> None:
-        self.path = Path(path)
-        record = read_manifest(self.path / MANIFEST, "sweep", FORMAT_VERSION)
-        names = record.get("runs")
-        if not isinstance(names, list) or not all(
-            (self.path / "runs" / str(name) / RUN_MANIFEST).exists() for name in names
-        ):
-            raise PairspaceError(f"The sweep {path} is unfinished. Repeat the command that began it, to resume.")
-        self.runs = [Run(self.path / "runs" / name) for name in names]
-
-    def table(self) -> "pd.DataFrame":
-        """A row for each run, with its settings and its validation figures as fractions, best first.
-
-        The test split is not touched: `evaluate_run` gives it for the runs that validation chose.
-        """
-        import pandas as pd
-
-        rows = [
-            {
-                "run": run.path.name,
-                "status": run.status,
-                **run.settings.as_dict(),
-                "best_epoch": run.best_epoch,
-                **{
-                    f"val_{name}": value
-                    for name, value in run.validation.items()
-                    if name not in ("epoch", "loss", "bias")
-                },
-            }
-            for run in self.runs
-        ]
-        table = pd.DataFrame(rows)
-        criterion = f"val_{self.runs[0].criterion}"
-        if criterion in table:
-            table = table.sort_values(criterion, ascending=False, kind="stable", ignore_index=True)
-        return table
-
-
-def open_sweep(path: PathLike) -> Sweep:
-    """Open a sweep whose runs have all finished or failed."""
-    opened = Sweep(path)
-    if any(run.status == "training" for run in opened.runs):
-        raise PairspaceError(f"The sweep {path} is unfinished. Repeat the command that began it, to resume.")
-    return opened
 
 
 def sweep(

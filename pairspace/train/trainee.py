@@ -12,14 +12,15 @@ from torch import Tensor, nn
 
 from pairspace.errors import PairspaceError
 from pairspace.eval.inputs import InvalidScore
-from pairspace.hardware import training_precision
-from pairspace.seeding import seeded
-from pairspace.tensors import load_tensors, save_tensors
-from pairspace.train.criteria import figures
-from pairspace.train.folder import MANIFEST
+from pairspace.runs.criteria import figures
+from pairspace.runs.folder import CHECKPOINT, MANIFEST
+from pairspace.runs.head_outputs import score_images
+from pairspace.runs.run import Run, build_head
+from pairspace.runtime.hardware import training_precision
+from pairspace.runtime.seeding import seeded
+from pairspace.storage.tensors import load_tensors, save_tensors
 from pairspace.train.plan import Plan
-from pairspace.train.run import CHECKPOINT, Run, begin_run, build_head, end_run
-from pairspace.train.scores import score_images
+from pairspace.train.recording import begin_run, end_run
 
 log = logging.getLogger(__name__)
 

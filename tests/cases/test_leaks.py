@@ -11,7 +11,7 @@ import pytest
 from pairspace import PairspaceError
 from pairspace.data.folds import fold_dataset
 from pairspace.features import open_cache
-from pairspace.files import sealed
+from pairspace.storage.files import sealed
 from pairspace.train import evaluate_run, open_sweep
 from tests.cases.small_set import QUICK, features_of, imported, rows_of, without, words, write_photos, write_table
 from tests.helpers import cli, flags, toy_data

@@ -12,7 +12,8 @@ import torch
 
 from pairspace import PairspaceError
 from pairspace.heads import HEADS
-from pairspace.train import finetune, loop, open_run, open_sweep, sweep, train, tuner
+from pairspace.train import finetune, loop, open_run, open_sweep, sweep, train
+from pairspace.train.finetune import tuner
 from pairspace.train.trainee import Trainee
 from tests.cases.small_set import QUICK, features_of, imported, rows_of, write_photos, write_table
 from tests.cases.test_leaks import make_older
@@ -23,8 +24,10 @@ import random
 
 import numpy as np
 import torch
-from pairspace.heads import HEADS, Head
-from pairspace.heads.layers import Linear, cross_entropy
+from pairspace.heads import HEADS
+from pairspace.heads import Head
+from pairspace.heads.layers import Linear
+from pairspace.heads.layers import cross_entropy
 
 SIGN = 1
 

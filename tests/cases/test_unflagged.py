@@ -8,7 +8,7 @@ import pytest
 
 from pairspace.eval import Stream
 from pairspace.features import join_caches, open_cache
-from pairspace.nearest import Index
+from pairspace.runtime.nearest import Index
 from pairspace.train import evaluate_run, train
 from tests.cases.small_set import QUICK, features_of, imported, rows_of, without, words, write_photos, write_table
 from tests.helpers import cli
@@ -57,7 +57,7 @@ def test_skipping_a_photo_equals_deleting_its_row(lost, extract):
 
 
 def test_a_benchmark_keeps_a_listed_pair_that_has_lost_its_photos(extract):
-    from pairspace.data.standard import write_standard
+    from pairspace.data.readers.standard import write_standard
 
     write_photos(rows := rows_of())
     write_standard(

@@ -26,8 +26,8 @@ from pairspace.cluster import Cluster
 from pairspace.data import read_dataset, write_photo_table
 from pairspace.extract import extract
 from pairspace.features import open_cache
-from pairspace.launch import Launch, current_launch
-from pairspace.ranks import Ranks
+from pairspace.runtime.launch import Launch, current_launch
+from pairspace.runtime.ranks import Ranks
 from pairspace.train import evaluate_run, finetune, open_run, sweep, train, verify
 from tests.faults.commands import Command, become_slurm_task, result_in
 from tests.helpers import SMALL, cli, flags, write_backbone

@@ -8,7 +8,7 @@ import pytest
 from pairspace import PairspaceError
 from pairspace.data import download, read_dataset
 from pairspace.data.benchmarks import BENCHMARKS
-from pairspace.data.standard import METADATA, write_standard
+from pairspace.data.readers.standard import METADATA, write_standard
 from tests.helpers import cli, shared
 
 ROWS = [("dry", "cat", "train"), ("wet", "dog", "train"), ("wet", "cat", "val"), ("dry", "dog", "test")]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from pairspace import PairspaceError
-from pairspace.data.fetch import fetch
+from pairspace.data.download.fetch import fetch
 
 OLD, NEW = (np.random.default_rng(seed).bytes(1000) for seed in (0, 1))
 DATE = "Mon, 05 Jan 2026 10:00:00 GMT"

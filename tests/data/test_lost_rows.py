@@ -12,12 +12,12 @@ import pytest
 
 from pairspace import PairspaceError
 from pairspace.data import Vocabulary, read_dataset
-from pairspace.data.archives import unpack
-from pairspace.data.standard import write_standard
+from pairspace.data.download.archives import unpack
+from pairspace.data.readers.standard import write_standard
 from pairspace.entail import read_claims
 from pairspace.feasibility import read_feasibility
-from pairspace.feasibility.names import plain_vocabulary
-from pairspace.feasibility.vector_files import read_vectors
+from pairspace.words.names import plain_vocabulary
+from pairspace.words.vector_files import read_vectors
 
 HEADER = ["image", "state", "object", "split", "note"]
 ROWS = [[f"{n}.png", ("dry", "wet")[n % 2], ("cup", "hat", "pot")[n % 3], "train", "fine"] for n in range(12)]

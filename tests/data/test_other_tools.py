@@ -10,13 +10,13 @@ import pytest
 from PIL import Image
 
 from pairspace import PairspaceError
+from pairspace.backbones.loading import load_backbone
 from pairspace.data import read_dataset
-from pairspace.data.standard import read_pair_lists
+from pairspace.data.readers.standard import read_pair_lists
 from pairspace.entail import read_claims
-from pairspace.extract.backbone import load_backbone
 from pairspace.feasibility import read_feasibility
-from pairspace.feasibility.vector_files import read_vectors
 from pairspace.report import check, evaluate_file
+from pairspace.words.vector_files import read_vectors
 
 LABELS = [(state, object_) for state in ("dry", "old", "wet") for object_ in ("cup", "hat", "pot")] * 4
 ROWS = [[f"my photos/é {n}.png", *labels] for n, labels in enumerate(LABELS)]

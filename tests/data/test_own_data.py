@@ -9,7 +9,7 @@ from PIL import Image
 
 from pairspace import PairspaceError
 from pairspace.data import read_dataset, split_dataset, write_photo_table
-from pairspace.data.listing import Entry, assemble
+from pairspace.data.readers.listing import Entry, assemble
 
 ROWS = [
     ["a/1.jpg", "NA", "bell pepper", "train"],

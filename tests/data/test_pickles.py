@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pairspace import PairspaceError
-from pairspace.data.pickles import load_pickle
+from pairspace.storage.pickles import load_pickle
 
 ARRAYS = [
     np.arange(6).reshape(2, 3),

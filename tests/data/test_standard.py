@@ -6,9 +6,9 @@ import torch
 
 from pairspace import PairspaceError
 from pairspace.data import read_dataset
-from pairspace.data.pickles import load_pickle
-from pairspace.data.standard import METADATA, PAIR_LISTS, write_standard
-from pairspace.data.torch_files import load_torch
+from pairspace.data.readers.standard import METADATA, PAIR_LISTS, write_standard
+from pairspace.storage.pickles import load_pickle
+from pairspace.storage.torch_files import load_torch
 from tests.helpers import RunsCode
 
 

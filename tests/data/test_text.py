@@ -9,7 +9,7 @@ import pytest
 from xopen import xopen
 
 from pairspace import PairspaceError
-from pairspace.data.text import read_text
+from pairspace.data.readers.text import read_text
 
 WESTERN = "dry NA pâle Größe é à ñandú œuf 13°C µm €5 Ærø ÉTÉ ½ ™ a+AGE-b".split()  # noqa: SIM905
 OTHERS = "काला केला 担黑 쉭적 Зари 👩‍🎨 ℃ น้ำ".split()  # noqa: SIM905

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pairspace import PairspaceError
-from pairspace.data.torch_files import load_torch
+from pairspace.storage.torch_files import load_torch
 from tests.helpers import RunsCode
 
 DTYPES = ["float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"]

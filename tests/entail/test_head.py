@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from pairspace import PairspaceError, entail
+from pairspace.backbones.stages import Stage, pool
 from pairspace.entail.batches import pack, words_of
 from pairspace.entail.head import ClaimHead, _falsest
 from pairspace.entail.losses import instance_loss, structural_loss
-from pairspace.extract.stages import Stage, pool
 from tests.helpers import cli, flags
 
 E, N, C = range(3)

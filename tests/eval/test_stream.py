@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from pairspace import PairspaceError
-from pairspace.cores import core_count
 from pairspace.eval import Stream, embeddings, evaluate, evaluate_embeddings, score_files, stream
+from pairspace.runtime.cores import core_count
 from tests.eval.brute_force import FIGURES, BruteForce, random_case
 from tests.helpers import RunsCode, cli, shared, write_scores
 

@@ -10,11 +10,11 @@ import transformers
 from PIL import Image
 
 from pairspace import PairspaceError
-from pairspace.extract.backbone import Backbone, load_backbone
+from pairspace.backbones.loading import Backbone, load_backbone
+from pairspace.backbones.stages import run_stages
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.images import Preprocessing
 from pairspace.extract.recipes import recipe_preprocessing
-from pairspace.extract.stages import run_stages
 
 TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 VIT = TINY | {"image_size": 32, "patch_size": 8}  # 16 patches

@@ -9,11 +9,13 @@ import pytest
 from PIL import Image, ImageOps
 from torchvision.transforms import functional
 
-from pairspace import PairspaceError, limits
+from pairspace import PairspaceError
+from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.data import fingerprints
 from pairspace.data.photo_files import opened
 from pairspace.extract import extract, images
-from pairspace.extract.images import Preprocessing, UnreadablePhoto, load_pixels, open_rgb
+from pairspace.extract.images import UnreadablePhoto, load_pixels, open_rgb
+from pairspace.storage import limits
 from tests.helpers import toy_data
 
 

@@ -14,10 +14,10 @@ from PIL import Image
 from torch import nn
 
 from pairspace import PairspaceError
+from pairspace.backbones.loading import Backbone
+from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.extract import job
-from pairspace.extract.backbone import Backbone
 from pairspace.extract.extractor import Extractor
-from pairspace.extract.images import Preprocessing
 from pairspace.features import open_cache
 from pairspace.features.writer import hold_cache_folder
 from tests.helpers import snapshot, toy_data
@@ -139,7 +139,7 @@ def test_a_killed_extraction_resumes(update, dataset, tmp_path):
     program = f"""
 import os, pathlib, signal
 from tests.extract.test_job import Counting, dataset_in, job
-from pairspace.extract import filling
+from pairspace.extract import gaps as filling
 write = filling.write_rows
 filling.write_rows = lambda *given: os.kill(os.getpid(), signal.SIGKILL) if given[1][0] else write(*given)
 job.update_cache(dataset_in(pathlib.Path({str(dataset.root)!r})), {str(tmp_path / "cache")!r}, Counting())

@@ -7,11 +7,12 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from pairspace import PairspaceError
+from pairspace.backbones.loading import Backbone, load_backbone
+from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.data.shapes import draw_shapes
 from pairspace.extract import extract, neighbors
-from pairspace.extract.backbone import Backbone, load_backbone
 from pairspace.extract.extractor import Extractor
-from pairspace.extract.images import Preprocessing, load_views
+from pairspace.extract.images import load_views
 from pairspace.extract.recipes import recipe_preprocessing
 from pairspace.features import join_caches
 from pairspace.train import evaluate_run, predict, train

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pairspace.extract.stages import Stage, by_position, pool
+from pairspace.backbones.stages import Stage, by_position, pool
 
 
 @pytest.mark.parametrize("side", [2, 3, 4])

@@ -9,14 +9,14 @@ from torch import nn
 from torchvision import transforms
 
 from pairspace import PairspaceError
-from pairspace.extract import convolutions
-from pairspace.extract.backbone import Backbone, load_backbone
+from pairspace.backbones import convolutions
+from pairspace.backbones.loading import Backbone, load_backbone
+from pairspace.backbones.network import plain_network, tuned_network
+from pairspace.backbones.preprocessing import Preprocessing
+from pairspace.backbones.resnet import is_plain_resnet
+from pairspace.backbones.stages import usual_layers
+from pairspace.backbones.winograd import Winograd
 from pairspace.extract.extractor import Extractor
-from pairspace.extract.images import Preprocessing
-from pairspace.extract.network import plain_network, tuned_network
-from pairspace.extract.resnet import is_plain_resnet
-from pairspace.extract.stages import usual_layers
-from pairspace.extract.winograd import Winograd
 from tests.helpers import shared
 
 CPU = torch.device("cpu")

@@ -7,10 +7,10 @@ import pytest
 import timm
 
 from pairspace import PairspaceError
+from pairspace.backbones.loading import load_backbone
 from pairspace.data import read_dataset
 from pairspace.data.shapes import draw_shapes
 from pairspace.extract import extract
-from pairspace.extract.backbone import load_backbone
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.job import update_cache
 from pairspace.extract.recipes import recipe_preprocessing

@@ -18,6 +18,7 @@ from pathlib import Path, PurePath
 from typing import NamedTuple
 
 import torch._dynamo  # noqa: F401  (torch's optimisers import it)
+from pairspace.train.photos import PhotoBatches
 
 from pairspace.cli import main
 from pairspace.data import fetch
@@ -27,7 +28,6 @@ from pairspace.features import open_cache
 from pairspace.features.inspection import is_cache
 from pairspace.report import build  # noqa: F401
 from pairspace.train import finetuning, loop, open_run, open_sweep, tuner  # noqa: F401
-from pairspace.train.photos import PhotoBatches
 
 HANG_SECONDS = 120
 _context = multiprocessing.get_context("forkserver")

@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from pairspace import PairspaceError
-from pairspace.extract import extract, filling
+from pairspace.extract import extract
+from pairspace.extract import gaps as filling
 from pairspace.features import open_cache
 from pairspace.train import evaluate_run, finetune, sweep, verify
 from tests.faults.commands import result_in

@@ -14,18 +14,19 @@ import torch
 from PIL import Image
 
 from pairspace import PairspaceError
+from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.data import Vocabulary, read_dataset
-from pairspace.data.archives import member_names, unpack
+from pairspace.data.download.archives import member_names, unpack
 from pairspace.data.partial import hide_labels
-from pairspace.data.standard import read_pair_lists
-from pairspace.data.torch_files import load_torch
+from pairspace.data.readers.standard import read_pair_lists
 from pairspace.entail import read_claims
-from pairspace.extract.images import Preprocessing, load_pixels
+from pairspace.extract.images import load_pixels
 from pairspace.feasibility import read_feasibility
-from pairspace.feasibility.names import plain_vocabulary
-from pairspace.feasibility.vector_files import read_vectors
 from pairspace.report import evaluate_file
 from pairspace.settings import read_config
+from pairspace.storage.torch_files import load_torch
+from pairspace.words.names import plain_vocabulary
+from pairspace.words.vector_files import read_vectors
 from tests.helpers import toy_data
 
 ROWS = [("image", "state", "object", "split"), ("a.jpg", "cut", "apple", "train"), ("b.jpg", "wet", "dog", "test")]

@@ -18,9 +18,10 @@ import pytest
 import torch
 
 import pairspace
-from pairspace import PairspaceError, limits
+from pairspace import PairspaceError
 from pairspace.data import Vocabulary, read_dataset
-from pairspace.feasibility.vector_files import read_vectors
+from pairspace.storage import limits
+from pairspace.words.vector_files import read_vectors
 from tests.faults.commands import Command, cap_memory
 from tests.helpers import RunsCode, cli, snapshot
 

@@ -6,10 +6,12 @@ import pytest
 import torch
 
 from pairspace import PairspaceError
-from pairspace.feasibility import Feasibility, build_feasibility, embeddings, hub, read_feasibility, vector_files
-from pairspace.feasibility.names import plain_words, resolve
-from pairspace.feasibility.vector_files import read_vectors
+from pairspace.feasibility import Feasibility, build_feasibility, read_feasibility
 from pairspace.report import compare_sources
+from pairspace.words import text_models, vector_files
+from pairspace.words import vectors as embeddings
+from pairspace.words.names import plain_words, resolve
+from pairspace.words.vector_files import read_vectors
 from tests.helpers import cli, shared, toy_data, write_scores
 
 WORDS = ["faux", "leather", "wet", "boots", "mid_calf", "bell_pepper", "bell", "dog", "crème", "other"]
@@ -145,7 +147,7 @@ def test_a_text_encoder_knows_what_goes_together():
 def test_the_language_model_weighs_yes_against_no():
     name = "distilbert/distilgpt2"
     scores = build_feasibility(DATA, "language-model", text_model=name, device="cpu").scores
-    tokenizer, model = hub._load(name, "AutoModelForCausalLM", "cpu")
+    tokenizer, model = text_models._load(name, "AutoModelForCausalLM", "cpu")
     for pair, words in (((0, 0), "faux leather boots mid calf"), ((1, 2), "wet dog")):
         following = (
             model(**tokenizer(f"Question: Is this a {words}? Answer:", return_tensors="pt")).logits[0, -1].softmax(0)

@@ -5,8 +5,8 @@ import pytest
 
 from pairspace import PairspaceError
 from pairspace.data import Vocabulary
-from pairspace.data.pickles import load_pickle
 from pairspace.feasibility import Feasibility, Mask, read_feasibility
+from pairspace.storage.pickles import load_pickle
 from tests.helpers import shared
 
 VOCABULARY = Vocabulary(("NA", "pâle"), ("007", "bell pepper"))

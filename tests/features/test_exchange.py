@@ -9,8 +9,8 @@ import torch
 from pairspace import PairspaceError
 from pairspace.data import write_photo_table
 from pairspace.features import export_features, import_features, open_cache, write_cache
-from pairspace.nearest import Index
 from pairspace.report import check
+from pairspace.runtime.nearest import Index
 from pairspace.train import evaluate_run, predict, train
 from tests.helpers import SMALL, cli, toy_data
 

@@ -11,8 +11,8 @@ from pairspace.feasibility.sources import Request, compcos
 from pairspace.heads import Batch, Task, layers, symnet, tmn
 from pairspace.heads.noise import Noise
 from pairspace.heads.pairs import per_distinct
+from pairspace.runs.run import build_head
 from pairspace.settings import Settings
-from pairspace.train.run import build_head
 
 SEEN = np.add.outer(np.arange(4), np.arange(3)) % 3 != 0
 VECTORS = np.random.default_rng(0).normal(size=(7, 5)).astype(np.float32)

@@ -2,11 +2,11 @@ import pytest
 import torch
 from torch import nn
 
-from pairspace.hardware import has_onednn
 from pairspace.heads import Task, layers
 from pairspace.heads.noise import Noise
+from pairspace.runs.run import build_head
+from pairspace.runtime.hardware import has_onednn
 from pairspace.settings import Settings
-from pairspace.train.run import build_head
 
 TASK = Task(512, 16, 12)
 

@@ -13,10 +13,10 @@ from pairspace import PairspaceError
 from pairspace.features import write_cache
 from pairspace.heads import HEADS, Batch, layers
 from pairspace.report import write_report
+from pairspace.runs.run import build_head
 from pairspace.settings import HEAD_SETTINGS
 from pairspace.train import baselines, evaluate_run, loop, sweep, train
 from pairspace.train.plan import Planner
-from pairspace.train.run import build_head
 from pairspace.train.trainee import Trainee
 from tests.eval.brute_force import BruteForce
 from tests.helpers import cli, small_settings, toy_data

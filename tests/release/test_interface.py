@@ -10,6 +10,7 @@ import click
 import pytest
 
 from pairspace.cli import main
+from pairspace.moved import MOVED
 from tests.helpers import cli
 from tests.release import interface
 from tests.release.interface import command_losses, describe, key_paths, losses, lost_words, settings_losses
@@ -163,3 +164,12 @@ def test_a_lost_command_argument_or_flag_is_noticed(beside_a_file):
         group(new=click.Option(["--new"], required=True)),
     ):
         assert list(command_losses(changed, "go", **usage))
+
+
+@pytest.mark.parametrize("old", MOVED)
+def test_a_moved_module_is_still_where_it_was(old):
+    module, homes = import_module(f"pairspace.{old}"), [import_module(f"pairspace.{new}") for new in MOVED[old].split()]
+    for home in homes:
+        own = {name: thing for name, thing in vars(home).items() if getattr(thing, "__module__", "") == home.__name__}
+        assert own and all(getattr(module, name) is thing for name, thing in own.items())
+    assert callable(import_module("pairspace.train").finetune)

@@ -14,8 +14,8 @@ from pairspace.data import Vocabulary
 from pairspace.features import write_cache
 from pairspace.report import maps, write_report
 from pairspace.report.document import Gallery, Note, Table
+from pairspace.runs.evaluation import Predictions
 from pairspace.train import ablate_depth, ablate_masking, evaluate_run, sweep, train
-from pairspace.train.scoring import Predictions
 from pairspace.train.stack import Stack
 from tests.helpers import SMALL, toy_cache, toy_data, write_scores
 

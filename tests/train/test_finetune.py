@@ -9,14 +9,16 @@ import torch
 from safetensors.torch import load_file
 
 from pairspace import PairspaceError
+from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.data import read_dataset
 from pairspace.data.shapes import draw_shapes
 from pairspace.extract import extract, job
-from pairspace.extract.images import Preprocessing
 from pairspace.report import write_report
 from pairspace.settings import Settings
-from pairspace.train import evaluate_run, finetune, finetuning, train, tuner
-from pairspace.train.photos import PhotoBatches
+from pairspace.train import evaluate_run, finetune, train
+from pairspace.train.finetune import job as finetuning
+from pairspace.train.finetune import tuner
+from pairspace.train.finetune.batches import PhotoBatches
 from tests.helpers import cli
 
 QUICK = {"widths": 16, "batch_size": 20, "epochs": 2, "lr": 1e-3, "precision": "float32", "device": "cpu"}

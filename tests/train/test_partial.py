@@ -8,15 +8,15 @@ import torch
 
 from pairspace import PairspaceError
 from pairspace.data.partial import hide_labels
-from pairspace.data.pickles import load_pickle
 from pairspace.features import write_cache
 from pairspace.heads import Batch, Task
 from pairspace.heads.noise import Noise
 from pairspace.heads.pseudo_labels import PseudoLabels
 from pairspace.report import write_report
+from pairspace.runs.run import build_head
 from pairspace.settings import STRATEGIES, Settings
+from pairspace.storage.pickles import load_pickle
 from pairspace.train import evaluate_run, sweep, train
-from pairspace.train.run import build_head
 from tests.helpers import SMALL, cli, shared, toy_data, write_scores
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

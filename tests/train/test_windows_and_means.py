@@ -10,7 +10,7 @@ from pairspace import PairspaceError
 from pairspace.features import write_cache
 from pairspace.features.cache import chunk_file
 from pairspace.heads.standardise import Standardise
-from pairspace.train import evaluate_run, plan, single, sweep, train
+from pairspace.train import evaluate_run, plan, sweep, train, training
 from pairspace.train.examples import load_examples
 from pairspace.train.stack import Stack
 from pairspace.train.trainee import Trainee
@@ -59,7 +59,7 @@ def test_the_disk_is_asked_for_the_next_window_before_this_one_is_trained_on(lar
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_cache_larger_than_memory_says_so_and_learns_as_well(large, tmp_path, monkeypatch, caplog, device):
     whole = train(large, tmp_path / "whole", **SMALL | {"device": device})
-    monkeypatch.setattr(single, "memory_limit", lambda _: 100_000)
+    monkeypatch.setattr(training, "memory_limit", lambda _: 100_000)
     monkeypatch.setattr(plan, "_WINDOW_BYTES", 80 * 800)
     windowed = train(large, tmp_path / "windowed", **SMALL | {"device": device})
     assert (whole.settings.window, windowed.settings.window) == (None, 800) and "--window 800" in caplog.text

@@ -1,0 +1,1 @@
+"""Pretrained networks, their stages and their fast paths. They know nothing of data sets or caches."""

@@ -1,0 +1,120 @@
+"""Pretrained networks from timm, the model hub or a file. Weights that cannot be had are an error."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+from pairspace.backbones.hub_models import HubModel, is_hub_model
+from pairspace.errors import PairspaceError, first_line, some
+from pairspace.storage.files import FINE_TUNED_FILE, PathLike
+from pairspace.storage.opening import as_given, first_bytes, reading
+from pairspace.storage.tensors import load_tensors
+from pairspace.storage.torch_files import load_torch
+
+DEFAULT_BACKBONE = "resnet18.a1_in1k"
+LIBRARIES = [(is_hub_model, HubModel)]  # beside timm: whether a name is one of its models, and how to build that
+
+
+@dataclass(frozen=True)
+class Backbone:
+    name: str  # as printed beside every figure
+    architecture: str  # the name that builds the network
+    weights_file: Path | None
+    model: Any  # a timm model without its classifier, or a HubModel, in evaluation mode
+
+    def weights_hash(self) -> str:
+        """Of the tensors themselves, so that the same weights hash alike in any file format."""
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.model.state_dict().items()):
+            if tensor.is_floating_point():
+                digest.update(name.encode() + tensor.float().cpu().contiguous().numpy().tobytes())
+        return digest.hexdigest()
+
+
+def load_backbone(name: str | None = None, weights: PathLike | None = None) -> Backbone:
+    """A timm model with its published weights, or with those in the file `weights`.
+
+    `name` may also be a transformers model (OWNER/NAME, or a folder), a weights file, or a fine-tuned run.
+    """
+    name = name and name.removeprefix("timm/")
+    if name and Path(name, FINE_TUNED_FILE).is_file():  # a run
+        name = str(Path(name, FINE_TUNED_FILE))
+    if name and not weights and Path(name).is_file():
+        name, weights = None, name
+    if weights is None and name and _other_library(name):
+        return Backbone(name, str(Path(name).resolve()) if Path(name).is_dir() else name, None, _create(name, True))
+    if weights is None:
+        model = _create(name or DEFAULT_BACKBONE, pretrained=True)
+        config = model.pretrained_cfg
+        hub_name = name if name and ":" in name else None
+        full_name = hub_name or ".".join(filter(None, (config["architecture"], config.get("tag"))))
+        return Backbone(full_name, full_name, None, model)
+
+    path = as_given(weights)
+    state, notes = _read_weights(path)
+    architecture = name or notes.get("architecture") or "resnet18"
+    model = _create(architecture, pretrained=False)
+    classifier = model.pretrained_cfg.get("classifier") or ()
+    prefixes = tuple(f"{part}." for part in ([classifier] if isinstance(classifier, str) else classifier))
+    state = {key: tensor for key, tensor in state.items() if not key.startswith(prefixes)}
+    own = model.state_dict()
+    misfits = [key for key in state if key not in own or own[key].shape != state[key].shape]
+    misfits += [key for key in own if key not in state and not key.endswith("num_batches_tracked")]
+    if misfits:
+        raise PairspaceError(
+            f"{path} does not fit {architecture}: {some(misfits, 3)} are missing, extra or of another shape. "
+            "Name the file's architecture with --backbone, beside --weights."
+        )
+    model.load_state_dict(state, strict=False)
+    return Backbone(notes.get("name") or f"{architecture.split('.')[0]} ({path.name})", architecture, path, model)
+
+
+def _other_library(name: str) -> Callable[[str], Any] | None:
+    return next((build for recognises, build in LIBRARIES if recognises(name)), None)
+
+
+def _create(name: str, pretrained: bool) -> Any:
+    if build := _other_library(name):
+        with torch.random.fork_rng(devices=[]):
+            return build(name).eval()
+    if ":" not in name and not timm.is_model(name):
+        similar = timm.list_pretrained(f"*{name.split('.')[0][:6]}*")
+        hint = f" Similar names: {some(similar)}." if similar else ""
+        raise PairspaceError(
+            f"The backbone {name!r} is neither a timm model nor a file.{hint} "
+            "`timm.list_pretrained()` lists the models."
+        )
+    try:
+        with torch.random.fork_rng(devices=[]):  # building a model draws from the caller's generator
+            model = timm.create_model(name, pretrained=pretrained, num_classes=0)
+            if hasattr(model, "dynamic_img_size"):  # a transformer that can be told to take any size
+                model = timm.create_model(name, pretrained=pretrained, num_classes=0, dynamic_img_size=True)
+            return model.eval()
+    except Exception as error:  # the hub client's errors have no common base
+        raise PairspaceError(
+            f"The weights of {name} could not be loaded: {first_line(error)}\n"
+            "Check the name and the network connection, or get the file another way and pass --weights FILE."
+        ) from error
+
+
+def _read_weights(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """The tensors in a file, and its notes: a fine-tuned backbone states its name and architecture."""
+    with reading(path, "is damaged"):
+        if path.suffix == ".safetensors" or first_bytes(path)[8:9] == b"{":
+            with safe_open(path, "pt") as file:
+                notes = file.metadata() or {}
+            ours = path.name == FINE_TUNED_FILE or {"sha256", "architecture"} <= notes.keys()
+            return load_tensors(path, "Restore it, or fine-tune again.") if ours else (load_file(path), notes)
+    state = load_torch(path)
+    if isinstance(state, dict):
+        state = state.get("state_dict", state.get("model", state))
+    if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
+        raise PairspaceError(f"{path} holds no weights. Save them with torch.save(model.state_dict(), FILE).")
+    return {str(key).removeprefix("module."): tensor for key, tensor in state.items()}, {}

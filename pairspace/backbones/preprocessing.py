@@ -1,0 +1,31 @@
+"""How a photo is to be shown to a network."""
+
+from dataclasses import dataclass
+
+from PIL import Image
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize of the shorter side, centre crop, and normalisation. The defaults are the paper's."""
+
+    resize: int = 256
+    crop: int = 224
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    draft: bool = False  # shrink large JPEGs while decoding: far quicker, and changes pixels slightly
+    interpolation: str = "bilinear"
+    whole: tuple[int, int] | None = None  # in place of resize and crop, stretch the photo to this width and height
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and height that a network is given."""
+        return (self.whole[0], self.whole[1]) if self.whole else (self.crop, self.crop)
+
+    @property
+    def draft_side(self) -> int | None:
+        return (max(self.whole) if self.whole else self.resize) if self.draft else None
+
+    @property
+    def resampling(self) -> Image.Resampling:
+        return Image.Resampling[self.interpolation.upper()]

@@ -1,0 +1,66 @@
+"""Downloading one file, with progress, retries and resumption."""
+
+import logging
+import re
+import time
+from pathlib import Path
+
+import requests
+import urllib3
+
+from pairspace.errors import PairspaceError, first_line
+from pairspace.runtime.progress import progress
+from pairspace.storage.opening import first_bytes
+
+log = logging.getLogger(__name__)
+
+PAUSES = (1, 3, 9)  # seconds before each retry
+_WORTH_RETRYING = {408, 416, 425, 429, 500, 502, 503, 504}
+
+
+def fetch(url: str, target: Path, remedy: str) -> Path:
+    """Download `url` unless `target` exists. `remedy` tells the user how to do without the link."""
+    if target.exists():
+        return target
+    target.parent.mkdir(parents=True, exist_ok=True)
+    part, tag = (target.with_name(target.name + ending) for ending in (".part", ".part.tag"))
+    for pause in (*PAUSES, None):
+        try:
+            _continue_download(url, part, tag)
+            tag.unlink()
+            if not re.match(rb"(?i)\s*<(!doctype|html|\?xml)", first_bytes(part)):
+                return part.replace(target)
+            problem, lasting = "the server answered with a web page", True
+        except requests.HTTPError as error:
+            status = error.response.status_code
+            problem, lasting = f"HTTP {status} {error.response.reason}", status not in _WORTH_RETRYING
+        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            problem, lasting = first_line(error), False
+        if lasting or pause is None:
+            break
+        log.warning(f"Downloading {url} failed ({problem}). Trying again in {pause} s.")
+        time.sleep(pause)
+    raise PairspaceError(f"{url} could not be downloaded: {problem}. The link may be dead. {remedy}")
+
+
+def _continue_download(url: str, part: Path, tag: Path) -> None:
+    """`tag` holds the server's name for the version in `part`. Without one, a download starts anew."""
+    version = tag.read_text("latin-1") if tag.exists() and part.exists() else ""
+    held = part.stat().st_size if version else 0
+    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={held}-", "If-Range": version} if held else {})
+    with requests.get(url, headers=headers, stream=True, timeout=30) as reply:
+        span = re.fullmatch(rf"bytes {held}-\d+/(\d+)", reply.headers.get("Content-Range", ""))
+        served = re.sub("^W/.*", "", reply.headers.get("ETag", "")) or reply.headers.get("Last-Modified", "")
+        if reply.status_code == 416 or (reply.status_code == 206 and (not span or served not in ("", version))):
+            tag.unlink(missing_ok=True)
+            raise requests.ConnectionError("what the server sent does not continue the part at hand")
+        reply.raise_for_status()
+        if reply.status_code != 206:
+            held = part.write_bytes(b"")
+            tag.write_text(served, "latin-1")
+        total = int(span[1]) if span else reply.raw.length_remaining
+        with part.open("ab") as file, progress(part.stem, total, "B", held) as bar:
+            while block := reply.raw.read1(1 << 20):
+                bar.update(file.write(block))
+    if total not in (None, part.stat().st_size):
+        raise requests.ConnectionError(f"the reply ended after {part.stat().st_size:,} of {total:,} bytes")

@@ -1,0 +1,68 @@
+"""Text files as editors and spreadsheets save them."""
+
+import json
+import logging
+import unicodedata
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import chardet
+
+from pairspace.errors import PairspaceError
+from pairspace.storage.limits import require_within
+from pairspace.storage.opening import reading, unpacked
+
+log = logging.getLogger(__name__)
+
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # as East Asian keyboards type ASCII
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+
+
+def read_text(path: Path) -> str:
+    """Unicode in any of its encodings, or else Windows-1252 with a warning. The file may be compressed."""
+    size = lines = 0
+    for block in unpacked(path):  # measured first, so that a refusal takes no memory
+        size, lines = size + len(block), lines + max(block.count(b"\n"), block.count(b"\r"))
+        require_within("bytes of text", max(size, path.stat().st_size), path)
+        require_within("rows", lines, path)
+    raw = b"".join(unpacked(path))
+    with reading(path, "is not text in a known encoding", "Save it as UTF-8."):
+        encoding = chardet.detect(raw.removesuffix(b"\x1a"), max_bytes=size + 1, include_encodings=_ENCODINGS)[
+            "encoding"
+        ]
+        if not encoding or "\0" in (text := raw.decode(encoding)):
+            raise ValueError("it holds NUL or other control characters")
+    if "1252" in encoding and not raw.isascii():
+        log.warning(f"{path} is not UTF-8, and is read as Windows-1252. If accents look wrong, save it as UTF-8.")
+    return text.removesuffix("\x1a")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(entries := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is given twice")
+    return entries
+
+
+_JSON = json.JSONDecoder(
+    parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_without_repeats
+)
+
+
+def parse_json(text: str, subject: str) -> Any:
+    """Numbers keep their spelling, and no repeated key hides another."""
+    try:
+        return _JSON.decode(text)
+    except (ValueError, RecursionError) as error:
+        reason = error if "\n" in text.strip() else getattr(error, "msg", error)
+        raise PairspaceError(f"{subject} is not valid JSON: {reason}. Mend that.") from None
+
+
+def tidy(name: str) -> str:
+    """A name with single spaces, no invisible marks, and one spelling of each accent."""
+    return unicodedata.normalize("NFC", " ".join(name.replace("\u200b", "").replace("\ufeff", "").split()))
+
+
+def name_key(name: str) -> str:
+    """What two spellings of one label have in common."""
+    return tidy(name).translate(_FULL_WIDTH).casefold()

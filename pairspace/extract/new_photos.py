@@ -1,0 +1,142 @@
+"""New photos through the very backbone and preprocessing that made a cache."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from pairspace.backbones.loading import Backbone, load_backbone
+from pairspace.backbones.preprocessing import Preprocessing
+from pairspace.data.readers.folders import find_photos
+from pairspace.errors import PairspaceError, some
+from pairspace.extract.extractor import Extractor
+from pairspace.extract.images import Photo
+from pairspace.features import Cache, open_cache
+from pairspace.features.layers import choose_layers, part_name
+from pairspace.runtime.hardware import choose_device, inference_precision
+from pairspace.runtime.nearest import Index
+from pairspace.runtime.progress import progress
+from pairspace.storage.files import PathLike
+
+log = logging.getLogger(__name__)
+
+Photos = PathLike | Image.Image | Iterable[PathLike | Image.Image]
+
+
+class Neighbour(NamedTuple):
+    neighbor: str  # its path
+    state: str | None
+    object: str | None
+    cosine: float
+
+
+def recorded_backbone(extraction: Mapping[str, Any], weights: PathLike | None = None) -> Backbone:
+    """`weights` is where the backbone's file lies now, if it came from one and that has moved."""
+    if "parts" in extraction:
+        raise PairspaceError(f"These features join several backbones ({extraction['backbone']}). Use a cache of one.")
+    if "weights_sha256" not in extraction:
+        raise PairspaceError(
+            f"These features were made elsewhere ({extraction['backbone']}), so new photos cannot be given "
+            "matching ones. Use a cache from `pairspace extract`."
+        )
+    file = weights or extraction.get("weights_file")
+    if file and not Path(file).is_file():
+        raise PairspaceError(f"The backbone's weights are not at {file}. Say where they are with --weights.")
+    backbone = load_backbone(extraction["architecture"], file)
+    if backbone.weights_hash() != extraction["weights_sha256"]:
+        raise PairspaceError(
+            f"{file or backbone.name} does not have the weights that made these features. "
+            "Pass the original file with --weights."
+        )
+    return backbone
+
+
+def recorded_extractors(extraction: Mapping[str, Any], weights: PathLike | None, device: str) -> list[Extractor]:
+    """One for each part of a joined cache. In the recorded precision if that is this device's own, else in float32."""
+    extractors, native = [], inference_precision("auto", choose_device(device))
+    for part in extraction.get("parts", [extraction]):
+        file = weights if "weights_file" in part or part is extraction else None
+        extractors.append(
+            recorded_extractor(part, file, device, native if native == part.get("precision") else "float32")
+        )
+    return extractors
+
+
+def recorded_extractor(
+    extraction: Mapping[str, Any], weights: PathLike | None, device: str, precision: str, views: int = 0
+) -> Extractor:
+    backbone = recorded_backbone(extraction, weights)
+    return Extractor(
+        backbone, Preprocessing(**extraction["preprocessing"]), device, precision, extraction["layers"], views
+    )
+
+
+def embed(
+    extractors: Sequence[Extractor], photos: Photos, layers: Sequence[str], skip_unreadable: bool
+) -> tuple[list[str], np.ndarray]:
+    """Names and [photos, width] features, for files, folders and PIL images."""
+    listed: list[Photo] = []
+    for item in (
+        [photos] if isinstance(photos, str | Path | Image.Image) or not isinstance(photos, Iterable) else photos
+    ):
+        if isinstance(item, Image.Image):
+            listed.append(item)
+        else:
+            listed += [Path(item, name) for name in find_photos(Path(item))] if Path(item).is_dir() else [Path(item)]
+    names = [str(photo) if isinstance(photo, Path) else f"image {place}" for place, photo in enumerate(listed)]
+
+    size, parts = extractors[0].batch_size, defaultdict(list)
+    problems: dict[int, str] = {}
+    starts = range(0, len(listed), size)
+    with progress("Reading", len(listed) * len(extractors), "img") as bar:
+        for number, extractor in enumerate(extractors, 1):
+            with closing(extractor.run([listed[start : start + size] for start in starts])) as results:
+                for start, (features, unreadable) in zip(starts, results, strict=True):
+                    for layer, values in features.items():
+                        parts[part_name(layer, number) if len(extractors) > 1 else layer].append(values)
+                    problems |= {start + place: reason for place, reason in unreadable.items()}
+                    bar.update(len(values))
+    listing = "These cannot be read:\n  " + some(
+        (f"{names[place]}: {why}" for place, why in problems.items()), 50, "\n  "
+    )
+    if len(problems) == len(listed):
+        raise PairspaceError(f"{listing}\nCheck the paths." if problems else "No photo was given.")
+    if problems and not skip_unreadable:
+        raise PairspaceError(f"{listing}\nMend them, or pass --skip-unreadable to leave them out.")
+    if problems:
+        log.warning(listing)
+    kept = [place for place in range(len(listed)) if place not in problems]
+    return [names[place] for place in kept], np.hstack([np.concatenate(parts[layer])[kept] for layer in layers])
+
+
+def neighbors(
+    cache: PathLike | Cache,
+    photos: Photos,
+    topk: int = 5,
+    *,
+    weights: PathLike | None = None,
+    device: str = "auto",
+    skip_unreadable: bool = False,
+) -> list[tuple[str, list[Neighbour]]]:
+    """Each photo's name, and the training photos nearest to it."""
+    cache = open_cache(cache)
+    dataset, rows = cache.dataset, cache.dataset.rows("train")
+    index, extractors = Index(cache.features(rows=rows)), recorded_extractors(cache.extraction, weights, device)
+    names, features = embed(extractors, photos, choose_layers(cache.widths, (), cache.path), skip_unreadable)
+    states, objects = (*dataset.vocabulary.states, None), (*dataset.vocabulary.objects, None)  # UNKNOWN is −1
+
+    def neighbour(row: int, cosine: float) -> Neighbour:
+        return Neighbour(
+            str(dataset.root / dataset.images[row]), states[dataset.states[row]], objects[dataset.objects[row]], cosine
+        )
+
+    cosines, nearest = index.search(features, topk)
+    return [
+        (name, [*map(neighbour, rows[own], close.tolist())])
+        for name, own, close in zip(names, nearest, cosines, strict=True)
+    ]

@@ -1,0 +1,79 @@
+"""What every run folder has, whatever it was trained for: a manifest, and files of tensors with their checksums."""
+
+import platform
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from pairspace import __version__
+from pairspace.errors import PairspaceError
+from pairspace.storage.files import PathLike, is_url, read_manifest, relative_path, write_manifest
+from pairspace.storage.tensors import load_tensors, save_tensors
+
+FORMAT_VERSION = 1
+MANIFEST = "run.json"
+WEIGHTS = "weights.safetensors"
+PAIRS = "pairs.safetensors"
+PHOTOS = "photos.safetensors"
+CHECKPOINT = "checkpoint.safetensors"
+PROBE = "probe.safetensors"  # of a run on claims: a word and its vector, by which to know the text encoder again
+OWN_CACHE = "cache"  # of a fine-tuned run
+_COMMANDS = {"pairs": "evaluate and predict", "entail": "entail evaluate and entail predict"}
+
+
+class RunFolder:
+    """As it stood when it was opened. `status` is training, finished or failed."""
+
+    def __init__(self, path: PathLike, task: str | None = None) -> None:
+        self.path = Path(path)
+        self.record = read_manifest(self.path / MANIFEST, "run", FORMAT_VERSION)
+        self.status: str = self.record["status"]
+        if task not in (None, own := self.record["task"]):
+            raise PairspaceError(f"{path} is a run of another kind, for the commands {_COMMANDS.get(own, own)}.")
+
+    def require_finished(self) -> None:
+        if self.status == "failed":
+            raise PairspaceError(
+                f"The run {self.path} failed: {self.record['failure']}. Train it again with a lower --lr."
+            )
+        if self.status != "finished":
+            raise PairspaceError(f"The run {self.path} is unfinished. Repeat the command that began it, to resume.")
+
+    def tensors(self, name: str) -> dict[str, Tensor]:
+        """The contents of one of the files in `record["checksums"]`."""
+        remedy = "Restore it, or delete the run's folder and repeat the command that made it."
+        return load_tensors(self.path / name, remedy, self.record["checksums"][name])[0]
+
+
+def write_run(folder: Path, record: Mapping[str, Any], files: Mapping[str, Mapping[str, Tensor]] | None = None) -> None:
+    """The manifest is written last."""
+    checksums = {name: save_tensors(folder / name, tensors) for name, tensors in (files or {}).items()}
+    versions = {"pairspace": __version__, "python": platform.python_version()}
+    versions |= {name: metadata.version(name) for name in ("torch", "numpy", "numba", "zarr")}
+    whole = {**record, "versions": versions, "checksums": checksums | record.get("checksums", {})}
+    write_manifest(folder / MANIFEST, "run", FORMAT_VERSION, whole)
+
+
+def cache_record(cache: Any, folder: Path) -> dict[str, Any]:
+    """Of anything with a `path`, an `identity` and an `extraction`."""
+    path = None if is_url(cache.path) else Path(cache.path).resolve()
+    return {
+        "identity": cache.identity,
+        "path": str(path or cache.path),
+        "relative_path": relative_path(path, folder) if path else None,
+        "extraction": cache.extraction,
+    }
+
+
+def find_cache(run: RunFolder) -> PathLike:
+    """Where it was beside the run, in case both have moved; else where it was."""
+    if is_url(run.record["cache"]["path"]):
+        return run.record["cache"]["path"]
+    places = [(run.path / run.record["cache"][key]).resolve() for key in ("relative_path", "path")]
+    for place in places:
+        if place.is_dir():
+            return place
+    raise PairspaceError(f"The cache of {run.path} is no longer at {places[1]}. Say where with --cache.")

@@ -1,0 +1,85 @@
+"""Taking a folder for a new run, with nothing lost but the run that was there and what came of it."""
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from pairspace.errors import PairspaceError
+from pairspace.features.contents import discard_cache, drafts, is_cache_folder
+from pairspace.runs.folder import (
+    CHECKPOINT,
+    FORMAT_VERSION,
+    MANIFEST,
+    OWN_CACHE,
+    PAIRS,
+    PHOTOS,
+    PROBE,
+    WEIGHTS,
+    RunFolder,
+)
+from pairspace.storage.files import FINE_TUNED_FILE, PathLike
+from pairspace.storage.ownership import (
+    discard_report,
+    is_record,
+    is_vacant,
+    require_apart,
+    require_free,
+    require_ours,
+)
+from pairspace.storage.tensors import has_our_checksum
+
+
+def require_run_folder(folder: Path, overwrite: bool = False, inputs: Iterable[PathLike | None] = ()) -> None:
+    """Refuse a folder that is no run's, and one whose run the new one would read while replacing it."""
+    if not (overwrite and _lost_its_record(folder)):
+        require_ours(folder, MANIFEST, "run", FORMAT_VERSION)
+    inputs = list(inputs)
+    for place in (folder, *([folder / FINE_TUNED_FILE, folder / OWN_CACHE] if _is_fine_tuned(folder) else [])):
+        require_apart(place, inputs)
+
+
+def discard_run(folder: Path, needed: Iterable[str]) -> None:
+    """Delete all of a run but its manifest, with its report and its own cache. The next run will write `needed`."""
+    names = {name for name in (CHECKPOINT, WEIGHTS, PAIRS, PHOTOS, PROBE) if _is_of_run(folder, name)}
+    caches = []
+    if _is_fine_tuned(folder):
+        names.add(FINE_TUNED_FILE)
+        caches = [cache for cache in (*drafts(folder / OWN_CACHE), folder / OWN_CACHE) if is_cache_folder(cache)]
+    require_free(folder, needed, lambda name: name in names or folder / name in caches or is_vacant(folder / name))
+    discard_report(folder)
+    if is_record((sweep := folder.resolve().parent.parent) / "sweep.json", "sweep"):
+        discard_report(sweep)
+    for cache in caches:
+        discard_cache(cache)
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+
+
+def _is_fine_tuned(folder: Path) -> bool:
+    """A backbone that lies in a frozen run's folder was put there by someone else."""
+    with suppress(PairspaceError):
+        record = RunFolder(folder).record
+        if record["status"] == "finished":
+            return bool(record.get("finetuned"))
+    return _is_of_run(folder, FINE_TUNED_FILE)
+
+
+def _is_of_run(folder: Path, name: str) -> bool:
+    """Whether the manifest lists the file, or else the file has our checksum."""
+    if not (folder / name).is_file():
+        return False
+    with suppress(PairspaceError):
+        run = RunFolder(folder)
+        if name in run.record["checksums"] or (name, run.status) == (CHECKPOINT, "training"):
+            return True
+    return has_our_checksum(folder / name)
+
+
+def _lost_its_record(folder: Path) -> bool:
+    """Whether the manifest is gone or no longer says what it is, beside weights that are ours."""
+    with suppress(OSError, ValueError, TypeError):
+        record = json.loads((folder / MANIFEST).read_bytes())
+        if record and (is_record(folder / MANIFEST, "run") or "checksums" not in record):
+            return False
+    return any(_is_of_run(folder, name) for name in (WEIGHTS, CHECKPOINT))

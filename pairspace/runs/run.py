@@ -1,0 +1,165 @@
+"""The run folder. docs/formats.md describes the format."""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from pairspace.data.dataset import Vocabulary
+from pairspace.errors import PairspaceError, first_line
+from pairspace.feasibility import Feasibility, Mask
+from pairspace.features import Cache, open_cache
+from pairspace.heads import Head, Task, find_head
+from pairspace.heads.code_hash import code_hash, has_changed
+from pairspace.runs.folder import (
+    MANIFEST,
+    PAIRS,
+    WEIGHTS,
+    RunFolder,
+    find_cache,
+)
+from pairspace.runtime.seeding import seeded
+from pairspace.settings import FILE_SETTINGS, Settings
+from pairspace.storage.files import FINE_TUNED_FILE, PathLike
+
+log = logging.getLogger(__name__)
+
+
+class Run(RunFolder):
+    """A head that names states and objects."""
+
+    def __init__(self, path: PathLike) -> None:
+        super().__init__(path, "pairs")
+        record = self.record
+        try:
+            self.settings = Settings(**record["settings"])
+            self.key = run_key(self.settings, record["inputs"])
+            self.criterion: str = record["criterion"]
+            self.width: int = record["feature_width"]
+            self.vocabulary = Vocabulary(tuple(record["states"]), tuple(record["objects"]))
+            self.extraction: dict[str, Any] = record["cache"]["extraction"]
+            self.history: list[dict[str, float]] = record["history"]
+            self.best_epoch: int | None = record["best_epoch"]
+            self.failure: str | None = record["failure"]
+        except (KeyError, TypeError, PairspaceError) as error:
+            raise PairspaceError(
+                f"{self.path / MANIFEST} is damaged, at {first_line(error)}. Restore it, or delete the run."
+            ) from error
+
+    @property
+    def validation(self) -> dict[str, float]:
+        """The figures of the epoch that was kept."""
+        return self.history[self.best_epoch - 1] if self.best_epoch else {}
+
+    @property
+    def is_partial(self) -> bool:
+        return self.criterion != "auc"
+
+    @property
+    def seen(self) -> np.ndarray:
+        return self._pairs["seen"].numpy()
+
+    @cached_property
+    def mask(self) -> Mask | None:
+        """The mask that the run was validated under."""
+        if self.settings.feasibility is None:
+            return None
+        scores = Feasibility(Path(self.settings.feasibility).name, self.vocabulary, self._pairs["feasibility"].numpy())
+        return Mask(scores, self.settings.threshold, self.settings.mask_seen)
+
+    def head(self) -> Head:
+        """`head(features)` gives the probabilities of states and of objects."""
+        scores = self.mask.feasibility.scores if self.mask else None
+        vectors = self._pairs["vectors"].numpy() if "vectors" in self._pairs else None
+        task = Task(self.width, *self.vocabulary.shape, scores, None if self.is_partial else self.seen, vectors)
+        head = build_head(task, self.settings)
+        try:
+            head.load_state_dict(self.tensors(WEIGHTS))
+        except RuntimeError as error:
+            raise PairspaceError(
+                f"The weights of {self.path} do not fit the head {self.settings.head}, whose code has changed since "
+                f"({' '.join(str(error).split())[:200]}). Restore that code, or train again."
+            ) from error
+        return head.eval()
+
+    @cached_property
+    def code_has_changed(self) -> bool | None:
+        """Whether its head is no longer the code that trained it, or None if that cannot be told."""
+        head = find_head(self.settings.head)
+        if "head_code" in self.record:
+            return has_changed(self.record["head_code"], head)
+        return None if code_hash(head) else False
+
+    def code_warnings(self) -> list[str]:
+        code = f"The code of the head {self.settings.head}"
+        return {
+            True: [f"{code} has changed since the run was trained, so its results may be wrong. Train it again."],
+            None: [f"{code} cannot be checked against the run's, which an older pairspace or another Python made."],
+            False: [],
+        }[self.code_has_changed]
+
+    def warn_of_changed_code(self) -> None:
+        for warning in self.code_warnings():
+            log.warning(f"{self.path}: {warning}")
+
+    @property
+    def own_backbone(self) -> Path | None:
+        """The weights file of a fine-tuned run."""
+        return self.path / FINE_TUNED_FILE if self.record["finetuned"] else None
+
+    @property
+    def bias(self) -> float:
+        """The bias to deploy: that of the best harmonic mean on validation, or zero with partial labels."""
+        return self.validation["bias"]
+
+    def cache(self, given: PathLike | Cache | None = None) -> Cache:
+        """The cache that the run was trained on, or another that was made in the same way."""
+        cache = open_cache(find_cache(self) if given is None else given)
+        if cache.identity == self.record["cache"]["identity"]:
+            return cache
+        if given is None:
+            raise PairspaceError(
+                f"The cache {cache.path} has changed since {self.path} was trained on it. "
+                f"Train again, or pass --cache {cache.path} to use it as it now is."
+            )
+        compared = ("weights_sha256", "preprocessing") if "weights_sha256" in self.extraction else ("backbone", "parts")
+        differences = [key for key in compared if cache.extraction.get(key) != self.extraction.get(key)]
+        differences += ["vocabulary"] * (cache.dataset.vocabulary != self.vocabulary)
+        differences += ["width"] * (sum(cache.widths.get(name, 0) for name in self.settings.layers) != self.width)
+        if differences:
+            raise PairspaceError(
+                f"{cache.path} differs in {' and '.join(differences)} from the cache that {self.path} was "
+                "trained on. Use that cache, or train on this one."
+            )
+        return cache
+
+    @cached_property
+    def _pairs(self) -> dict[str, Tensor]:
+        return self.tensors(PAIRS)
+
+
+def open_run(run: PathLike | Run) -> Run:
+    """Open a finished run."""
+    run = run if isinstance(run, Run) else Run(run)
+    run.require_finished()
+    return run
+
+
+def build_head(task: Task, settings: Settings) -> Head:
+    """A head with the initial weights of its seed, which are the same on every device."""
+    with seeded(settings.seed):
+        return find_head(settings.head)(task, settings)
+
+
+def run_key(settings: Settings, inputs: Mapping[str, str]) -> dict[str, Any]:
+    """Two runs with equal keys are the same run."""
+    return settings.as_dict() | dict.fromkeys(FILE_SETTINGS) | dict(inputs)
+
+
+def array_hash(array: np.ndarray) -> str:
+    return hashlib.sha256(array.tobytes()).hexdigest()

@@ -1,0 +1,89 @@
+"""A folder of runs, and the note that makes it one of the paper's ablations."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pairspace.errors import PairspaceError
+from pairspace.feasibility import Feasibility, Mask
+from pairspace.feasibility.mask import blind_mask
+from pairspace.runs.folder import MANIFEST as RUN_MANIFEST
+from pairspace.runs.run import Run
+from pairspace.storage.files import PathLike, read_manifest
+from pairspace.storage.tensors import load_tensors
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT_VERSION = 1
+MANIFEST = "sweep.json"
+ABLATION = "ablation.json"  # describes one grid, so it goes when the folder is given another
+ABLATION_SCORES = "feasibility.safetensors"  # a masking ablation's, which goes with it
+
+
+class Sweep:
+    """The runs of the grid that was last asked of a folder."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        record = read_manifest(self.path / MANIFEST, "sweep", FORMAT_VERSION)
+        names = record.get("runs")
+        if not isinstance(names, list) or not all(
+            (self.path / "runs" / str(name) / RUN_MANIFEST).exists() for name in names
+        ):
+            raise PairspaceError(f"The sweep {path} is unfinished. Repeat the command that began it, to resume.")
+        self.runs = [Run(self.path / "runs" / name) for name in names]
+
+    def table(self) -> "pd.DataFrame":
+        """A row for each run, with its settings and its validation figures as fractions, best first.
+
+        The test split is not touched: `evaluate_run` gives it for the runs that validation chose.
+        """
+        import pandas as pd
+
+        rows = [
+            {
+                "run": run.path.name,
+                "status": run.status,
+                **run.settings.as_dict(),
+                "best_epoch": run.best_epoch,
+                **{
+                    f"val_{name}": value
+                    for name, value in run.validation.items()
+                    if name not in ("epoch", "loss", "bias")
+                },
+            }
+            for run in self.runs
+        ]
+        table = pd.DataFrame(rows)
+        criterion = f"val_{self.runs[0].criterion}"
+        if criterion in table:
+            table = table.sort_values(criterion, ascending=False, kind="stable", ignore_index=True)
+        return table
+
+
+def open_sweep(path: PathLike) -> Sweep:
+    """Open a sweep whose runs have all finished or failed."""
+    opened = Sweep(path)
+    if any(run.status == "training" for run in opened.runs):
+        raise PairspaceError(f"The sweep {path} is unfinished. Repeat the command that began it, to resume.")
+    return opened
+
+
+def read_ablation(folder: Path) -> dict[str, Any]:
+    """The note of an ablation's folder, or nothing for a plain sweep."""
+    return read_manifest(folder / ABLATION, "ablation", FORMAT_VERSION) if (folder / ABLATION).exists() else {}
+
+
+def ablation_masks(ablation: Sweep) -> list[Mask]:
+    """A masking ablation's sources, each at its untuned threshold."""
+    note = read_ablation(ablation.path)
+    scores, _ = load_tensors(
+        ablation.path / ABLATION_SCORES, "Run the ablation again; its heads are kept.", note["sources_checksum"]
+    )
+    vocabulary = ablation.runs[0].vocabulary
+    sources = (
+        Feasibility(name, vocabulary, scores[str(number)].numpy()) for number, name in enumerate(note["sources"])
+    )
+    masks = [Mask(source, note["threshold"], note["mask_seen"]) for source in sources]
+    finished = next(run for run in ablation.runs if run.status == "finished")
+    return [blind_mask(mask, finished.seen) if finished.is_partial else mask for mask in masks]

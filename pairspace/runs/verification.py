@@ -1,0 +1,70 @@
+"""Reading every byte of a cache, a run or a sweep, to name what is damaged."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from pairspace.errors import PairspaceError
+from pairspace.features import claims_folder, open_cache
+from pairspace.features.cache import CHUNK_ROWS, chunk_file, chunk_rows
+from pairspace.features.inspection import is_cache
+from pairspace.runs import folder as runs
+from pairspace.runs.sweep_folder import FORMAT_VERSION, MANIFEST, Sweep, ablation_masks, read_ablation
+from pairspace.runtime.progress import progress
+from pairspace.storage.files import PathLike, read_manifest
+
+
+def verify(path: PathLike) -> list[str]:
+    """Each thing that is wrong, with its remedy: nothing for a whole and finished cache, run or sweep."""
+    if is_cache(path):
+        return _problems_of(_cache, path)
+    folder = Path(path)
+    if (folder / MANIFEST).exists() or any(folder.glob(f"runs/*/{runs.MANIFEST}")):
+        return _problems_of(_sweep, folder)
+    if any((folder / name).exists() for name in (runs.MANIFEST, runs.WEIGHTS)):
+        return _problems_of(_run, folder)
+    if any((folder / name).exists() for name in (claims_folder.MANIFEST, claims_folder.PHOTOS)):
+        return _problems_of(_claims, folder)
+    raise PairspaceError(f"{path} is no cache, run or sweep. Check the path.")
+
+
+def _problems_of(check: Callable[..., object], subject: object) -> list[str]:
+    try:
+        found = check(subject)
+    except PairspaceError as error:
+        return [str(error)]
+    return found if isinstance(found, list) else []
+
+
+def _cache(path: PathLike) -> list[str]:
+    cache, lost = open_cache(path), []
+    with progress("Verifying", len(cache.dataset), "img") as bar:
+        for rows in chunk_rows(len(cache.dataset)):
+            bad = (layer for layer in cache.widths if not np.isfinite(cache.salvage(layer, rows)).all())
+            lost += [chunk_file(layer, rows[0] // CHUNK_ROWS) for layer in bad]
+            bar.update(len(rows))
+    remedy = "The command that made the cache repairs it."
+    return [f"{cache.path}/{name} is missing, cut or corrupt. {remedy}" for name in lost]
+
+
+def _run(folder: Path) -> list[str]:
+    run = runs.RunFolder(folder)
+    if run.status == "training":
+        run.require_finished()
+    problems = [problem for name in run.record["checksums"] for problem in _problems_of(run.tensors, name)]
+    return problems + (_problems_of(_cache, folder / runs.OWN_CACHE) if run.record.get("finetuned") else [])
+
+
+def _sweep(folder: Path) -> list[str]:
+    names = read_manifest(folder / MANIFEST, "sweep", FORMAT_VERSION)["runs"]
+    problems = [problem for name in names for problem in _problems_of(_run, folder / "runs" / name)]
+    if not problems and read_ablation(folder).get("kind") == "masking":
+        ablation_masks(Sweep(folder))
+    return problems
+
+
+def _claims(folder: Path) -> list[str]:
+    parts = (folder / claims_folder.PHOTOS, folder / claims_folder.WORDS)
+    problems = [problem for part in parts for problem in _problems_of(_cache, part)]
+    return problems or _problems_of(claims_folder.open_parts, folder)

@@ -1,0 +1,1 @@
+"""The machine: cores, devices, ranks, compiling, randomness, progress and optional libraries."""

@@ -1,0 +1,1 @@
+"""Files: writing ours atomically, telling them from others', and opening others' safely."""

@@ -1,0 +1,80 @@
+"""Opening a user's file, which may be compressed, damaged, or not yet fetched by the tool that versions it."""
+
+import errno
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from xopen import xopen
+
+from pairspace.errors import PairspaceError, first_line
+from pairspace.runtime.progress import progress
+from pairspace.storage.files import PathLike
+from pairspace.storage.limits import require_plausible
+
+ZIP = b"PK\x03\x04"
+_OF_THE_MACHINE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOENT)
+_POINTERS = {b"version https://git-lfs": "git lfs pull", b"/annex/objects/": "git annex get"}
+
+
+def first_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(64)
+
+
+def as_given(path: PathLike) -> Path:
+    """An absolute path that keeps its last name, which says more than a link's target in some tool's store."""
+    return Path(path).resolve() if Path(path).is_dir() else Path(path).parent.resolve() / Path(path).name
+
+
+def why_absent(path: Path) -> str | None:
+    """What stands at `path` in place of its content, if that is not there."""
+    if path.exists():
+        start = first_bytes(path) if path.is_file() else b""
+        return next((f"only a pointer; run `{fetch}`" for mark, fetch in _POINTERS.items() if mark in start[:48]), None)
+    if path.is_symlink():
+        return f"a link to {path.readlink()}, which is missing; fetch that, as `git annex get` or `dvc pull` does"
+    return "missing; run `dvc pull`" if any(Path(f"{it}.dvc").exists() for it in (path, *path.parents)) else "missing"
+
+
+@contextmanager
+def reading(path: Path, fault: str = "cannot be read", remedy: str = "Get it again.") -> Iterator[None]:
+    """Whatever a library raises inside, as a damaged file can make it, becomes a message about the file."""
+    if reason := why_absent(path):
+        raise PairspaceError(
+            f"There is no file {path}. Check the path." if reason == "missing" else f"{path} is {reason}."
+        )
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, PairspaceError) or getattr(error, "errno", None) in _OF_THE_MACHINE:
+            raise
+        raise PairspaceError(f"{path} {fault}: {first_line(error).rstrip('.')}. {remedy}") from error
+
+
+def zip_members(path: Path) -> dict[str, int]:
+    """Each file's unpacked size, or nothing if this is no whole zip archive."""
+    sizes = {}
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        sizes = {it.filename: it.file_size for it in archive.infolist() if not it.is_dir()}
+    require_plausible(path, sum(sizes.values()))
+    return {name: size for name, size in sizes.items() if not name.startswith("__MACOSX/")}
+
+
+def unpacked(path: Path) -> Iterator[bytes]:
+    """The content of a plain file, or of one under gzip, bzip2, xz, Zstandard or zip, a megabyte at a time."""
+    with reading(path, "is cut short or damaged"), path.open("rb") as packed:
+        if first_bytes(path).startswith(ZIP):
+            if len(members := list(zip_members(path))) != 1:
+                raise PairspaceError(
+                    f"{path} is a zip archive, and not of one file. Unpack it, and give the right one."
+                )
+            file = zipfile.ZipFile(packed).open(members[0])  # noqa: SIM115
+        else:  # shown no name, xopen goes by the content: browsers unpack a .gz and keep its name
+            file = xopen(open(packed.fileno(), "rb", closefd=False), "rb", threads=0)  # noqa: SIM115
+        with file, progress(f"Reading {path.name}", path.stat().st_size, "B") as bar:
+            while block := file.read(1 << 20):
+                require_plausible(path, file.tell())
+                bar.update(packed.tell() - bar.n)
+                yield block

@@ -1,0 +1,72 @@
+"""A vector for each state and object, from Numberbatch or another file of word vectors."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from pairspace.data.dataset import Vocabulary
+from pairspace.data.download.fetch import fetch
+from pairspace.errors import PairspaceError, some
+from pairspace.storage.files import PathLike, sole_writer
+from pairspace.words.names import resolve, spellings
+from pairspace.words.vector_files import read_vectors
+
+log = logging.getLogger(__name__)
+
+NUMBERBATCH_URL = "https://conceptnet.s3.amazonaws.com/downloads/2019/numberbatch/numberbatch-en-19.08.txt.gz"
+
+
+def numberbatch_file() -> Path:
+    """ConceptNet Numberbatch (CC BY-SA 4.0), downloaded on first use."""
+    base = os.environ.get("PAIRSPACE_HOME") or Path(
+        os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pairspace"
+    )
+    with sole_writer(Path(base)):
+        remedy = "Get numberbatch-en-19.08.txt.gz another way, and pass it with --vectors FILE."
+        return fetch(NUMBERBATCH_URL, Path(base, NUMBERBATCH_URL.rsplit("/", 1)[1]), remedy)
+
+
+def word_vectors(
+    words: Vocabulary, file: PathLike | None, text_model: str | None, device: str = "auto", complete: bool = False
+) -> np.ndarray:
+    """[states + objects, width], from the file, or the text encoder, or else Numberbatch.
+
+    A name that has no vector is an error if they must be `complete`, and otherwise NaN with a warning.
+    """
+    texts = [*words.states, *words.objects]
+    if file and text_model:
+        raise PairspaceError("Give --vectors or --text-model, not both.")
+    if text_model:
+        from pairspace.words.text_models import encode
+
+        return encode(texts, text_model, device)
+    return from_file(Path(file) if file else numberbatch_file(), texts, complete)
+
+
+def from_file(path: Path, texts: Sequence[str], complete: bool = False) -> np.ndarray:
+    """Each text's phrase, or else the mean of its words."""
+    vectors = read_vectors(path, set().union(*map(spellings, texts)))
+    vectors = {key: vector for key, vector in vectors.items() if vector.any()}  # zeros stand for an unknown word
+    if not vectors:
+        raise PairspaceError(f"{path} has none of the words {some(texts)}. Use other vectors, or give --aliases.")
+    rows, gaps = np.full((len(texts), len(next(iter(vectors.values())))), np.nan), {}
+    for row, text in zip(rows, texts, strict=True):
+        keys, lacking = resolve(text, vectors)
+        if keys and not lacking:
+            row[:] = np.mean([vectors[key] for key in keys], axis=0)
+        else:
+            gaps[text] = repr(text) if lacking in ([], [text]) else f"{' '.join(lacking)!r} (in {text!r})"
+    if gaps and complete:
+        raise PairspaceError(
+            f"{path} has no vector for {some(gaps.values(), 30)}, and this head needs one for every state and "
+            "object. Give other words with --aliases, or use other --vectors or a --text-model."
+        )
+    if gaps:
+        log.warning(
+            f"{path.name} has no vector for {some(gaps.values(), 30)}. Their pairs get no score, and stay feasible. "
+            "To score them, give other words with --aliases."
+        )
+    return rows
