@@ -1,5 +1,6 @@
 """Photos through a frozen backbone, with decoding, copying and the network at work together."""
 
+import math
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -66,7 +67,8 @@ class Extractor:
         if len(set(preprocessing.size)) > 1 and any(".grid" in layer for layer in self.layers):
             raise PairspaceError("A grid of regions needs square images. Give --size one side.")
         pooled = list(zip(self.layers, pool(stages, self.layers), strict=True))
-        self.widths = {view_name(layer, view): values.shape[1] for view in range(1 + views) for layer, values in pooled}
+        self.shapes = {view_name(name, view): (*each.shape[1:],) for view in range(1 + views) for name, each in pooled}
+        self.widths = {layer: math.prod(shape) for layer, shape in self.shapes.items()}
 
     def record(self) -> dict[str, Any]:
         """All that decides a photo's features, as JSON would give it back."""

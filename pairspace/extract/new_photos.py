@@ -127,7 +127,7 @@ def neighbors(
     cache = open_cache(cache)
     dataset, rows = cache.dataset, cache.dataset.rows("train")
     index, extractors = Index(cache.features(rows=rows)), recorded_extractors(cache.extraction, weights, device)
-    names, features = embed(extractors, photos, choose_layers(cache.widths, (), cache.path), skip_unreadable)
+    names, features = embed(extractors, photos, choose_layers(cache.shapes, (), cache.path), skip_unreadable)
     states, objects = (*dataset.vocabulary.states, None), (*dataset.vocabulary.objects, None)  # UNKNOWN is −1
 
     def neighbour(row: int, cosine: float) -> Neighbour:

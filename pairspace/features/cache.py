@@ -14,12 +14,12 @@ import zarr
 
 from pairspace.data.dataset import SPLITS, Dataset, Vocabulary
 from pairspace.errors import PairspaceError, first_line, look_up, some
-from pairspace.features.layers import choose_layers, view_name
-from pairspace.features.record import COLUMNS, GROUPS, MARKER, DamagedCache, read_record, unreachable
+from pairspace.features.layers import choose_layers, joined_shape, view_name
+from pairspace.features.layout import CHUNK_ROWS, DTYPES, chunk_file, finite_rows
+from pairspace.features.record import COLUMNS, GROUPS, MARKER, DamagedCache, read_record, recorded_layouts, unreachable
 from pairspace.runtime.cores import ordered_map
 from pairspace.storage.files import PathLike, is_url
 
-CHUNK_ROWS = 256
 _REQUESTS = 16  # at a time, to a URL
 
 
@@ -33,7 +33,9 @@ class Cache:
         self.identity: str = record["identity"]
         self.extraction: dict[str, Any] = record["extraction"]
         self.skipped: dict[str, dict[str, str]] = record["skipped"]
-        self.widths: dict[str, int] = dict(record["layers"])
+        self.layouts = recorded_layouts(record)
+        self.shapes = {layer: layout.shape for layer, layout in self.layouts.items()}  # of a row, channels last
+        self.widths = {layer: layout.width for layer, layout in self.layouts.items()}  # the values in a row
         place = MARKER
         try:
             self.group = zarr.open_group(self.path, mode=mode, zarr_format=3, use_consolidated=False)
@@ -66,13 +68,14 @@ class Cache:
     def features(
         self, layers: Sequence[str] = (), rows: np.ndarray | None = None, view: int = 0, out: np.ndarray | None = None
     ) -> np.ndarray:
-        """[rows, width] float32: the named layers side by side, or the last layer. View 0 is the plain photo."""
+        """[rows, ..., channels] float32: the named layers side by side, or the last. View 0 is the plain photo."""
         rows = np.arange(len(self.dataset)) if rows is None else np.asarray(rows)
-        names = [view_name(name, view) for name in choose_layers(self.widths, layers, self.path)]
-        edges = np.cumsum([look_up(self.widths, name, f"layer in {self.path} named") for name in names])
-        values = np.empty((len(rows), edges[-1]), np.float32) if out is None else out
-        parts = zip(names, np.split(values, edges[:-1], axis=1), strict=True)
-        lost = [chunk_file(name, chunk) for name, part in parts for chunk in self._read(name, rows, part)]
+        names = [view_name(name, view) for name in choose_layers(self.shapes, layers, self.path)]
+        edges = np.cumsum([look_up(self.shapes, name, f"layer in {self.path} named")[-1] for name in names])
+        shape = joined_shape(self.shapes, names)
+        values = np.empty((len(rows), *shape), np.float32) if out is None else out
+        parts = zip(names, np.split(values, edges[:-1], axis=-1), strict=True)
+        lost = [self.chunk_file(name, chunk) for name, part in parts for chunk in self._read(name, rows, part)]
         self.require_unchanged()
         if lost:
             raise DamagedCache(self.path, f"it has missing, cut or corrupt chunks: {some(lost)}")
@@ -82,14 +85,15 @@ class Cache:
         """Have the system start reading these rows from disk, where it takes such hints. `features` finds any fault."""
         if not isinstance(self.path, Path) or not hasattr(os, "posix_fadvise"):
             return
-        for name in choose_layers(self.widths, layers, self.path):
-            for chunk in np.unique(rows // CHUNK_ROWS):
-                with suppress(OSError), (self.path / chunk_file(view_name(name, view), chunk)).open("rb") as file:
+        for name in choose_layers(self.shapes, layers, self.path):
+            for chunk in np.unique(rows // self.layouts[name].chunk_rows):
+                path = self.path / chunk_file(view_name(name, view), chunk, len(self.shapes[name]))
+                with suppress(OSError), path.open("rb") as file:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def salvage(self, layer: str, rows: np.ndarray) -> np.ndarray:
-        """[rows, width] float32, with NaN where a chunk is missing or fails its checksum."""
-        values = np.empty((len(rows), self.widths[layer]), np.float32)
+        """[rows, ...] float32, with NaN where a chunk is missing or fails its checksum."""
+        values = np.empty((len(rows), *self.shapes[layer]), np.float32)
         self._read(layer, rows, values)
         return values
 
@@ -97,8 +101,14 @@ class Cache:
         """[images] bool: the rows, of these chunks or of all, that every layer holds. Reads a chunk at a time."""
         intact = np.zeros(len(self.dataset), bool)
         for rows in chunk_rows(len(self.dataset)) if chunks is None else chunks:
-            intact[rows] = np.all([np.isfinite(self.salvage(layer, rows)).all(axis=1) for layer in self.widths], axis=0)
+            intact[rows] = True
+            for layer, layout in self.layouts.items():
+                for part in layout.chunks(rows):
+                    intact[part] &= finite_rows(self.salvage(layer, part))
         return intact
+
+    def chunk_file(self, layer: str, chunk: int) -> str:
+        return chunk_file(layer, chunk, len(self.shapes[layer]))
 
     def require_unchanged(self) -> None:
         """Another command may have put a new cache in this place, whose rows would not match the labels in hand."""
@@ -107,19 +117,19 @@ class Cache:
 
     def _read(self, layer: str, rows: np.ndarray, values: np.ndarray) -> list[int]:
         """Fill `values`, and return the chunks that lack any of these rows."""
-        order = np.argsort(rows, kind="stable")
-        chunks, starts = np.unique(rows[order] // CHUNK_ROWS, return_index=True)
+        order, size = np.argsort(rows, kind="stable"), self.layouts[layer].chunk_rows
+        chunks, starts = np.unique(rows[order] // size, return_index=True)
 
         def copy(part: tuple[int, np.ndarray]) -> bool:
             chunk, places = part
             try:
-                block = self._chunk(layer, chunk)[rows[places] % CHUNK_ROWS]
+                block = self._chunk(layer, chunk)[rows[places] % size].astype(np.float32, copy=False)
             except ValueError:  # a wrong length or checksum
                 block = np.full(1, np.nan, np.float32)
             except MemoryError:
                 raise
             except Exception as error:  # each protocol's client has errors of its own
-                raise unreachable(f"{self.path}/{chunk_file(layer, chunk)}", error) from error
+                raise unreachable(f"{self.path}/{self.chunk_file(layer, chunk)}", error) from error
             values[places] = block
             return bool(np.isfinite(block).all())
 
@@ -130,11 +140,12 @@ class Cache:
     def _chunk(self, layer: str, chunk: int) -> np.ndarray:
         """A whole file in a folder is read directly, for speed. zarr reads, or finds fault with, any other."""
         if isinstance(self.path, Path):
-            with suppress(FileNotFoundError), (self.path / chunk_file(layer, chunk)).open("rb", buffering=0) as file:
-                content = file.read(4 * CHUNK_ROWS * self.widths[layer])
+            layout, path = self.layouts[layer], self.path / self.chunk_file(layer, chunk)
+            with suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
+                content = file.read(DTYPES[layout.dtype].itemsize * layout.chunk_rows * layout.width)
                 if file.read() == google_crc32c.value(content).to_bytes(4, "little"):
-                    return np.frombuffer(content, "<f4").reshape(CHUNK_ROWS, -1)
-        return np.asarray(self.arrays[layer].blocks[chunk, 0])
+                    return np.frombuffer(content, DTYPES[layout.dtype]).reshape(layout.chunk_shape)
+        return np.asarray(self.arrays[layer].blocks[chunk])
 
     def _array(self, name: str) -> zarr.Array:
         array = self.group.get(name)
@@ -149,15 +160,12 @@ class Cache:
         return np.asarray(array[...])
 
     def _layer(self, name: str, rows: int) -> zarr.Array:
-        array, width = self._array(name), self.widths[name]
-        found = array.shape, array.chunks, array.dtype, str(array.fill_value), array.metadata.encode_chunk_key((0, 0))
-        if found != ((rows, width), (CHUNK_ROWS, width), np.float32, "nan", "c/0/0"):
+        array, layout = self._array(name), self.layouts[name]
+        first = f"{name}/{array.metadata.encode_chunk_key((0,) * array.ndim)}"
+        found = array.shape, array.chunks, array.dtype, str(array.fill_value), first
+        if found != ((rows, *layout.shape), layout.chunk_shape, layout.dtype, "nan", self.chunk_file(name, 0)):
             raise ValueError(f"{name}/{MARKER} describes another array")
         return array
-
-
-def chunk_file(layer: str, chunk: int) -> str:
-    return f"{layer}/c/{chunk}/0"
 
 
 def open_cache(cache: PathLike | Cache) -> Cache:
@@ -182,5 +190,5 @@ def groups_hash(groups: Sequence[str] | None) -> str | None:
 
 
 def chunk_rows(count: int) -> list[np.ndarray]:
-    """The row numbers of each chunk."""
+    """The row numbers of each chunk of vectors. No layer's chunk lies across two of these."""
     return [np.arange(start, min(start + CHUNK_ROWS, count)) for start in range(0, count, CHUNK_ROWS)]

@@ -11,7 +11,7 @@ from pairspace.storage.ownership import Ours, is_vacant, others, remove, remove_
 
 _DRAFT = ".pairspace-draft-"
 _BEING_WRITTEN = r"\.[0-9a-f]{32}\.partial"  # zarr's temporary files
-_IN_AN_ARRAY = re.compile(rf"zarr(\.json|{_BEING_WRITTEN})|c(/\d+)*({_BEING_WRITTEN})?|")
+_IN_AN_ARRAY = re.compile(rf"zarr(\.json|{_BEING_WRITTEN})|c([/.]\d+)*({_BEING_WRITTEN})?|")
 
 
 def is_cache_folder(folder: Path) -> bool:

@@ -1,9 +1,10 @@
 """How a cache's layers are named: `stage4`, `stage4.max`, `stage4_view1`, and in a joined cache `2_stage4`."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from pairspace.errors import look_up
+from pairspace.errors import PairspaceError, look_up
+from pairspace.features.layout import Shape
 
 ALL = "all"  # in place of a list of layers
 
@@ -29,11 +30,25 @@ def count_views(names: Iterable[str], layers: Sequence[str]) -> int:
     return count
 
 
-def choose_layers(names: Iterable[str], wanted: Sequence[str], where: object) -> list[str]:
-    """The wanted layers, or all, or if none is named the last: in a joined cache, the last of each part."""
-    plain = plain_layers(names)
+def choose_layers(shapes: Mapping[str, Shape], wanted: Sequence[str], where: object) -> list[str]:
+    """The wanted layers, or all, or if none is named the last: in a joined cache, the last of each part.
+
+    Where there are vectors, a layer that keeps its shape is chosen only by name.
+    """
+    plain = plain_layers(shapes)
+    usual = [name for name in plain if len(shapes[name]) == 1] or plain
     if list(wanted) == [ALL]:
-        return plain
+        return usual
     for layer in wanted:
         look_up(dict.fromkeys(plain), layer, f"layer in {where} named")
-    return list(wanted) or list({re.sub(r"\D.*", "", name): name for name in plain}.values())
+    return list(wanted) or list({re.sub(r"\D.*", "", name): name for name in usual}.values())
+
+
+def joined_shape(shapes: Mapping[str, Shape], layers: Sequence[str]) -> Shape:
+    """Of a row of these layers, side by side along the last axis."""
+    if len({shapes[layer][:-1] for layer in layers}) > 1:
+        listing = ", ".join(f"{layer} is {' × '.join(map(str, shapes[layer]))}" for layer in layers)
+        raise PairspaceError(
+            f"These layers cannot lie side by side: {listing}. Give --layers that differ only in their last dimension."
+        )
+    return *shapes[layers[0]][:-1], sum(shapes[layer][-1] for layer in layers)

@@ -2,14 +2,16 @@
 
 import json
 import posixpath
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pairspace.errors import PairspaceError, first_line
+from pairspace.features.layout import Layout
 from pairspace.storage.files import PathLike, check_format, is_sealed, is_url
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a cache of float32 vectors alone is still written as 1
 MARKER = "zarr.json"
 COLUMNS = ("image", "sha256", "state", "object", "split", "state_name", "object_name", "split_name", "pairs")
 GROUPS = "group"  # a further column, where the record has its hash under "groups"
@@ -43,6 +45,20 @@ def read_record(cache: PathLike) -> dict[str, Any]:
     if not is_sealed(record):
         raise DamagedCache(cache, f"{MARKER} fails its checksum")
     return record
+
+
+def layer_entries(layouts: Mapping[str, Layout]) -> dict[str, Any]:
+    """What a record says of its layers, in the oldest format that can say it."""
+    others = {name: each._asdict() | {"shape": list(each.shape)} for name, each in layouts.items() if not each.is_plain}
+    entries = {"format_version": 1, "layers": [(name, layout.width) for name, layout in layouts.items()]}
+    return entries | ({"format_version": 2, "layouts": others} if others else {})
+
+
+def recorded_layouts(record: Mapping[str, Any]) -> dict[str, Layout]:
+    return {name: Layout((width,)) for name, width in record["layers"]} | {
+        name: Layout(tuple(entry["shape"]), entry["dtype"], entry["chunk_rows"])
+        for name, entry in record.get("layouts", {}).items()
+    }
 
 
 def layer_identities(folder: Path) -> dict[str, str]:

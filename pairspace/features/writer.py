@@ -17,15 +17,16 @@ from zarr.codecs import Crc32cCodec, ZstdCodec
 from pairspace import __version__
 from pairspace.data.dataset import SPLITS, Dataset
 from pairspace.errors import PairspaceError
-from pairspace.features.cache import CHUNK_ROWS, Cache, cache_identity, chunk_rows, groups_hash
+from pairspace.features.cache import Cache, cache_identity, groups_hash
 from pairspace.features.contents import cache_files, discard_cache, draft_path, drafts, is_cache_folder
+from pairspace.features.layout import Layout, choose_layout, chunk_separator, finite_rows, require_float16_range
 from pairspace.features.record import (
     COLUMNS,
-    FORMAT_VERSION,
     GROUPS,
     IDENTITY,
     MARKER,
     DamagedCache,
+    layer_entries,
     layer_identities,
 )
 from pairspace.storage.files import PathLike, local_path, sealed, sole_writer, write_text
@@ -72,9 +73,17 @@ class CacheFolder:
             raise PairspaceError(f"{self.path} holds other features. Choose another --out, or pass --overwrite.")
 
     def begin(
-        self, dataset: Dataset, fingerprints: Sequence[str], extraction: dict[str, Any], widths: Mapping[str, int]
+        self,
+        dataset: Dataset,
+        fingerprints: Sequence[str],
+        extraction: dict[str, Any],
+        widths: Mapping[str, int | Layout],
     ) -> Cache:
-        """The cache to fill: one already begun for these contents, or else an empty one."""
+        """The cache to fill: one already begun for these contents, or else an empty one.
+
+        `widths` has each layer's layout, or for float32 vectors just their width.
+        """
+        layouts = {layer: each if isinstance(each, Layout) else Layout((each,)) for layer, each in widths.items()}
         identity = cache_identity(dataset, fingerprints, extraction)
         repairable = self.damage and identity in _claimed_identities(self.path)
         ours = cache_files(self.path)
@@ -87,7 +96,7 @@ class CacheFolder:
                     "that made it can repair it. Repeat those, or pass --overwrite to make it anew."
                 )
             log.warning(f"Repairing {self.path}: {self.damage.problem}.")
-            _create(self.path, dataset, fingerprints, extraction, widths, identity)
+            _create(self.path, dataset, fingerprints, extraction, layouts, identity)
             self.current, self.damage = Cache(self.path, "r+"), None
         for cache in self.caches():
             if cache.identity == identity:
@@ -96,7 +105,7 @@ class CacheFolder:
         if draft in drafts(self.path):
             discard_cache(draft)
         require_free(draft.parent, [draft.name], lambda _: False)
-        _create(draft, dataset, fingerprints, extraction, widths, identity)
+        _create(draft, dataset, fingerprints, extraction, layouts, identity)
         if not is_vacant(self.path):
             return Cache(draft, "r+")
         self._install(draft)
@@ -136,33 +145,48 @@ def amend_record(cache: Cache, **changes: Any) -> None:
 
 
 def write_rows(cache: Cache, rows: np.ndarray, features: Mapping[str, np.ndarray]) -> None:
-    """Write one chunk's rows of every layer."""
+    """Write consecutive rows of these layers, which must make up whole chunks."""
     cache.require_unchanged()  # a cluster's job may outlive the command that holds the lock
-    for layer, array in cache.arrays.items():
-        array[int(rows[0]) : int(rows[-1]) + 1] = features[layer]
+    for layer, values in features.items():
+        cache.arrays[layer][int(rows[0]) : int(rows[-1]) + 1] = values
 
 
-def write_cache(out: PathLike, dataset: Dataset, features: np.ndarray, backbone: str, overwrite: bool = False) -> Cache:
-    """Store [images, width] features that were made elsewhere. `backbone` labels them in every result."""
-    if features.ndim != 2 or len(features) != len(dataset) or not features.shape[1]:
+def write_cache(
+    out: PathLike,
+    dataset: Dataset,
+    features: np.ndarray,
+    backbone: str,
+    overwrite: bool = False,
+    dtype: str = "float32",
+) -> Cache:
+    """Store [images, ..., channels] features that were made elsewhere. `backbone` labels them in every result."""
+    if features.ndim < 2 or len(features) != len(dataset) or not all(features.shape[1:]):
         raise PairspaceError(
             f"The features have shape {features.shape}. Give one row for each of the {len(dataset):,} images."
         )
-    digest = hashlib.sha256()
-    for rows in chunk_rows(len(dataset)):  # a chunk at a time, since `features` may be a file larger than memory
+    layout = choose_layout(features.shape[1:], dtype)
+    chunks = layout.chunks(np.arange(len(dataset)))  # one at a time, since `features` may be a file larger than memory
+    digest, largest = hashlib.sha256(), 0.0
+    for rows in chunks:
         with np.errstate(over="ignore"):
             chunk = np.ascontiguousarray(features[rows], np.float32)
-        for row in rows[~np.isfinite(chunk).all(axis=1)]:
+        for row in rows[~finite_rows(chunk)]:
             raise PairspaceError(
                 f"Row {row} of the features ({dataset.images[row]}) has NaN or infinity. Compute it again."
             )
+        if dtype == "float16":
+            require_float16_range(chunk, [f"Row {row} of the features ({dataset.images[row]})" for row in rows])
+            largest = max(largest, float(np.abs(chunk).max()))
         digest.update(chunk.data)
-    extraction = {"backbone": backbone, "features_sha256": digest.hexdigest()}
+    if 0 < largest < float(np.finfo(np.float16).smallest_normal):
+        raise PairspaceError(f"The features reach only {largest:.3g}, too little for float16. Use --dtype float32.")
+    extraction: dict[str, Any] = {"backbone": backbone, "features_sha256": digest.hexdigest()}
+    extraction |= {} if layout.is_plain else {"shape": list(layout.shape), "dtype": dtype}
     with hold_cache_folder(out, overwrite) as folder:
         folder.require_no_other(extraction)
-        cache = folder.begin(dataset, [""] * len(dataset), extraction, {"features": features.shape[1]})
-        for rows in chunk_rows(len(dataset)):
-            write_rows(cache, rows, {"features": features[rows]})
+        cache = folder.begin(dataset, [""] * len(dataset), extraction, {"features": layout})
+        for rows in chunks:
+            write_rows(cache, rows, {"features": np.asarray(features[rows], np.float32)})
         return folder.finish(cache, dataset.root, {})
 
 
@@ -212,18 +236,17 @@ def _create(
     dataset: Dataset,
     fingerprints: Sequence[str],
     extraction: dict[str, Any],
-    widths: Mapping[str, int],
+    layouts: Mapping[str, Layout],
     identity: str,
 ) -> None:
     """Write all but the features. Chunks that are already there stay."""
     record = {
         "format": "pairspace-cache",
-        "format_version": FORMAT_VERSION,
+        **layer_entries(layouts),
         "written_by": __version__,
         "complete": False,
         "identity": identity,
         "extraction": extraction,
-        "layers": list(widths.items()),
         "image_root": str(dataset.root),
         "skipped": {},
         "groups": groups_hash(dataset.groups),
@@ -242,15 +265,17 @@ def _create(
     } | ({GROUPS: (dataset.groups, ["image"])} if dataset.groups else {})
     for name, (column, dimensions) in columns.items():
         _write_column(path, name, column, dimensions)
-    for layer, width in widths.items():
+    for layer, layout in layouts.items():
+        axes = len(layout.shape)
         array = zarr.create_array(
             {},  # in memory: zarr would delete the chunks of an array that it replaces
-            shape=(len(dataset), width),
-            chunks=(CHUNK_ROWS, width),
-            dtype="float32",
+            shape=(len(dataset), *layout.shape),
+            chunks=layout.chunk_shape,
+            chunk_key_encoding={"name": "default", "separator": chunk_separator(axes)},
+            dtype=layout.dtype,
             fill_value=np.nan,  # zarr reads a missing chunk as its fill value
             compressors=[Crc32cCodec()],
-            dimension_names=["image", f"{layer}_channel"],
+            dimension_names=["image", *(f"{layer}_axis{axis}" for axis in range(1, axes)), f"{layer}_channel"],
             attributes={IDENTITY: identity},
         )
         write_text(

@@ -140,7 +140,9 @@ class Planner:
             if given.get("power", 1) != 1:
                 raise PairspaceError("power is a step of standardising. Add --standardise.")
             values["power"] = 1
-        values["layers"] = choose_layers(self.source.widths, values["layers"], self.source.path)
+        values["layers"] = choose_layers(
+            {name: (width,) for name, width in self.source.widths.items()}, values["layers"], self.source.path
+        )
         if head.learns and not self.finetuning and "window" not in given:
             values["window"] = self._window(values["layers"], values["augment"])
         if values["window"] and not head.learns:
