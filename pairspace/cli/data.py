@@ -71,20 +71,25 @@ def extract(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) ->
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="[0]")
 @click.option("--unseen", default=0.3, metavar="SHARE", help="Of the pairs, for val and test together.  [0.3]")
 @click.option("--held-out", default=0.3, metavar="SHARE", help="Of each seen pair's photos, likewise.  [0.3]")
+@click.option("--no-photos", is_flag=True, help="The names need no files, since their features will be imported.")
 @options.overwrite
-def split(dataset: Path, out: Path, layout: dict[str, Any], overwrite: bool, **choices: Any) -> None:
+def split(dataset: Path, out: Path, layout: dict[str, Any], no_photos: bool, overwrite: bool, **choices: Any) -> None:
     """Make a seeded compositional split, as a table that other commands take.
 
     \b
     Example: pairspace split photos --pattern '{object}/{state}' --out photos.csv
     """
     from pairspace.data import read_dataset, split_dataset, write_photo_table
+    from pairspace.data.photo_table import require_photos
     from pairspace.report.checking import split_tables
     from pairspace.report.text import blocks_text
     from pairspace.storage.ownership import require_apart
 
     require_apart(out, [dataset])
-    result = split_dataset(read_dataset(dataset, split=False, **layout), **choices)
+    whole = read_dataset(dataset, split=False, **layout)
+    if not no_photos:
+        require_photos(whole, may_be_names=not layout["images"])
+    result = split_dataset(whole, **choices)
     write_photo_table(result, out, overwrite)
     click.echo(f"{blocks_text(split_tables(result))}\n\nWritten to {out}.")
 

@@ -93,10 +93,11 @@ def layout(command: Callable[..., Any]) -> Callable[..., Any]:
         help="For a table: its header for image, state, object, split or group.",
     )
     @click.option("--images", type=PATH, metavar="DIR", help="For a table: where its paths start.  [beside the table]")
+    @click.option("--missing", multiple=True, metavar="TEXT", help="For a table: its word for an empty cell, as NA.")
     @functools.wraps(command)
-    def gathered(*, pattern: str | None, column: tuple[str, ...], images: Path | None, **others: Any) -> Any:
-        columns = _named(column, "--column")
-        return command(layout={"pattern": pattern, "columns": columns, "images": images}, **others)
+    def gathered(*, column: tuple[str, ...], **others: Any) -> Any:
+        layout = {name: others.pop(name) for name in ("pattern", "images", "missing")}
+        return command(layout=layout | {"columns": _named(column, "--column")}, **others)
 
     return gathered
 

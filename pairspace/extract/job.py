@@ -16,7 +16,7 @@ from pairspace.errors import PairspaceError, some
 from pairspace.extract.division import Helpers, cluster_helpers, follow, leading
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.gaps import Gaps
-from pairspace.extract.images import try_decoding
+from pairspace.extract.images import open_rgb, try_decoding
 from pairspace.extract.recipes import RECIPE_POOLS, recipe_preprocessing
 from pairspace.features.cache import Cache, open_cache
 from pairspace.features.writer import amend_record, hold_cache_folder
@@ -94,10 +94,10 @@ def update_cache(
             if (earlier := extractor.continuing(folder.current.extraction)) is not extractor:
                 extractor, record = earlier, earlier.record()
             record = _require_same_source(folder.current, record, fingerprints, any_precision)
-            known = folder.current.skipped
-            for row, image in enumerate(dataset.images):
-                if skip_unreadable and image in known and known[image]["sha256"] == fingerprints[row]:
-                    problems.setdefault(row, known[image]["reason"])
+            again = [row for row, image in enumerate(dataset.images) if image in folder.current.skipped]
+            if again and skip_unreadable:  # a newer release or an extra may read them
+                still = fingerprint_all(dataset.subset(np.array(again)), open_rgb)[1]
+                problems |= {again[place]: reason for place, reason in still.items()}
 
         while True:  # a second round leaves out the photos that proved unreadable in the first
             _report_unreadable(dataset, problems, skip_unreadable)
@@ -158,7 +158,7 @@ def _require_same_source(
         raise _conflict(cache, differences, record)
     if any(fingerprints) and set(fingerprints).isdisjoint(cache.fingerprints):
         raise PairspaceError(
-            f"{cache.path} was made from other photos, in {cache.dataset.root}. "
+            f"{cache.path} was made from other photos, in {cache.dataset.root}, or from 12-bit ones that were misread. "
             "Choose another --out, or pass --overwrite to replace it."
         )
     return cache.extraction

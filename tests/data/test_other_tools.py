@@ -2,6 +2,7 @@
 
 import csv
 import os
+import shutil
 import sys
 
 import numpy as np
@@ -17,6 +18,7 @@ from pairspace.entail import read_claims
 from pairspace.feasibility import read_feasibility
 from pairspace.report import check, evaluate_file
 from pairspace.words.vector_files import read_vectors
+from tests.helpers import cli
 
 LABELS = [(state, object_) for state in ("dry", "old", "wet") for object_ in ("cup", "hat", "pot")] * 4
 ROWS = [[f"my photos/é {n}.png", *labels] for n, labels in enumerate(LABELS)]
@@ -113,6 +115,26 @@ def test_a_name_that_only_looks_escaped_is_taken_as_it_is(name, tmp_path):
     for each in (name, "50 .png"):
         (tmp_path / each).touch()
     assert read(write([[name, "dry", "cup"]]))[0][0] == name
+
+
+def test_split_writes_only_paths_that_exist(tmp_path):
+    write([[f"é {n}", state or "NA", object_] for n, (_, state, object_) in enumerate(with_state(""))])
+    assert "36 of the 36 photos are not in" in cli("split", "t.csv", "--out", "new/s.csv", fails=True).stderr
+    cli("split", "t.csv", "--images", "my photos", "--missing", "NA", "--out", "new/s.csv")
+    assert read("new/s.csv") == with_state("")
+    (tmp_path / ROWS[0][0]).unlink()
+    assert "1 of the 36" in cli("split", "new/s.csv", "--out", "s.csv", fails=True).stderr
+    assert not (tmp_path / "s.csv").exists()
+    cli("split", "t.csv", "--no-photos", "--out", "s.csv")
+    assert [row[0] for row in read("s.csv")] == [f"é {n}" for n in range(36)]
+
+
+def test_split_takes_bare_names_where_there_is_no_photo_at_all(tmp_path):
+    shutil.rmtree("my photos")
+    cli("split", write(ROWS), "--out", "s.csv", fails=True)
+    write([n, *row[1:]] for n, row in enumerate(ROWS))
+    cli("split", "t.csv", "--images", ".", "--out", "s.csv", fails=True)
+    assert "only names" in cli("split", "t.csv", "--out", "s.csv").stderr
 
 
 def test_an_id_of_two_photos_names_both(tmp_path):

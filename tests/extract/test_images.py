@@ -240,3 +240,11 @@ def test_an_old_caches_row_of_a_preview_is_not_kept(tmp_path, extract_as_release
     with pytest.raises(PairspaceError, match=r"0\.jpg: a RAW file"):
         extract(dataset, tmp_path / "old", size=32, **tiny_backbone)
     assert len(extract(dataset, tmp_path / "old", size=32, skip_unreadable=True, **tiny_backbone).dataset) == 2
+
+
+def test_a_skipped_photo_is_tried_again(tmp_path, monkeypatch, tiny_backbone):
+    picture(64, 48).save(tmp_path / "large.png")
+    dataset = three_photos(tmp_path, (tmp_path / "large.png").read_bytes())
+    for limit, photos in ((1000, 2), (1000, 2), (5000, 3)):
+        monkeypatch.setitem(limits.LIMITS, "pixels", limit)
+        assert len(extract(dataset, tmp_path / "c", size=32, skip_unreadable=True, **tiny_backbone).dataset) == photos

@@ -92,6 +92,19 @@ def write_photo_table(dataset: Dataset, out: PathLike, overwrite: bool = False) 
     write_csv(path, list(columns), zip(*columns.values(), strict=True))
 
 
+def require_photos(dataset: Dataset, may_be_names: bool) -> None:
+    """Bare names in a folder with no photo at all are no paths, but the names of features to import."""
+    absent = [image for image in dataset.images if not (dataset.root / image).is_file()]
+    bare = may_be_names and len(absent) == len(dataset) and not any("/" in image for image in absent)
+    if bare and not any(PHOTO_ENDING.search(path.name) for path in dataset.root.rglob("*")):
+        log.warning(f"{dataset.root} holds no photos, so these are only names, for `import`. For paths, give --images.")
+    elif absent:
+        raise PairspaceError(
+            f"{len(absent):,} of the {len(dataset):,} photos are not in {dataset.root}: {some(absent)}. Mend those "
+            "paths, or say where they start with --images. If the names need no files, pass --no-photos."
+        )
+
+
 def locate_photos(root: Path, images: list[str]) -> list[str]:
     """The names as the files have them. A table may give URLs, ids with no extension, or another computer's paths."""
     find = _finder(root)
