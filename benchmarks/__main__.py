@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 import torch
 
-from benchmarks import evaluation, extraction, finetuning, heads, large_cache, scaling, training
+from benchmarks import evaluation, extraction, finetuning, heads, large_cache, readers, scaling, training
 from benchmarks.harness import Bench
 from pairspace.runtime.cores import core_count
 from pairspace.runtime.hardware import choose_device, cpu_name, has_bfloat16
@@ -33,6 +33,8 @@ ON_THE_CPU = {
     "dense": evaluation.against_dense_sweep,
     "startup": evaluation.start_up,
     "scaling": scaling.tenfold,
+    "readers": readers.tenfold,
+    "refusals": readers.refusals,
     "large": large_cache.under_a_cap,
 }
 

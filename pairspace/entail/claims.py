@@ -94,7 +94,7 @@ def _truths(elements: Elements, labels: Mapping[str, Any]) -> tuple[int, ...]:
 
 
 def _label(value: object, allowed: Sequence[str]) -> int:
-    label = _SPELLINGS.get(name_key(str(value)), len(allowed))
+    label = _SPELLINGS.get(name_key(str(value)).removesuffix(".0"), len(allowed))
     if label >= len(allowed):
         raise PairspaceError(f"There is no label {value!r}. Give one of: {', '.join(allowed)}.")
     return label

@@ -11,13 +11,14 @@ from typing import IO, Any
 
 import numpy as np
 
-from pairspace.errors import PairspaceError, first_line
+from pairspace.errors import PairspaceError, located
 from pairspace.eval import inputs
 from pairspace.eval.embeddings import evaluate_embeddings
 from pairspace.eval.primitives import evaluate
 from pairspace.eval.result import Result
 from pairspace.eval.stream import Stream
-from pairspace.storage.limits import require_plausible
+from pairspace.storage.opening import reading, zip_members
+from pairspace.storage.pickles import REMEDY, load_npz
 
 LABELS = ("states", "objects", "seen")
 _FORMS = (("scores",), ("state_probs", "object_probs"), ("image_embeddings", "pair_embeddings"))
@@ -31,20 +32,19 @@ def read_arrays(path: Path) -> dict[str, Any]:
         return {"scores": None}
     if path.suffix.lower() != ".npz":
         raise PairspaceError(f"{path} is neither a run's folder nor a .npz or .npy of scores. Save them with np.savez.")
-    with _reading(path), np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as held:
-        require_plausible(path, sum(member.file_size for member in held.zip.infolist()) if held.zip else 0)
-        known = {*LABELS, *_OPTIONAL, *(name for form in _FORMS for name in form)} & set(held.files)
-        arrays = {name: None if name == "scores" else held[name] for name in known}
+    arrays = load_npz(path, {*LABELS, *_OPTIONAL, *(name for form in _FORMS[1:] for name in form)})
+    held = [name.removesuffix(".npy") for name in zip_members(path)]
+    arrays |= {"scores": None} if "scores" in held else {}
     if sum(arrays.keys() >= set(form) for form in _FORMS) != 1:
         forms = "; or ".join(" and ".join(form) for form in _FORMS)
-        raise PairspaceError(f"{path} holds {', '.join(held.files) or 'nothing'}. Save exactly one of these: {forms}.")
+        raise PairspaceError(f"{path} holds {', '.join(held) or 'nothing'}. Save exactly one of these: {forms}.")
     return arrays
 
 
 def evaluate_arrays(path: Path, arrays: Mapping[str, Any], candidates: np.ndarray | None, topk: int) -> Result:
     """`arrays` are those of `read_arrays`, with all of LABELS."""
     states, objects, seen = (arrays[name] for name in LABELS)
-    with _reading(path):
+    with reading(path, remedy=REMEDY), located(path):
         if "scores" in arrays:
             return _streamed(path, Stream(seen, candidates, topk, arrays.get("pairs")), states, objects, np.shape(seen))
         if arrays.keys() >= set(_FORMS[1]):
@@ -92,15 +92,3 @@ def _open_scores(path: Path) -> Iterator[Any]:
     else:
         with zipfile.ZipFile(path) as archive, archive.open("scores.npy") as member:
             yield member
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except PairspaceError as error:
-        raise PairspaceError(f"{path}: {error}") from error
-    except MemoryError:
-        raise
-    except Exception as error:  # a damaged zip or header can raise nearly anything
-        raise PairspaceError(f"{path} cannot be read: {first_line(error)}. Save it again, as plain arrays.") from error

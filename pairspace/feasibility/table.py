@@ -3,7 +3,8 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 
 from pairspace.data.dataset import Vocabulary
 from pairspace.data.readers.tables import OBJECT_HEADERS, STATE_HEADERS, parse_number, read_table, write_csv
-from pairspace.data.readers.text import name_key
+from pairspace.data.readers.text import name_key, tidy
 from pairspace.errors import PairspaceError, some
 from pairspace.storage.files import PathLike
 from pairspace.storage.opening import first_bytes, reading
@@ -63,7 +64,7 @@ def read_feasibility(file: PathLike, vocabulary: Vocabulary | None = None) -> Fe
     entries = list(_dict_entries(path) if is_array else _table_entries(path))
     if not entries:
         raise PairspaceError(f"{path} has no scores. Add a row for each pair.")
-    states, objects = {entry[1] for entry in entries}, {entry[2] for entry in entries}
+    states, objects = Counter(entry[1] for entry in entries), Counter(entry[2] for entry in entries)
     vocabulary = vocabulary or Vocabulary(_one_spelling(states), _one_spelling(objects))
     state_index, object_index = _match_names(states, vocabulary.states), _match_names(objects, vocabulary.objects)
 
@@ -97,11 +98,13 @@ def read_feasibility(file: PathLike, vocabulary: Vocabulary | None = None) -> Fe
     return Feasibility(path.name, vocabulary, scores)
 
 
-def _one_spelling(names: set[str]) -> tuple[str, ...]:
-    return tuple(sorted({name_key(name): name for name in sorted(names)}.values()))
+def _one_spelling(names: Counter[str]) -> tuple[str, ...]:
+    """The commonest of each name's spellings."""
+    rising = sorted(names, key=lambda name: (names[name], name))
+    return tuple(sorted({name_key(name): tidy(name) for name in rising}.values()))
 
 
-def _match_names(given: set[str], names: Sequence[str]) -> dict[str, int]:
+def _match_names(given: Iterable[str], names: Sequence[str]) -> dict[str, int]:
     """An exact name wins; otherwise case, spacing and _ for a space do not matter."""
 
     def loose(name: str) -> str:

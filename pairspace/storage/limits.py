@@ -19,7 +19,7 @@ LIMITS = {
 
 def require_within(limit: str, count: int, subject: object, remedy: str = "Check that it is the right file.") -> None:
     if count > LIMITS[limit]:
-        raise PairspaceError(f"{subject} has {count:,} {limit}, and the limit is {LIMITS[limit]:,}. {remedy}")
+        raise PairspaceError(f"{subject} has at least {count:,} {limit}, and the limit is {LIMITS[limit]:,}. {remedy}")
 
 
 def require_plausible(packed: Path, unpacked_bytes: int) -> None:

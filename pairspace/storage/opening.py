@@ -1,16 +1,13 @@
-"""Opening a user's file, which may be compressed, damaged, or not yet fetched by the tool that versions it."""
+"""Opening a user's file, which may be damaged, or not yet fetched by the tool that versions it."""
 
 import errno
+import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from xopen import xopen
-
 from pairspace.errors import PairspaceError, first_line
-from pairspace.runtime.progress import progress
-from pairspace.storage.files import PathLike
 from pairspace.storage.limits import require_plausible
 
 ZIP = b"PK\x03\x04"
@@ -23,7 +20,7 @@ def first_bytes(path: Path) -> bytes:
         return file.read(64)
 
 
-def as_given(path: PathLike) -> Path:
+def as_given(path: str | os.PathLike[str]) -> Path:
     """An absolute path that keeps its last name, which says more than a link's target in some tool's store."""
     return Path(path).resolve() if Path(path).is_dir() else Path(path).parent.resolve() / Path(path).name
 
@@ -42,9 +39,7 @@ def why_absent(path: Path) -> str | None:
 def reading(path: Path, fault: str = "cannot be read", remedy: str = "Get it again.") -> Iterator[None]:
     """Whatever a library raises inside, as a damaged file can make it, becomes a message about the file."""
     if reason := why_absent(path):
-        raise PairspaceError(
-            f"There is no file {path}. Check the path." if reason == "missing" else f"{path} is {reason}."
-        )
+        raise PairspaceError(f"{path} is {'not there. Check the path' if reason == 'missing' else reason}.")
     try:
         yield
     except Exception as error:
@@ -60,21 +55,3 @@ def zip_members(path: Path) -> dict[str, int]:
         sizes = {it.filename: it.file_size for it in archive.infolist() if not it.is_dir()}
     require_plausible(path, sum(sizes.values()))
     return {name: size for name, size in sizes.items() if not name.startswith("__MACOSX/")}
-
-
-def unpacked(path: Path) -> Iterator[bytes]:
-    """The content of a plain file, or of one under gzip, bzip2, xz, Zstandard or zip, a megabyte at a time."""
-    with reading(path, "is cut short or damaged"), path.open("rb") as packed:
-        if first_bytes(path).startswith(ZIP):
-            if len(members := list(zip_members(path))) != 1:
-                raise PairspaceError(
-                    f"{path} is a zip archive, and not of one file. Unpack it, and give the right one."
-                )
-            file = zipfile.ZipFile(packed).open(members[0])  # noqa: SIM115
-        else:  # shown no name, xopen goes by the content: browsers unpack a .gz and keep its name
-            file = xopen(open(packed.fileno(), "rb", closefd=False), "rb", threads=0)  # noqa: SIM115
-        with file, progress(f"Reading {path.name}", path.stat().st_size, "B") as bar:
-            while block := file.read(1 << 20):
-                require_plausible(path, file.tell())
-                bar.update(packed.tell() - bar.n)
-                yield block

@@ -13,7 +13,7 @@ import numpy as np
 
 from pairspace.errors import PairspaceError
 from pairspace.storage.limits import require_within
-from pairspace.storage.opening import unpacked
+from pairspace.storage.unpacking import unpacked
 
 log = logging.getLogger(__name__)
 

@@ -120,6 +120,7 @@ def test_an_empty_cell_is_a_partial_label_and_is_announced(read, caplog):
         (CLEAN.replace("split", "path"), "'image' and 'path' could each be the image.*--column"),
         (CLEAN.replace("state", "colour"), "no header with .*'colour'.*--column"),
         ("image,state,object\n", "no rows"),
+        ('```json\n{"image": "a", "state": "b", "object": "c"}\n```', "line 1 is not valid JSON.*```json"),
         ('{"image": "a", "state": "b", "object": "c"}\n{"image": ', "line 2 is not valid JSON"),
         ('{"image": "a", "state": ["b", "d"], "object": "c"}', "row 1: the state has several"),
     ],

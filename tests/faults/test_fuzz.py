@@ -9,6 +9,7 @@ import zipfile
 from contextlib import suppress
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -107,6 +108,9 @@ READERS = {
     "photos.csv": ("\n".join(map(",".join, ROWS)).encode(), table),
     "photos.jsonl": ("\n".join(json.dumps(dict(zip(ROWS[0], row, strict=True))) for row in ROWS[1:]).encode(), table),
     "photos.xlsx": (written(workbook), table),
+    "photos.csv.gz": (gzip.compress("\n".join(map(",".join, ROWS)).encode(), mtime=0), table),
+    "photos.parquet": (written(pd.DataFrame(ROWS[1:], columns=ROWS[0]).to_parquet), table),
+    "features.t7": (written(lambda buffer: torch.save({"files": np.array(["a"]), "x": np.eye(2)}, buffer)), load_torch),
     "scores.csv": (b"state,object,score\ncut,apple,0.5\nwet,dog,-1e-3\n", read_feasibility),
     "scores.npy": (written(lambda buffer: np.save(buffer, SCORES)), read_feasibility),
     "partial.pkl": (pickle.dumps([0, 1] * 6), lambda path: hide_labels(TOY, str(path))),
@@ -128,7 +132,7 @@ READERS = {
     "model.npz": (written(scored), evaluate_file),
     "data.zip": (written(zipped), archive),
     "data.tar.gz": (written(tarred), archive),
-    **{f"photo.{format_}": photo(format_) for format_ in ("jpeg", "png", "tiff")},
+    **{f"photo.{format_}": photo(format_) for format_ in ("jpeg", "png", "tiff", "avif")},
 }
 
 

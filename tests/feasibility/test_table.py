@@ -101,3 +101,10 @@ def test_the_authors_files():
 def test_spellings_of_one_name_make_one_row(tmp_path):
     (tmp_path / "s.csv").write_text("state,object,score\nRIPE,fig,1\nripe,pea,2\n\uff52ipe,yam,3\n", "utf-8")
     assert read_feasibility(tmp_path / "s.csv").scores.tolist() == [[1, 2, 3]]
+
+
+def test_a_name_takes_its_commonest_spelling_and_digits_may_be_full_width(tmp_path):
+    rows = "pa\u0302le,fig,1\npa\u0302le,pea,2\n\uff50âle,yam,\uff0d\uff13\n"
+    (tmp_path / "s.csv").write_text(f"state,object,score\n{rows}", "utf-8")
+    table = read_feasibility(tmp_path / "s.csv")
+    assert (table.vocabulary.states, table.scores.tolist()) == (("pâle",), [[1, 2, -3]])

@@ -38,7 +38,7 @@ def readings(path: Path, is_read: Callable[[str], bool]) -> dict[str, Grid]:
     if kind := {b"PAR1\x15": "Parquet", b"ARROW": "Feather"}.get(start[:5] * (b"\0" in start)):
         return {kind: _columns(path, kind, is_read)}
     text = read_text(path)
-    if re.match(r"\s*(\[\s*)?\{", text):
+    if re.match(r"(\s*(```|//).*\n)?\s*(\[\s*)?\{", text):  # after a fence or a comment, to be named as the fault
         return {"JSON": _records(path, text)}
     require_within("cells", max(map(text.count, SEPARATORS)), path)
     lines = [*io.StringIO(text, newline=None), "\n"]  # so that a quote left open in the last row spans lines too

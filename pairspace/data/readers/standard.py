@@ -89,6 +89,8 @@ def read_pair_lists(paths: list[Path]) -> tuple[Vocabulary, np.ndarray]:
         for number, line in enumerate(read_text(path).splitlines(), 1)
         if tidy(line)
     ]
+    if not lines:
+        raise PairspaceError(f"{paths[0]} is empty. Give a line of 'state object' for each pair.")
     joiner = max(_JOINERS, key=lambda joiner: sum(len(joiner.split(line.strip())) == 2 for *_, line in lines))
     entries = []
     for index, where, line in lines:

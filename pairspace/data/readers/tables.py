@@ -94,8 +94,8 @@ def _rows(
             continue
         if len(cells) <= last or (len(cells) > len(header) and _is_shifted(cells, len(header), last, forms)):
             raise PairspaceError(
-                f"{path}, row {number} has {len(cells)} cells under a header of {len(header)}. Give it one for "
-                "each column, with quotes around any that holds the separator, or delete the row."
+                f"{path}, row {number} has {len(cells)} cells under a header of {len(header)}: {str(cells)[:200]}. "
+                "Give it one for each column, with quotes around any that holds the separator, or delete the row."
             )
         if all(cells[place].strip(' "\ufeff').casefold() == titles[place] for place in places.values()):
             notes["A row that repeats the header is passed over"].append(number)
@@ -160,7 +160,7 @@ def _one_label(cell: str, subject: str) -> str:
 
 def parse_number(text: str, where: str) -> float:
     """A finite number, with a decimal point or a decimal comma."""
-    plain = text.strip().replace("−", "-")
+    plain = name_key(text).replace("−", "-")
     if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", plain):
         raise PairspaceError(f"{where}: the comma in {text!r} could mark decimals or thousands. Use a decimal point.")
     if re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", plain):

@@ -11,7 +11,8 @@ import chardet
 
 from pairspace.errors import PairspaceError
 from pairspace.storage.limits import require_within
-from pairspace.storage.opening import reading, unpacked
+from pairspace.storage.opening import reading
+from pairspace.storage.unpacking import unpacked
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ def read_text(path: Path) -> str:
         require_within("bytes of text", max(size, path.stat().st_size), path)
         require_within("rows", lines, path)
     raw = b"".join(unpacked(path))
-    with reading(path, "is not text in a known encoding", "Save it as UTF-8."):
+    with reading(path, "is not text in a known encoding", "Save it as plain UTF-8 text."):
         encoding = chardet.detect(raw.removesuffix(b"\x1a"), max_bytes=size + 1, include_encodings=_ENCODINGS)[
             "encoding"
         ]
@@ -54,7 +55,7 @@ def parse_json(text: str, subject: str) -> Any:
     try:
         return _JSON.decode(text)
     except (ValueError, RecursionError) as error:
-        reason = error if "\n" in text.strip() else getattr(error, "msg", error)
+        reason = error if "\n" in text.strip() else f"{getattr(error, 'msg', error)}, in {text.strip()[:40]!r}"
         raise PairspaceError(f"{subject} is not valid JSON: {reason}. Mend that.") from None
 
 
