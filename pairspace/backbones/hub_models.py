@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from pairspace.backbones.stages import Stage, by_position
+from pairspace.backbones.stages import Stage, map_stage, patch_grid
 from pairspace.errors import PairspaceError, first_line
 from pairspace.runtime.extras import import_extra
 
@@ -75,7 +75,9 @@ class HubModel(nn.Module):
 
     def run_stages(self, images: Tensor) -> list[Stage]:
         hidden, pooled = self._run(images)
-        stages = [_stage(each, *tokens) for each, tokens in zip(hidden, self.tokens, strict=True)]
+        stages = [_stage(each, *tokens, *images.shape[2:]) for each, tokens in zip(hidden, self.tokens, strict=True)]
+        if self.tower.config.model_type == "hiera":  # its patches do not come row by row
+            stages = [stage._replace(grid=None) for stage in stages]
         return [*stages[:-1], stages[-1]._replace(summary=stages[-1].token if pooled is None else pooled.flatten(1))]
 
     def _run(self, images: Tensor) -> tuple[list[Tensor], Tensor | None]:
@@ -117,10 +119,11 @@ class HubModel(nn.Module):
         return 0 if tokens is None else math.prod(tokens.shape[:-1])
 
 
-def _stage(hidden: Tensor, before: int, after: int) -> Stage:
+def _stage(hidden: Tensor, before: int, after: int, height: int, width: int) -> Stage:
     if hidden.ndim == 4:
-        return Stage(by_position(hidden))
-    return Stage(hidden[:, before : hidden.shape[1] - after], hidden[:, 0] if before else None)
+        return map_stage(hidden)
+    patches = hidden[:, before : hidden.shape[1] - after]
+    return Stage(patches, hidden[:, 0] if before else None, grid=patch_grid(patches.shape[1], height, width))
 
 
 def _as_patches(images: Tensor, side: int) -> tuple[Tensor, Tensor, Tensor]:

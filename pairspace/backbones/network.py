@@ -1,4 +1,4 @@
-"""A backbone as a function from uint8 pixels to pooled features."""
+"""A backbone as a function from uint8 pixels to the features of its layers."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.backbones.resnet import FoldedResNet, is_plain_resnet
 from pairspace.backbones.stages import pool, run_stages
 
-Network = Callable[[Tensor], list[Tensor]]  # [batch, height, width, 3] uint8 -> each layer's [batch, width]
+Network = Callable[[Tensor], list[Tensor]]  # [batch, height, width, 3] uint8 -> each layer's [batch, ..., channels]
 
 
 class Normalise(nn.Module):

@@ -8,7 +8,7 @@ from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import Tensor, nn
 
 from pairspace.backbones.convolutions import Convolution, Size, fastest_convolution
-from pairspace.backbones.stages import Stage, by_position
+from pairspace.backbones.stages import Stage, map_stage
 
 _PLAIN_PARTS = (nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.Identity, nn.Sequential, BasicBlock, Bottleneck)
 
@@ -60,7 +60,7 @@ class FoldedResNet:
                 for convolution in convolutions[:-1]:
                     x = convolution(x)
                 x = convolutions[-1](x, residual)
-            outputs.append(Stage(by_position(x)))  # never overwritten, as each later stage begins with a shortcut
+            outputs.append(map_stage(x))  # never overwritten, as each later stage begins with a shortcut
         return outputs
 
 

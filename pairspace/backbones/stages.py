@@ -1,9 +1,9 @@
-"""A backbone's stages, and the layers that are pooled from them."""
+"""A backbone's stages, and the layers that are taken from them."""
 
 import math
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ class Stage(NamedTuple):
     positions: Tensor  # [batch, positions, channels]
     token: Tensor | None = None  # [batch, channels]: a transformer's class token
     summary: Tensor | None = None  # the last stage has the model's own pooled feature
+    grid: tuple[int, int] | None = None  # the height and width that the positions fill, row by row, if known
 
 
 def _std(stage: Stage) -> Tensor:
@@ -41,12 +42,28 @@ POOLS: dict[str, Callable[[Stage], Tensor | None]] = {
     "std": _std,
     "token": lambda stage: stage.token,
     **{f"grid{side}": partial(_grid, side) for side in (2, 3, 4)},
+    "map": lambda stage: stage.grid and stage.positions.unflatten(1, stage.grid),
+    "tokens": lambda stage: stage.positions if stage.grid or stage.positions.shape[1] > 1 else None,
 }
 
 
 def by_position(feature_map: Tensor) -> Tensor:
     """[batch, channels, height, width] -> [batch, positions, channels]."""
     return feature_map.permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def map_stage(feature_map: Tensor) -> Stage:
+    """`feature_map` is [batch, channels, height, width]."""
+    return Stage(by_position(feature_map), grid=(feature_map.shape[2], feature_map.shape[3]))
+
+
+@cache
+def patch_grid(patches: int, height: int, width: int) -> tuple[int, int] | None:
+    """How square patches lie on an image, whose edges are dropped or padded. None unless just one way fits."""
+    sides = range(1, max(height, width) + 1)
+    grids = {(rounded(height / side), rounded(width / side)) for side in sides for rounded in (math.floor, math.ceil)}
+    fitting = [grid for grid in grids if math.prod(grid) == patches]
+    return fitting[0] if len(fitting) == 1 else None
 
 
 def run_stages(model: Any, images: Tensor) -> list[Stage]:
@@ -58,10 +75,11 @@ def run_stages(model: Any, images: Tensor) -> list[Stage]:
         return [Stage(feature[:, None], summary=feature)]
     if getattr(model, "cls_token", None) is not None and hasattr(model, "dynamic_img_size"):
         final, maps = model.forward_intermediates(images, return_prefix_tokens=True, output_fmt="NLC")
-        stages = [Stage(patches, prefix[:, 0]) for patches, prefix in maps]
+        grid = patch_grid(maps[0][0].shape[1], *images.shape[2:])
+        stages = [Stage(patches, prefix[:, 0], grid=grid) for patches, prefix in maps]
     else:
         final, maps = model.forward_intermediates(images)
-        stages = [Stage(by_position(each)) for each in (maps[1:] if len(maps) == 5 else maps)]  # five include a stem
+        stages = [map_stage(each) for each in (maps[1:] if len(maps) == 5 else maps)]  # five include a stem
     return [*stages[:-1], stages[-1]._replace(summary=model.forward_head(final, pre_logits=True))]
 
 
@@ -72,7 +90,7 @@ def usual_layers(stages: int, pools: Sequence[str] = ()) -> list[str]:
 
 
 def pool(stages: Sequence[Stage], layers: Sequence[str]) -> list[Tensor]:
-    """[batch, channels] float32 for each layer, such as `stage3` or `stage3.max`."""
+    """[batch, ..., channels] float32 for each layer, such as `stage3`, `stage3.max` or `stage3.map`."""
     pooled = []
     for layer in layers:
         match = re.fullmatch(r"stage([1-9]\d{0,3})(?:\.(\w+))?", layer)

@@ -1,6 +1,5 @@
 """Photos through a frozen backbone, with decoding, copying and the network at work together."""
 
-import math
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -22,6 +21,7 @@ from pairspace.errors import PairspaceError, first_line
 from pairspace.extract.images import Photo, UnreadablePhoto, load_views
 from pairspace.extract.recipes import rounded_resize
 from pairspace.features.layers import view_name
+from pairspace.features.layout import choose_layout, finite_rows, require_float16_range
 from pairspace.runtime.cores import core_count, ordered_map
 from pairspace.runtime.hardware import (
     PRECISIONS,
@@ -38,14 +38,15 @@ Problems = dict[int, str]  # a photo's place in its batch -> why it cannot be re
 
 
 class Extracted(NamedTuple):
-    features: dict[str, np.ndarray]  # layer -> [photos, width] float32; NaN for an unreadable photo
+    features: dict[str, np.ndarray]  # layer -> [photos, ..., channels] as it is stored; NaN for an unreadable photo
     problems: Problems
 
 
 class Extractor:
-    """`layers` are such as `stage4` and `stage4.max`. `views` counts the augmented views beside the plain one.
+    """`layers` are such as `stage4` and `stage4.map`. `views` counts the augmented views beside the plain one.
 
     With no `layers`, four stages are stored: each as it is usually pooled, and in each of `pools`.
+    `precision` is what the network computes in, and `dtype` what its features are stored in.
     """
 
     def __init__(
@@ -57,8 +58,9 @@ class Extractor:
         layers: Sequence[str] = (),
         views: int = 0,
         pools: Sequence[str] = (),
+        dtype: str = "float32",
     ) -> None:
-        self.backbone, self.preprocessing, self.views = backbone, preprocessing, views
+        self.backbone, self.preprocessing, self.views, self.dtype = backbone, preprocessing, views, dtype
         self.device = choose_device(device)
         self.precision = inference_precision(precision, self.device)
         self.batch_size = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
@@ -68,7 +70,8 @@ class Extractor:
             raise PairspaceError("A grid of regions needs square images. Give --size one side.")
         pooled = list(zip(self.layers, pool(stages, self.layers), strict=True))
         self.shapes = {view_name(name, view): (*each.shape[1:],) for view in range(1 + views) for name, each in pooled}
-        self.widths = {layer: math.prod(shape) for layer, shape in self.shapes.items()}
+        self.layouts = {layer: choose_layout(shape, dtype) for layer, shape in self.shapes.items()}
+        self.widths = {layer: layout.width for layer, layout in self.layouts.items()}
 
     def record(self) -> dict[str, Any]:
         """All that decides a photo's features, as JSON would give it back."""
@@ -82,6 +85,7 @@ class Extractor:
             "precision": self.precision,
             "layers": self.layers,
             "views": self.views,
+            **({"dtype": self.dtype} if self.dtype != "float32" else {}),
         }
 
     def continuing(self, extraction: Mapping[str, Any]) -> "Extractor":
@@ -95,7 +99,9 @@ class Extractor:
             backbone = replace(backbone, model=backbone.model.first_revision())
         if backbone is self.backbone and preprocessing == self.preprocessing:
             return self
-        return Extractor(backbone, preprocessing, str(self.device), self.precision, self.layers, self.views)
+        return Extractor(
+            backbone, preprocessing, str(self.device), self.precision, self.layers, self.views, dtype=self.dtype
+        )
 
     def run(self, batches: Sequence[Sequence[Photo]]) -> Generator[Extracted, None, None]:
         """The features of each batch, in order. The first few photos are checked against the plain network."""
@@ -106,11 +112,15 @@ class Extractor:
         with closing(loop(network, batches)) as results:
             for photos, (stages, problems) in zip(batches, results, strict=True):
                 readable = [place for place in range(len(photos)) if place not in problems]
-                self._check_finite([photos[place] for place in readable], [stage[readable] for stage in stages])
+                self._check_values([photos[place] for place in readable], [stage[readable] for stage in stages])
                 if readable and not checked:
                     sample, checked = readable[:2], True
                     self._check_against_plain([photos[i] for i in sample], [stage[sample] for stage in stages])
-                features = {layer: stage.numpy().copy() for layer, stage in zip(layers, stages, strict=True)}
+                with np.errstate(over="ignore"):  # only in the row of an unreadable photo
+                    features = {
+                        layer: stage.numpy().astype(self.dtype, "C")
+                        for layer, stage in zip(layers, stages, strict=True)
+                    }
                 for values in features.values():
                     values[list(problems)] = np.nan
                 yield Extracted(features, problems)
@@ -161,17 +171,22 @@ class Extractor:
     def _plain(self, pixels: Tensor) -> list[Tensor]:
         return plain_network(self.backbone.model, self.preprocessing, self.layers)(pixels)
 
-    def _check_finite(self, photos: Sequence[Photo], stages: list[Tensor]) -> None:
-        finite = np.all([np.isfinite(stage.numpy()).all(axis=1) for stage in stages], axis=0)
+    def _check_values(self, photos: Sequence[Photo], stages: list[Tensor]) -> None:
+        finite = np.all([finite_rows(stage.numpy()) for stage in stages], axis=0)
         if not finite.all():
             raise PairspaceError(
                 f"{self.backbone.name} gives NaN or infinity for {photos[finite.argmin()]} in {self.precision}. "
                 "Use --precision float32, or other weights."
             )
+        if self.dtype == "float16":
+            for layer, stage in zip(self.shapes, stages, strict=True):
+                require_float16_range(stage.numpy(), [f"The {layer} of {photo}" for photo in photos])
 
     def _check_against_plain(self, photos: Sequence[Photo], stages: list[Tensor]) -> None:
         plain = _each_view(self._plain)(_Decoder([photos], self.preprocessing, self.views)[0][0])
-        cosine = min(F.cosine_similarity(a, b).min().item() for a, b in zip(stages, plain, strict=True))
+        cosine = min(
+            F.cosine_similarity(a.flatten(1), b.flatten(1)).min().item() for a, b in zip(stages, plain, strict=True)
+        )
         if cosine < MIN_COSINE:
             raise PairspaceError(
                 f"In {self.precision} on {self.device}, the features of {self.backbone.name} have cosine "

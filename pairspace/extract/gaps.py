@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from pairspace.extract.extractor import Extractor
-from pairspace.features.cache import CHUNK_ROWS, Cache, chunk_rows
+from pairspace.features.cache import Cache, chunk_rows
+from pairspace.features.layout import CHUNK_ROWS
 from pairspace.features.writer import write_rows
 from pairspace.runtime.progress import progress
 
@@ -44,30 +45,49 @@ class Gaps:
     def fill(self, root: Path, extractor: Extractor) -> dict[int, str]:
         """Returns the rows whose photos cannot be read."""
         cache, size, problems = self.cache, extractor.batch_size, {}
-        plans = [[rows[start : start + size] for start in range(0, len(rows), size)] for rows in self.new]
+        # A piece is what memory holds: a chunk of vectors, or as little as one batch of large rows. Its length is a
+        # power of two, as each chunk's is, so that it lies within one chunk or makes up whole ones.
+        least = min(layout.chunk_rows for layout in cache.layouts.values())
+        pieces = [piece for rows in self.chunks for piece in _divided(rows, max(least, 1 << (size - 1).bit_length()))]
+        plans = [_divided(rows[self.source[rows] < 0], size) for rows in pieces]
+        waiting: dict[str, list[np.ndarray]] = {layer: [] for layer in cache.layouts}
         photos = _Paths(root, cache.dataset.images, [batch for plan in plans for batch in plan])
         with closing(extractor.run(photos)) as results, progress("Extracting", self.count, "img") as bar:
-            for rows, plan in zip(self.chunks, plans, strict=True):
-                chunk = self._held(rows)
+            for rows, plan in zip(pieces, plans, strict=True):
+                piece = self._held(rows)
                 for batch in plan:
                     features, unreadable = next(results)
-                    for layer, values in chunk.items():
+                    for layer, values in piece.items():
                         values[batch - rows[0]] = features[layer]
                     for place, reason in unreadable.items():
                         log.warning(f"{cache.dataset.images[batch[place]]} cannot be read: {reason}")
                         problems[int(batch[place])] = reason
                     bar.update(len(batch))
-                write_rows(cache, rows, chunk)
+                for layer, values in piece.items():
+                    waiting[layer].append(values)
+                self._write_full_chunks(waiting, int(rows[-1]) + 1)
         return problems
 
+    def _write_full_chunks(self, waiting: dict[str, list[np.ndarray]], stop: int) -> None:
+        """`waiting` has each layer's unwritten pieces, which end before the row `stop`."""
+        for layer, pieces in waiting.items():
+            if stop % self.cache.layouts[layer].chunk_rows == 0 or stop == len(self.cache.dataset):
+                values = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+                write_rows(self.cache, np.arange(stop - len(values), stop), {layer: values})
+                pieces.clear()
+
     def _held(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        chunk = {layer: np.empty((len(rows), width), np.float32) for layer, width in self.cache.widths.items()}
+        piece = {layer: np.empty((len(rows), *each.shape), each.dtype) for layer, each in self.cache.layouts.items()}
         for index in set(self.source[rows].tolist()) - {-1}:
             held, holder = self.source[rows] == index, [self.cache, *self.lenders][index]
-            for layer, values in chunk.items():
+            for layer, values in piece.items():
                 values[held] = holder.salvage(layer, self.source_row[rows[held]])
             holder.require_unchanged()
-        return chunk
+        return piece
+
+
+def _divided(rows: np.ndarray, size: int) -> list[np.ndarray]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
 @dataclass

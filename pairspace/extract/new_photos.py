@@ -17,7 +17,8 @@ from pairspace.errors import PairspaceError, some
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.images import Photo
 from pairspace.features import Cache, open_cache
-from pairspace.features.layers import choose_layers, part_name
+from pairspace.features.inspection import vector_layers
+from pairspace.features.layers import joined_shape, part_name
 from pairspace.runtime.hardware import choose_device, inference_precision
 from pairspace.runtime.nearest import Index
 from pairspace.runtime.progress import progress
@@ -70,16 +71,21 @@ def recorded_extractors(extraction: Mapping[str, Any], weights: PathLike | None,
 def recorded_extractor(
     extraction: Mapping[str, Any], weights: PathLike | None, device: str, precision: str, views: int = 0
 ) -> Extractor:
-    backbone = recorded_backbone(extraction, weights)
-    return Extractor(
-        backbone, Preprocessing(**extraction["preprocessing"]), device, precision, extraction["layers"], views
-    )
+    backbone, preprocessing = recorded_backbone(extraction, weights), Preprocessing(**extraction["preprocessing"])
+    dtype = extraction.get("dtype", "float32")
+    return Extractor(backbone, preprocessing, device, precision, extraction["layers"], views, dtype=dtype)
 
 
 def embed(
     extractors: Sequence[Extractor], photos: Photos, layers: Sequence[str], skip_unreadable: bool
 ) -> tuple[list[str], np.ndarray]:
-    """Names and [photos, width] features, for files, folders and PIL images."""
+    """Names and [photos, ..., channels] float32 features of files, folders and PIL images, rounded as stored."""
+
+    def named(layer: str, part: int) -> str:
+        return part_name(layer, part) if len(extractors) > 1 else layer
+
+    shapes = {named(name, part): row for part, each in enumerate(extractors, 1) for name, row in each.shapes.items()}
+    joined_shape(shapes, layers)
     listed: list[Photo] = []
     for item in (
         [photos] if isinstance(photos, str | Path | Image.Image) or not isinstance(photos, Iterable) else photos
@@ -98,7 +104,8 @@ def embed(
             with closing(extractor.run([listed[start : start + size] for start in starts])) as results:
                 for start, (features, unreadable) in zip(starts, results, strict=True):
                     for layer, values in features.items():
-                        parts[part_name(layer, number) if len(extractors) > 1 else layer].append(values)
+                        if named(layer, number) in layers:
+                            parts[named(layer, number)].append(values)
                     problems |= {start + place: reason for place, reason in unreadable.items()}
                     bar.update(len(values))
     listing = "These cannot be read:\n  " + some(
@@ -111,7 +118,8 @@ def embed(
     if problems:
         log.warning(listing)
     kept = [place for place in range(len(listed)) if place not in problems]
-    return [names[place] for place in kept], np.hstack([np.concatenate(parts[layer])[kept] for layer in layers])
+    joined = np.concatenate([np.concatenate(parts[layer])[kept] for layer in layers], axis=-1, dtype=np.float32)
+    return [names[place] for place in kept], joined
 
 
 def neighbors(
@@ -125,9 +133,9 @@ def neighbors(
 ) -> list[tuple[str, list[Neighbour]]]:
     """Each photo's name, and the training photos nearest to it."""
     cache = open_cache(cache)
-    dataset, rows = cache.dataset, cache.dataset.rows("train")
-    index, extractors = Index(cache.features(rows=rows)), recorded_extractors(cache.extraction, weights, device)
-    names, features = embed(extractors, photos, choose_layers(cache.shapes, (), cache.path), skip_unreadable)
+    dataset, rows, layers = cache.dataset, cache.dataset.rows("train"), vector_layers(cache)
+    index, extractors = Index(cache.features(layers, rows)), recorded_extractors(cache.extraction, weights, device)
+    names, features = embed(extractors, photos, layers, skip_unreadable)
     states, objects = (*dataset.vocabulary.states, None), (*dataset.vocabulary.objects, None)  # UNKNOWN is −1
 
     def neighbour(row: int, cosine: float) -> Neighbour:

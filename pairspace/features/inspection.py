@@ -7,12 +7,18 @@ import numpy as np
 
 from pairspace.data import SPLITS, Dataset, Vocabulary, read_dataset
 from pairspace.data.readers.standard import read_pair_lists
+from pairspace.errors import PairspaceError
 from pairspace.features.cache import Cache, open_cache
+from pairspace.features.layers import choose_layers
 from pairspace.features.record import MARKER
 from pairspace.runtime.nearest import Index
 from pairspace.storage.files import PathLike, is_url
 
 Data = PathLike | Dataset | Cache
+
+
+class NoVectors(PairspaceError):
+    """All of a cache's layers keep their shape."""
 
 
 def is_cache(source: Data) -> bool:
@@ -37,14 +43,25 @@ def read_pairs(source: Data) -> tuple[Vocabulary, np.ndarray]:
     return dataset.vocabulary, dataset.pairs
 
 
+def vector_layers(cache: Cache) -> list[str]:
+    """The layers by which photos are compared."""
+    layers = choose_layers(cache.shapes, (), cache.path)
+    if len(cache.shapes[layers[0]]) > 1:
+        raise NoVectors(
+            f"Photos are compared by one vector each, and every layer of {cache.path} keeps its shape. "
+            "Use a cache with a pooled layer too, such as one from --layers stage4+stage4.map."
+        )
+    return layers
+
+
 def near_duplicates(cache: Cache, least_cosine: float) -> list[tuple[int, int, float]]:
     """(row, row, cosine), closest first: each held-out photo whose nearest in an earlier split is this close."""
-    dataset = cache.dataset
+    dataset, layers = cache.dataset, vector_layers(cache)
     found: list[tuple[int, int, float]] = []
     for split in (1, 2):
         own, earlier = np.flatnonzero(dataset.splits == split), np.flatnonzero(dataset.splits < split)
         if len(own) and len(earlier):
-            cosines, nearest = Index(cache.features(rows=earlier)).search(cache.features(rows=own), 1)
+            cosines, nearest = Index(cache.features(layers, earlier)).search(cache.features(layers, own), 1)
             close = cosines[:, 0] >= least_cosine
             found += zip(
                 own[close].tolist(), earlier[nearest[close, 0]].tolist(), cosines[close, 0].tolist(), strict=True

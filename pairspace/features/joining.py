@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from pairspace.errors import PairspaceError
-from pairspace.features.cache import Cache, chunk_rows, open_cache
+from pairspace.features.cache import Cache, open_cache
 from pairspace.features.layers import count_views, part_name, plain_layers, view_name
 from pairspace.features.writer import hold_cache_folder, write_rows
 from pairspace.storage.files import PathLike
@@ -32,15 +34,14 @@ def join_caches(caches: Sequence[PathLike | Cache], out: PathLike, overwrite: bo
         for view in range(1 + count_views(part.widths, [layer]))
     }
     extraction = {"backbone": " + ".join(part.backbone for part in parts), "parts": [part.extraction for part in parts]}
-    widths = {name: part.widths[layer] for name, (part, layer, _) in sources.items()}
+    layouts = {name: part.layouts[layer] for name, (part, layer, _) in sources.items()}
     with hold_cache_folder(out, overwrite) as folder:
         if any(Path(part.path).resolve() == folder.path for part in parts):
             raise PairspaceError(f"{out} is one of the caches to join. Choose another --out.")
         folder.require_no_other(extraction)
         groups = next(filter(None, (part.dataset.groups for part in parts)), None)
-        cache = folder.begin(replace(first.dataset, groups=groups), first.fingerprints, extraction, widths)
-        for rows in chunk_rows(len(first.dataset)):
-            write_rows(
-                cache, rows, {name: part.features([layer], rows, view) for name, (part, layer, view) in sources.items()}
-            )
+        cache = folder.begin(replace(first.dataset, groups=groups), first.fingerprints, extraction, layouts)
+        for name, (part, layer, view) in sources.items():
+            for rows in layouts[name].chunks(np.arange(len(first.dataset))):
+                write_rows(cache, rows, {name: part.features([layer], rows, view)})
         return folder.finish(cache, first.dataset.root, first.skipped)

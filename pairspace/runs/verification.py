@@ -7,7 +7,7 @@ import numpy as np
 
 from pairspace.errors import PairspaceError
 from pairspace.features import claims_folder, open_cache
-from pairspace.features.cache import CHUNK_ROWS, chunk_file, chunk_rows
+from pairspace.features.cache import chunk_rows
 from pairspace.features.inspection import is_cache
 from pairspace.runs import folder as runs
 from pairspace.runs.sweep_folder import FORMAT_VERSION, MANIFEST, Sweep, ablation_masks, read_ablation
@@ -41,8 +41,9 @@ def _cache(path: PathLike) -> list[str]:
     cache, lost = open_cache(path), []
     with progress("Verifying", len(cache.dataset), "img") as bar:
         for rows in chunk_rows(len(cache.dataset)):
-            bad = (layer for layer in cache.widths if not np.isfinite(cache.salvage(layer, rows)).all())
-            lost += [chunk_file(layer, rows[0] // CHUNK_ROWS) for layer in bad]
+            for layer, layout in cache.layouts.items():
+                bad = (part for part in layout.chunks(rows) if not np.isfinite(cache.salvage(layer, part)).all())
+                lost += [cache.chunk_file(layer, part[0] // layout.chunk_rows) for part in bad]
             bar.update(len(rows))
     remedy = "The command that made the cache repairs it."
     return [f"{cache.path}/{name} is missing, cut or corrupt. {remedy}" for name in lost]
