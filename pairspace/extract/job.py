@@ -27,6 +27,7 @@ from pairspace.storage.files import PathLike, local_path
 log = logging.getLogger(__name__)
 
 MAX_VIEWS = 64
+_UNSTATED = {"dtype": "float32"}  # what a record means by leaving it out
 
 
 def extract(
@@ -42,6 +43,7 @@ def extract(
     layers: str | Sequence[str] = (),
     device: str = "auto",
     precision: str = "auto",
+    dtype: str = "float32",
     skip_unreadable: bool = False,
     overwrite: bool = False,
     distributed: bool = False,
@@ -51,7 +53,8 @@ def extract(
 
     view: "whole" or "crop", at `size`, such as 224 or "256x192". Unless given, both are the recipe's.
     views: how many augmented views of each photo to store too.
-    layers: such as "stage3+stage4+stage4.max".
+    layers: such as "stage3+stage4+stage4.max". "stage4.map" and "stage12.tokens" keep their shape.
+    dtype: what the features are stored in, "float32" or "float16".
     distributed: divide the work among the ranks of torchrun or srun, all of which must make this call.
     cluster: divide it among the jobs of an array. `device` is then theirs.
 
@@ -69,8 +72,8 @@ def extract(
             return open_cache(out)
         dataset, network = read_dataset(dataset), load_backbone(backbone, weights)
         preprocessing = recipe_preprocessing(recipe, network.model.pretrained_cfg, view, size)
-        layers = parse_setting("layers", layers)
-        extractor = Extractor(network, preprocessing, str(ranks.device), precision, layers, views, RECIPE_POOLS[recipe])
+        layers, pools = parse_setting("layers", layers), RECIPE_POOLS[recipe]
+        extractor = Extractor(network, preprocessing, str(ranks.device), precision, layers, views, pools, dtype)
         with leading(ranks) as helpers:
             if cluster:
                 helpers = cluster_helpers(cluster, device, out.resolve().with_name(f"{out.name}.jobs"))
@@ -104,7 +107,7 @@ def update_cache(
             kept = np.setdiff1d(np.arange(len(dataset)), list(problems))
             lenders = [cache for cache in folder.caches() if cache.extraction == record]
             cache = folder.begin(
-                keep_rows(dataset, kept), [fingerprints[row] for row in kept], record, extractor.widths
+                keep_rows(dataset, kept), [fingerprints[row] for row in kept], record, extractor.layouts
             )
             gaps = Gaps(cache, [other for other in lenders if other.path != cache.path])
             found = _fill(gaps, dataset.root, extractor, helpers)
@@ -153,7 +156,8 @@ def _require_same_source(
     """The record to go on under, if the cache is an earlier state of the one asked for."""
     ignored = {"backbone", "architecture", "weights_file"}  # the same weights may come under another name
     ignored |= {"precision"} if any_precision else set()
-    differences = [key for key in record if key not in ignored and cache.extraction.get(key) != record[key]]
+    there, now = _UNSTATED | cache.extraction, _UNSTATED | record
+    differences = [key for key in now if key not in ignored and there.get(key) != now[key]]
     if differences:
         raise _conflict(cache, differences, record)
     if any(fingerprints) and set(fingerprints).isdisjoint(cache.fingerprints):
@@ -165,7 +169,8 @@ def _require_same_source(
 
 
 def _conflict(cache: Cache, keys: list[str], record: dict[str, Any]) -> PairspaceError:
-    changes = "".join(f"\n  {key}: {cache.extraction.get(key)} there, {record[key]} now" for key in keys)
+    there, now = _UNSTATED | cache.extraction, _UNSTATED | record
+    changes = "".join(f"\n  {key}: {there.get(key)} there, {now[key]} now" for key in keys)
     return PairspaceError(
         f"{cache.path} was made in another way:{changes}\n"
         "Repeat the options it was made with, choose another --out, or pass --overwrite to replace it."

@@ -6,7 +6,7 @@ import zipfile
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from pairspace.data.photo_files import PHOTO_ENDING
 from pairspace.data.readers.photo_table import loose_name, plain_path
 from pairspace.errors import PairspaceError, located, some
 from pairspace.features.cache import Cache, open_cache
-from pairspace.features.layers import plain_layers
+from pairspace.features.layers import choose_layers, joined_shape, plain_layers
 from pairspace.features.writer import write_cache
 from pairspace.storage.files import PathLike, atomic
 from pairspace.storage.ownership import require_replaceable
@@ -26,21 +26,26 @@ log = logging.getLogger(__name__)
 
 
 def import_features(
-    file: PathLike, dataset: PathLike | Dataset, out: PathLike, backbone: str | None = None, overwrite: bool = False
+    file: PathLike,
+    dataset: PathLike | Dataset,
+    out: PathLike,
+    backbone: str | None = None,
+    overwrite: bool = False,
+    dtype: str = "float32",
 ) -> Cache:
     """Make a cache from features made elsewhere. `backbone` labels them in every result.
 
     A `.npy` has one row for each row of the data set, in its order. A `.npz` with `features` and `image`,
-    or a torch-saved {features, files}, is matched by name.
+    or a torch-saved {features, files}, is matched by name. A row is a vector, or an array with its channels last.
     """
     path, dataset = Path(file), read_dataset(dataset)
     features, names = _read(path)
-    if not isinstance(features, np.ndarray) or features.ndim != 2 or features.dtype.kind not in "fiu":
+    if not isinstance(features, np.ndarray) or features.ndim < 2 or features.dtype.kind not in "fiu":
         raise PairspaceError(f"{path} does not hold a matrix of numbers. Give one row of features for each image.")
     if names is not None:
         features = features[_rows_by_name(path, names, features, dataset)]
     with located(f"Importing {path}"):
-        return write_cache(out, dataset, features, backbone or f"features of {path.name}", overwrite)
+        return write_cache(out, dataset, features, backbone or f"features of {path.name}", overwrite, dtype)
 
 
 def export_features(cache: PathLike | Cache, out: PathLike, overwrite: bool = False) -> None:
@@ -48,13 +53,33 @@ def export_features(cache: PathLike | Cache, out: PathLike, overwrite: bool = Fa
     cache = open_cache(cache)
     require_replaceable(Path(out), overwrite, "a .npz of features", _is_export)
     dataset = cache.dataset
-    arrays: dict[str, Any] = {layer: cache.features([layer]) for layer in plain_layers(cache.widths)[:-1]}
-    arrays["features"] = cache.features()
-    arrays |= {"image": dataset.images, "state": dataset.states, "object": dataset.objects, "split": dataset.splits}
+    usual = choose_layers(cache.shapes, (), cache.path)
+    usual = [layer for layer in usual if cache.shapes[layer][:-1] == cache.shapes[usual[-1]][:-1]]
+    layers = {layer: [layer] for layer in plain_layers(cache.shapes) if layer != usual[-1]} | {"features": usual}
+    arrays: dict[str, Any] = {
+        "image": dataset.images,
+        "state": dataset.states,
+        "object": dataset.objects,
+        "split": dataset.splits,
+    }
     arrays |= {"state_name": dataset.vocabulary.states, "object_name": dataset.vocabulary.objects, "split_name": SPLITS}
     arrays |= {"group": dataset.groups} if dataset.groups else {}
-    with atomic(Path(out)) as temporary, temporary.open("wb") as file:
-        np.savez(file, pairs=dataset.pairs, backbone=cache.backbone, **arrays)
+    with atomic(Path(out)) as temporary:
+        with temporary.open("wb") as file:
+            np.savez(file, pairs=dataset.pairs, backbone=cache.backbone, **arrays)
+        with zipfile.ZipFile(temporary, "a") as archive:
+            for name, own in layers.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    _write_npy(member, cache, own)
+
+
+def _write_npy(file: IO[bytes], cache: Cache, layers: list[str]) -> None:
+    """In the type that they are stored in, and a chunk at a time, since they may be larger than memory."""
+    layouts, rows = [cache.layouts[layer] for layer in layers], np.arange(len(cache.dataset))
+    dtype, shape = np.result_type(*(each.dtype for each in layouts)), (len(rows), *joined_shape(cache.shapes, layers))
+    np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    for part in layouts[0].chunks(rows):
+        file.write(cache.features(layers, part).astype(dtype, copy=False).tobytes())
 
 
 def _is_export(path: Path) -> bool:

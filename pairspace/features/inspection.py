@@ -1,5 +1,6 @@
 """Functions that take either a data set or a cache of one."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,9 @@ from pairspace.features.record import MARKER
 from pairspace.runtime.nearest import Index
 from pairspace.storage.files import PathLike, is_url
 
+log = logging.getLogger(__name__)
+
 Data = PathLike | Dataset | Cache
-
-
-class NoVectors(PairspaceError):
-    """All of a cache's layers keep their shape."""
 
 
 def is_cache(source: Data) -> bool:
@@ -47,7 +46,7 @@ def vector_layers(cache: Cache) -> list[str]:
     """The layers by which photos are compared."""
     layers = choose_layers(cache.shapes, (), cache.path)
     if len(cache.shapes[layers[0]]) > 1:
-        raise NoVectors(
+        raise PairspaceError(
             f"Photos are compared by one vector each, and every layer of {cache.path} keeps its shape. "
             "Use a cache with a pooled layer too, such as one from --layers stage4+stage4.map."
         )
@@ -56,7 +55,11 @@ def vector_layers(cache: Cache) -> list[str]:
 
 def near_duplicates(cache: Cache, least_cosine: float) -> list[tuple[int, int, float]]:
     """(row, row, cosine), closest first: each held-out photo whose nearest in an earlier split is this close."""
-    dataset, layers = cache.dataset, vector_layers(cache)
+    try:
+        dataset, layers = cache.dataset, vector_layers(cache)
+    except PairspaceError as error:
+        log.warning(f"Near-duplicates were not looked for. {error}")
+        return []
     found: list[tuple[int, int, float]] = []
     for split in (1, 2):
         own, earlier = np.flatnonzero(dataset.splits == split), np.flatnonzero(dataset.splits < split)
