@@ -8,6 +8,12 @@ import click
 from pairspace.cli import options
 from pairspace.runtime.launch import current_launch
 
+_dtype = click.option(
+    "--dtype",
+    type=click.Choice(["float32", "float16"]),
+    help="How features are stored. float16 halves a cache.  [float32]",
+)
+
 
 @click.command()
 @click.argument("name", type=click.Choice(["ut-zappos", "mit-states", "cgqa"]))
@@ -35,7 +41,10 @@ def download(name: str, out: Path, archives: tuple[Path, ...]) -> None:
 @click.option("--view", type=click.Choice(["whole", "crop"]), help="The whole photo, or its centre.  [the recipe's]")
 @click.option("--size", metavar="WxH", help="What the backbone is given, such as 224 or 256x192.  [its own]")
 @click.option("--views", default=0, metavar="N", help="Augmented views to store too. Training draws one each epoch.")
-@click.option("--layers", metavar="NAME+NAME", help="What to store, such as stage3+stage4+stage4.max.  [the recipe's]")
+@click.option(
+    "--layers", metavar="NAME+NAME", help="What to store, such as stage4+stage4.max+stage4.map.  [the recipe's]"
+)
+@_dtype
 @options.device
 @click.option(
     "--precision",
@@ -139,11 +148,13 @@ def join(caches: tuple[Path, ...], out: Path, overwrite: bool) -> None:
 @options.out("CACHE")
 @options.layout
 @click.option("--backbone", metavar="NAME", help="What made the features, to label results with.")
+@_dtype
 @options.overwrite
 def import_(features: Path, dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -> None:
     """Make a cache from features made elsewhere.
 
     FEATURES is a .npy in the order of a table's rows, or a .npz or torch-saved {features, files}.
+    Each image has a vector, or an array with its channels last.
 
     \b
     Example: pairspace import resnet18_featurers.t7 data/ut-zappos --out caches/theirs.zarr
@@ -153,7 +164,7 @@ def import_(features: Path, dataset: Path, out: Path, layout: dict[str, Any], **
 
     if features.suffix.lower() == ".npy" and not dataset.is_file():
         raise click.ClickException(f"{features} has no names, so only a table can say which row is which. Give one.")
-    cache = import_features(features, read_dataset(dataset, **layout), out, **choices)
+    cache = import_features(features, read_dataset(dataset, **layout), out, **options.given(choices))
     click.echo(f"{out}: {cache.dataset.summary()}; {cache.backbone}")
 
 

@@ -10,7 +10,7 @@ from pairspace.errors import PairspaceError, look_up
 
 CHUNK_ROWS = 256  # of float32 vectors. Every other layer's chunks divide it
 CHUNK_BYTES = 4 << 20  # the most in any other chunk of several rows, and so the most that reading one row costs
-DTYPES = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2")}
+DTYPES: dict[str, np.dtype] = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2")}
 
 Shape = tuple[int, ...]
 
@@ -62,7 +62,7 @@ def finite_rows(values: np.ndarray) -> np.ndarray:
 def require_float16_range(values: np.ndarray, names: Sequence[str]) -> None:
     """`names` say what each row is."""
     peaks, limit = np.abs(values).max(axis=tuple(range(1, values.ndim))), float(np.finfo(np.float16).max)
-    for row in np.flatnonzero(peaks > limit):
+    for row in np.flatnonzero(peaks > limit).tolist():
         raise PairspaceError(
             f"{names[row]} reaches {peaks[row]:,.7g}, and float16 holds at most {limit:,.0f}. Use --dtype float32."
         )

@@ -12,8 +12,8 @@ from pairspace.backbones.network import Normalise, plain_network
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.backbones.resnet import is_plain_resnet
 from pairspace.backbones.stages import patch_grid
-from pairspace.extract.division import Share, fill_share
 from pairspace.extract import extract, neighbors
+from pairspace.extract.division import Share, fill_share
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.job import update_cache
 from pairspace.extract.new_photos import embed, recorded_extractors

@@ -2,6 +2,7 @@
 
 import shutil
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import xarray
 import zarr
 
 from pairspace import PairspaceError
+from pairspace.data import write_photo_table
 from pairspace.features import export_features, import_features, join_caches, open_cache, write_cache
 from pairspace.features.contents import cache_files
 from pairspace.features.layers import choose_layers, joined_shape
@@ -142,3 +144,10 @@ def test_a_large_file_passes_through_a_chunk_at_a_time(tmp_path, monkeypatch):
         assert verify(cache.path) == [] and tracemalloc.get_traced_memory()[1] < 5e6
     finally:
         tracemalloc.stop()
+
+
+def test_the_import_command_takes_maps_in_float16(tmp_path):
+    write_photo_table(replace(DATASET, root=tmp_path), tmp_path / "photos.csv")
+    np.savez(tmp_path / "maps.npz", features=MAPS[::-1], image=DATASET.images[::-1])
+    cli("import", tmp_path / "maps.npz", tmp_path / "photos.csv", "--out", tmp_path / "cache", "--dtype", "float16")
+    assert np.array_equal(open_cache(tmp_path / "cache").features(), MAPS.astype(np.float16))
