@@ -81,7 +81,7 @@ def _download(url: str) -> bytes | None:
     try:
         system, path = fsspec.url_to_fs(url)
         return system.cat_file(posixpath.join(path, MARKER))
-    except FileNotFoundError:
+    except (FileNotFoundError, KeyError):  # older fsspec raises the second for a file that a zip lacks
         return None
     except ImportError as error:
         remedy = 'In your clone of pairspace, run: pip install ".[s3]"' if "s3://" in url else "Install that."
