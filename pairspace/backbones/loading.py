@@ -114,7 +114,7 @@ def _read_weights(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
             return load_tensors(path, "Restore it, or fine-tune again.") if ours else (load_file(path), notes)
     state = load_torch(path)
     if isinstance(state, dict):
-        state = state.get("state_dict", state.get("model", state))
+        state = next((state[key] for key in ("state_dict", "model_state_dict", "model") if key in state), state)
     if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
         raise PairspaceError(f"{path} holds no weights. Save them with torch.save(model.state_dict(), FILE).")
     return {str(key).removeprefix("module."): tensor for key, tensor in state.items()}, {}

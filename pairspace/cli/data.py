@@ -89,7 +89,7 @@ def split(dataset: Path, out: Path, layout: dict[str, Any], no_photos: bool, ove
     Example: pairspace split photos --pattern '{object}/{state}' --out photos.csv
     """
     from pairspace.data import read_dataset, split_dataset, write_photo_table
-    from pairspace.data.photo_table import require_photos
+    from pairspace.data.readers.photo_table import require_photos
     from pairspace.report.checking import split_tables
     from pairspace.report.text import blocks_text
     from pairspace.storage.ownership import require_apart

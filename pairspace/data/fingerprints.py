@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from pairspace.data.dataset import Dataset
-from pairspace.data.photo_files import UnreadablePhoto, black_and_white, opened, photo_format
-from pairspace.errors import first_line, some
+from pairspace.data.photo_files import UnreadablePhoto, black_and_white, opened, photo_format, unreadable
+from pairspace.errors import some
 from pairspace.runtime.cores import core_count, ordered_map
 from pairspace.runtime.progress import progress
-from pairspace.storage.opening import why_absent
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +30,7 @@ def fingerprint(path: Path, dark: list[str] | None = None) -> str:
             while block := file.read(1 << 16):
                 digest.update(block)
     except OSError as error:
-        raise UnreadablePhoto(error.strerror or first_line(error) if path.exists() else why_absent(path)) from error
+        raise unreadable(path, error) from error
     if kind == "TIFF" or (kind == "PNG" and start[24:25] == b"\x10"):  # the byte that gives a PNG's depth
         with opened(path) as image:
             grey = image.mode.startswith(("I", "F"))

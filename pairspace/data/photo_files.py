@@ -63,7 +63,12 @@ def opened(photo: Path | Image.Image) -> Iterator[Image.Image]:
     except Image.UnidentifiedImageError:
         raise UnreadablePhoto(f"a damaged {kind}, or one of an unusual depth; save it with 8 or 16 bits") from None
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files
-        raise UnreadablePhoto((isinstance(photo, Path) and why_absent(photo)) or first_line(error)) from error
+        raise unreadable(photo, error) from error
+
+
+def unreadable(photo: Path | Image.Image, error: Exception) -> UnreadablePhoto:
+    absent = isinstance(error, FileNotFoundError) and isinstance(photo, Path) and why_absent(photo)
+    return UnreadablePhoto(absent or getattr(error, "strerror", None) or first_line(error))
 
 
 def black_and_white(image: Image.Image) -> tuple[int, int]:

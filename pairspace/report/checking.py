@@ -1,5 +1,6 @@
 """What is in a data set, and what is wrong with it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -110,6 +111,12 @@ def _label_warnings(dataset: Dataset) -> list[str]:
         "Labels that may stand for a missing value, which --missing reads as empty": sorted(
             {name for name in (*vocabulary.states, *vocabulary.objects) if name.casefold() in MISSING}
         ),
+        "Labels that look like several others in one cell": [
+            repr(name)
+            for names in (vocabulary.states, vocabulary.objects)
+            for name in names
+            if len(parts := re.split(r"\s*[,;|]\s*", name)) > 1 and all(part in names for part in parts)
+        ],
         "Photos with two different labels": [image for (image, _), rows in labels_of.items() if len(set(rows)) > 1],
     }
     return [f"{what}: {len(names):,}: {some(names)}." for what, names in findings.items() if names]

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +13,7 @@ from pairspace.storage.limits import require_plausible
 
 ZIP = b"PK\x03\x04"
 _OF_THE_MACHINE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOENT)
-_POINTERS = {b"version https://git-lfs": "git lfs pull", b"/annex/objects/": "git annex get"}
+_POINTERS = {rb"version https://git-lfs": "git lfs pull", rb"[./]*(git)?/annex/objects/": "git annex get"}
 
 
 def first_bytes(path: Path) -> bytes:
@@ -29,7 +30,7 @@ def why_absent(path: Path) -> str | None:
     """What stands at `path` in place of its content, if that is not there."""
     if path.exists():
         start = first_bytes(path) if path.is_file() else b""
-        return next((f"only a pointer; run `{fetch}`" for mark, fetch in _POINTERS.items() if mark in start[:48]), None)
+        return next((f"only a pointer; run `{it}`" for mark, it in _POINTERS.items() if re.match(mark, start)), None)
     if path.is_symlink():
         return f"a link to {path.readlink()}, which is missing; fetch that, as `git annex get` or `dvc pull` does"
     return "missing; run `dvc pull`" if any(Path(f"{it}.dvc").exists() for it in (path, *path.parents)) else "missing"

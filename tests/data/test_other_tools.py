@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 
 from pairspace import PairspaceError
@@ -73,6 +74,13 @@ def test_a_cell_of_several_labels_is_an_error(cell):
 )
 def test_a_cell_of_one_label_is_that_label(cell, label):
     assert read(write(with_state(cell))) == with_state(label)
+
+
+def test_labels_joined_by_a_separator_are_named_by_check():
+    assert (
+        "Labels that look like several others in one cell: 1: 'dry;wet'."
+        in check(write(with_state("dry;wet"))).warnings
+    )
 
 
 def test_a_huge_cell_in_another_column_does_not_matter():
@@ -244,6 +252,9 @@ def test_links_keep_the_name_that_was_given(tmp_path, tiny_backbone):
     assert (
         load_backbone("test_resnet", (tmp_path / "model.safetensors").resolve()).weights_hash() == linked.weights_hash()
     )
+
+    torch.save({"epoch": 3, "model_state_dict": linked.model.state_dict(), "loss": np.float32(1)}, "c.pt")
+    assert load_backbone("test_resnet", "c.pt").weights_hash() == linked.weights_hash()
 
     np.save("s.npy", {"cup": {"dry": 0.5}})
     assert read_feasibility(stored_away(tmp_path / "s.npy").resolve()).scores.tolist() == [[0.5]]

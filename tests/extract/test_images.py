@@ -206,7 +206,12 @@ def test_what_is_not_the_photo_itself_is_named(tmp_path, name, content, reason):
 def test_a_photo_that_is_not_fetched_is_named(tmp_path):
     (tmp_path / "a.jpg").symlink_to(".git/annex/objects/a")
     (tmp_path / "photos.dvc").touch()
-    for name, reason in (("a.jpg", "a link to .git/annex"), ("photos/b.jpg", "dvc pull"), ("c.jpg", "^missing$")):
+    for name, reason in (
+        ("a.jpg", "a link to .git/annex"),
+        ("photos/b.jpg", "dvc pull"),
+        ("c.jpg", "^missing$"),
+        ("d" * 300, "too long"),
+    ):
         for read in (open_rgb, fingerprints.fingerprint):
             with pytest.raises(UnreadablePhoto, match=reason):
                 read(tmp_path / name)

@@ -5,9 +5,6 @@ import re
 import time
 from pathlib import Path
 
-import requests
-import urllib3
-
 from pairspace.errors import PairspaceError, first_line
 from pairspace.runtime.progress import progress
 from pairspace.storage.opening import first_bytes
@@ -20,6 +17,9 @@ _WORTH_RETRYING = {408, 416, 425, 429, 500, 502, 503, 504}
 
 def fetch(url: str, target: Path, remedy: str) -> Path:
     """Download `url` unless `target` exists. `remedy` tells the user how to do without the link."""
+    import requests
+    import urllib3
+
     if target.exists():
         return target
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -45,6 +45,8 @@ def fetch(url: str, target: Path, remedy: str) -> Path:
 
 def _continue_download(url: str, part: Path, tag: Path) -> None:
     """`tag` holds the server's name for the version in `part`. Without one, a download starts anew."""
+    import requests
+
     version = tag.read_text("latin-1") if tag.exists() and part.exists() else ""
     held = part.stat().st_size if version else 0
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={held}-", "If-Range": version} if held else {})

@@ -35,8 +35,8 @@ def readings(path: Path, is_read: Callable[[str], bool]) -> dict[str, Grid]:
             return _sheets(path)
     if start.startswith(b"\xd0\xcf\x11\xe0"):
         raise PairspaceError(f"{path} is an old or an encrypted Excel file. Save it as a plain .xlsx, or as CSV.")
-    if kind := {b"PAR1\x15": "Parquet", b"ARROW": "Feather"}.get(start[:5] * (b"\0" in start)):
-        return {kind: _columns(path, kind, is_read)}
+    if start.startswith((b"PAR1\x15", b"ARROW1\0")):
+        return {"its columns": _columns(path, "Parquet" if start.startswith(b"P") else "Feather", is_read)}
     text = read_text(path)
     if re.match(r"(\s*(```|//).*\n)?\s*(\[\s*)?\{", text):  # after a fence or a comment, to be named as the fault
         return {"JSON": _records(path, text)}

@@ -4,10 +4,9 @@ import json
 import logging
 import unicodedata
 from collections import Counter
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
-
-import chardet
 
 from pairspace.errors import PairspaceError
 from pairspace.storage.limits import require_within
@@ -22,6 +21,8 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 
 def read_text(path: Path) -> str:
     """Unicode in any of its encodings, or else Windows-1252 with a warning. The file may be compressed."""
+    import chardet
+
     size = lines = 0
     for block in unpacked(path):  # measured first, so that a refusal takes no memory
         size, lines = size + len(block), lines + max(block.count(b"\n"), block.count(b"\r"))
@@ -64,6 +65,7 @@ def tidy(name: str) -> str:
     return unicodedata.normalize("NFC", " ".join(name.replace("\u200b", "").replace("\ufeff", "").split()))
 
 
+@lru_cache(maxsize=1 << 16)
 def name_key(name: str) -> str:
     """What two spellings of one label have in common."""
     return tidy(name).translate(_FULL_WIDTH).casefold()
