@@ -73,7 +73,8 @@ def recorded_extractor(
 ) -> Extractor:
     backbone, preprocessing = recorded_backbone(extraction, weights), Preprocessing(**extraction["preprocessing"])
     dtype = extraction.get("dtype", "float32")
-    return Extractor(backbone, preprocessing, device, precision, extraction["layers"], views, dtype=dtype)
+    extractor = Extractor(backbone, preprocessing, device, precision, extraction["layers"], views, dtype=dtype)
+    return extractor.continuing(extraction)
 
 
 def embed(

@@ -17,6 +17,7 @@ from pairspace.errors import PairspaceError, first_line, look_up, some
 from pairspace.features.layers import choose_layers, joined_shape, view_name
 from pairspace.features.layout import CHUNK_ROWS, DTYPES, chunk_file, finite_rows
 from pairspace.features.record import COLUMNS, GROUPS, MARKER, DamagedCache, read_record, recorded_layouts, unreachable
+from pairspace.features.stores import zarr_store
 from pairspace.runtime.cores import ordered_map
 from pairspace.storage.files import PathLike, is_url
 
@@ -38,7 +39,7 @@ class Cache:
         self.widths = {layer: layout.width for layer, layout in self.layouts.items()}  # the values in a row
         place = MARKER
         try:
-            self.group = zarr.open_group(self.path, mode=mode, zarr_format=3, use_consolidated=False)
+            self.group = zarr.open_group(zarr_store(self.path), mode=mode, zarr_format=3, use_consolidated=False)
             columns, self.arrays = {}, {}
             for place in (*COLUMNS, *([GROUPS] if record.get("groups") else [])):
                 columns[place] = self._column(place)

@@ -29,6 +29,8 @@ from pairspace.storage.files import FINE_TUNED_FILE, PathLike
 
 log = logging.getLogger(__name__)
 
+_DECISIVE = ("weights_sha256", "revision", "preprocessing")  # for the features of a backbone of ours
+
 
 class Run(RunFolder):
     """A head that names states and objects."""
@@ -127,7 +129,7 @@ class Run(RunFolder):
                 f"The cache {cache.path} has changed since {self.path} was trained on it. "
                 f"Train again, or pass --cache {cache.path} to use it as it now is."
             )
-        compared = ("weights_sha256", "preprocessing") if "weights_sha256" in self.extraction else ("backbone", "parts")
+        compared = _DECISIVE if "weights_sha256" in self.extraction else ("backbone", "parts")
         differences = [key for key in compared if cache.extraction.get(key) != self.extraction.get(key)]
         differences += ["vocabulary"] * (cache.dataset.vocabulary != self.vocabulary)
         differences += ["width"] * (sum(cache.widths.get(name, 0) for name in self.settings.layers) != self.width)

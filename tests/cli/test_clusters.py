@@ -258,6 +258,7 @@ def test_a_cache_on_s3_trains_evaluates_and_shows_its_damage(bucket, cache, tmp_
     cli("train", url, *flags(out=tmp_path / "remote", epochs=2, device="cpu"))
     local = train(cache, tmp_path / "local", epochs=2, device="cpu")
     assert evaluate_run(tmp_path / "remote").figures() == evaluate_run(local).figures()
+    assert np.array_equal(open_cache(f"simplecache::{url}").features(), cache.features())
     bucket.rm("bucket/toy.zarr/features/c/1/0")
     assert "features/c/1/0" in cli("verify", url, fails=True).stdout
     with pytest.raises(PairspaceError, match="does not exist"):

@@ -1,6 +1,7 @@
 """Where today's features differ from the first release's, its caches go on as they began."""
 
 from dataclasses import replace
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -13,7 +14,9 @@ from pairspace.data.shapes import draw_shapes
 from pairspace.extract import extract
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.job import update_cache
+from pairspace.extract.new_photos import embed, recorded_extractors
 from pairspace.extract.recipes import recipe_preprocessing
+from pairspace.train import evaluate_run, finetune, train
 from tests.extract.test_hub_models import VIT, save_model
 
 ON_CPU = {"device": "cpu", "precision": "float32"}
@@ -67,6 +70,30 @@ def test_a_cache_that_pooled_a_token_is_updated_in_that_way(dataset, tmp_path):
     new = extract(dataset, tmp_path / "new", backbone=backbone.name, **ON_CPU)
     assert "revision" not in updated.extraction and new.extraction["revision"] == 2
     assert not np.allclose(new.features(["stage1"]), whole.features(["stage1"]), atol=1e-5)
+    for cache in (whole, new):
+        extractors = recorded_extractors(cache.extraction, None, "cpu")
+        _, features = embed(extractors, dataset.root / dataset.images[0], ["stage1"], False)
+        np.testing.assert_allclose(features, cache.features(["stage1"])[:1], atol=1e-5)
+    with pytest.raises(PairspaceError, match="revision"):
+        evaluate_run(train(whole, tmp_path / "run", epochs=1, depth=1, device="cpu"), cache=new.path)
+
+
+def test_fine_tuning_that_began_with_a_rounded_resize_is_the_same_run(dataset, tiny_backbone, tmp_path, monkeypatch):
+    job = import_module(finetune.__module__)
+    options = {"epochs": 1, "depth": 1, "standardise": False, **ON_CPU, **tiny_backbone}
+    config = {"input_size": (3, 34, 34), "crop_pct": 0.95, "mean": [0.5] * 3, "std": [0.5] * 3}  # 35.8 pixels
+    backbone = load_backbone(*tiny_backbone.values())
+    backbone.model.pretrained_cfg = config
+    with monkeypatch.context() as older:
+        rounded = replace(recipe_preprocessing("default", config, "crop"), resize=36)
+        older.setattr(job, "recipe_preprocessing", lambda *_: rounded)
+        first = finetune(dataset, tmp_path, **options)
+    monkeypatch.setattr(
+        job,
+        "load_backbone",
+        lambda *named, **file: backbone if named else load_backbone(**file),
+    )
+    assert finetune(dataset, tmp_path, **options).record == first.record
 
 
 def test_features_of_randomly_hidden_patches_are_not_added_to(tmp_path):

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from pairspace.extract.recipes import recipe_preprocessing
 from pairspace.features.cache import cache_identity
 from pairspace.features.layers import ALL
 from pairspace.heads import find_head
-from pairspace.runs.folder import OWN_CACHE, cache_record
+from pairspace.runs.folder import MANIFEST, OWN_CACHE, cache_record
 from pairspace.runs.replacing import require_run_folder
 from pairspace.runs.run import Run, open_run
 from pairspace.runtime.ranks import Ranks, joined_ranks
@@ -69,6 +69,9 @@ def finetune(
     require_run_folder(folder, overwrite, [given.get("start"), backbone, weights])
     start = open_run(given["start"]) if given.get("start") else None
     initial = _initial_extractor(start, recipe, backbone, weights, given)
+    if not overwrite and not start and (folder / MANIFEST).exists():  # an older release may have begun it
+        with suppress(PairspaceError):  # `needs_training` says what is wrong with the run
+            initial = initial.continuing({"preprocessing": Run(folder).extraction.get("preprocessing")})
     plan = _plan(dataset, folder, initial, start, recipe, given, skip_unreadable)
     first_head = starting_head(start, plan) if start else None
 
