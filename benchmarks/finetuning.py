@@ -47,7 +47,12 @@ def epoch(bench: Bench) -> None:
             optimiser.step()
 
     source = SimpleNamespace(
-        path=bench.scratch, extraction={}, dataset=dataset, widths={"stage4": 512}, fingerprints=[]
+        path=bench.scratch,
+        extraction={},
+        dataset=dataset,
+        shapes={"stage4": (512,)},
+        identity="",
+        fingerprints=dataset.images,
     )
 
     def ours(network: nn.Module, **settings: object) -> None:

@@ -1,7 +1,7 @@
 """Compositional zero-shot learning on cached features."""
 
+from pairspace.compat.moved import forward_moved_modules
 from pairspace.errors import PairspaceError
-from pairspace.moved import forward_moved_modules
 
 forward_moved_modules()
 

@@ -1,211 +1,117 @@
 """What decides a run. A flag beats a TOML file, which beats a recipe."""
 
-import math
 import os
 import tomllib
-from collections.abc import Callable, Mapping
-from dataclasses import Field, asdict, dataclass, field, fields
-from numbers import Integral, Real
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
+from pairspace.compat.settings import RELEASED_OPTIONS, RELEASED_SETTINGS, released_type
 from pairspace.errors import PairspaceError, look_up
+from pairspace.options import Option, option, options_of, show_setting  # noqa: F401
 
-Parser = Callable[[Any], Any]  # takes a Python value or a flag's text; a ValueError says what was expected
-
-
-def _whole(least: int) -> Parser:
-    def parse(value: Any) -> int:
-        if isinstance(value, str) and value.strip().isdecimal():
-            value = int(value)
-        if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) < 2**63:
-            raise ValueError(f"a whole number, {least} or more")
-        return int(value)
-
-    return parse
+Strategy = Literal["auto", "none", "confident", "gumbel", "knowledge"]
 
 
-def _number(expected: str, allowed: Callable[[float], bool]) -> Parser:
-    def parse(value: Any) -> float:
-        try:
-            number = float(value) if isinstance(value, str | Real) and not isinstance(value, bool) else math.nan
-        except ValueError:
-            number = math.nan
-        if not math.isfinite(number) or not allowed(number):
-            raise ValueError(expected)
-        return number
-
-    return parse
-
-
-def _text(*choices: str) -> Parser:
-    def parse(value: Any) -> str:
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        if not isinstance(value, str) or not value or (choices and value not in choices):
-            raise ValueError("one of " + ", ".join(choices) if choices else "a name")
-        return value
-
-    return parse
-
-
-def _switch(value: Any) -> bool:
-    if str(value).lower() not in ("true", "false"):
-        raise ValueError("true or false")
-    return str(value).lower() == "true"
-
-
-def _optional(parse: Parser) -> Parser:
-    return lambda value: None if value is None or value == "none" else parse(value)
-
-
-def _several(parse: Parser) -> Parser:
-    def parse_each(value: Any) -> tuple[Any, ...]:
-        items = value.split("+") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
-        try:
-            return tuple(parse(item) for item in items)
-        except ValueError as error:
-            raise ValueError(f"{error}, or several joined by +") from None
-
-    return parse_each
-
-
-def _setting(default: Any, parse: Parser, metavar: str, help_: str) -> Any:
-    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help_})
-
-
-STRATEGIES = ("none", "confident", "gumbel", "knowledge")
-_POSITIVE = _number("a number above 0", lambda number: number > 0)
-_NUMBER = _number("a number", math.isfinite)
-_WEIGHT = _number("a number, 0 or more", lambda number: number >= 0)
-_FRACTION = _number("a number from 0 up to, but not, 1", lambda number: 0 <= number < 1)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False, eq=False)
 class Settings:
-    """Each field is also a flag, a key in a TOML file, and a possible axis of a sweep.
+    """What any head is trained with. Each field is also a flag, a key in a TOML file, and an axis of sweeps.
 
-    The defaults are the paper's. They also complete the settings of runs stored before a field existed,
-    so they never change: a recipe overrides them.
+    Any other argument is one of the head's own options. The defaults are the paper's. They also complete the
+    settings of runs stored before a field existed, so they never change: a recipe overrides them.
     """
 
-    head: str = _setting(
-        "kgsp", _text(), "NAME", "kgsp, visprod, knn, le+, aop, tmn, symnet, compcos, cge, or your own."
+    head: str = option("kgsp", "The method, built in or your own. `pairspace heads` lists them, with their options.")
+    layers: tuple[str, ...] = option((), "Cached layers to read, or all.")
+    augment: bool = option(False, "Each epoch, draw one of each photo's views, if the cache has several.")
+    standardise: bool = option(False, "Give each feature mean 0 and sd 1 over the training images.")
+    power: float = option(1.0, "Before standardising, raise each feature's size to this.", above=0)
+    average: bool = option(False, "Validate and keep each epoch's mean weights, not its last.")
+    optimizer: Literal["adam", "adamw", "sgd"] = option("adam", "adamw decays the weights apart from the gradient.")
+    lr: float = option(5e-5, "The learning rate.", above=0)
+    weight_decay: float = option(5e-5, "L2 decay.", least=0)
+    momentum: float = option(0.9, "Of sgd, or Adam's first beta.", least=0, below=1)
+    schedule: Literal["constant", "cosine", "step"] = option("constant", "How the rate falls after any warm-up.")
+    warmup: float = option(0.0, "Epochs over which the rate first rises from 0.", least=0)
+    step_epochs: int | None = option(None, "Epochs between falls of the step schedule; else a third of all.", least=1)
+    step_factor: float = option(0.1, "What each of those falls multiplies the rate by.", above=0)
+    clip: float | None = option(None, "Shorten any gradient whose norm is over this.", above=0)
+    batch_size: int = option(256, "Images in a step.", least=1)
+    window: int | None = option(
+        None, "Hold this many training rows at a time. Set for you if all would not fit.", least=1
     )
-    depth: int = _setting(3, _whole(1), "N", "Linear layers in each classifier. Depth 1 is VisProd.")
-    widths: tuple[int, ...] = _setting(
-        (768, 1024), _several(_whole(1)), "N+N", "Hidden widths. A deeper head repeats the first."
+    epochs: int = option(50, "Passes over the training images.", least=1)
+    patience: int | None = option(None, "Stop after this many epochs with no gain on validation.", least=1)
+    select: Literal["open", "closed"] = option("open", "The world whose validation AUC chooses the epoch to keep.")
+    seed: int = option(0, "Decides initial weights, batches and every random draw.", least=0)
+    precision: Literal["auto", "float32", "bfloat16"] = option("auto", "Of the products.")
+    feasibility: str | None = option(None, "Scores that mask pairs: a state,object,score table or a .npy.")
+    threshold: float = option(0.0, "Mask pairs that score this or less.")
+    mask_seen: bool = option(False, "Let the mask remove seen pairs too.")
+    partial: str | None = option(None, "Keep one label of each training image: a partial_*_split.pkl, or half.")
+    partial_seed: int = option(0, "Decides which label each image keeps under --partial half.", least=0)
+    pseudo_labels: Strategy = option("auto", "For missing labels. auto is knowledge if there is --feasibility.")
+    confidence: float = option(0.95, "The probability that a confident pseudo-label must exceed.", least=0, below=1)
+    folds: int | None = option(
+        None, "Cross-validate over held-out pairs, within training and validation images.", least=2
     )
-    dropout: float = _setting(0.5, _FRACTION, "P", "Share of hidden units dropped.")
-    layers: tuple[str, ...] = _setting((), _several(_text()), "NAME+NAME", "Cached layers to read, or all.")
-    augment: bool = _setting(
-        False, _switch, "BOOL", "Each epoch, draw one of each photo's views, if the cache has several."
-    )
-    standardise: bool = _setting(False, _switch, "BOOL", "Give each feature mean 0 and sd 1 over the training images.")
-    power: float = _setting(1.0, _POSITIVE, "X", "Before standardising, raise each feature's size to this.")
-    average: bool = _setting(False, _switch, "BOOL", "Validate and keep each epoch's mean weights, not its last.")
-    temperature: float = _setting(1.0, _POSITIVE, "X", "kgsp, visprod: what logits are divided by when scoring.")
-    lr: float = _setting(5e-5, _POSITIVE, "X", "Adam's learning rate.")
-    weight_decay: float = _setting(5e-5, _WEIGHT, "X", "L2 decay.")
-    batch_size: int = _setting(256, _whole(1), "N", "Images in a step.")
-    window: int | None = _setting(
-        None, _optional(_whole(1)), "N", "Hold this many training rows at a time. Set for you if all would not fit."
-    )
-    epochs: int = _setting(50, _whole(1), "N", "Passes over the training images.")
-    patience: int | None = _setting(
-        None, _optional(_whole(1)), "N", "Stop after this many epochs with no gain on validation."
-    )
-    seed: int = _setting(0, _whole(0), "N", "Decides initial weights, batches and dropout.")
-    precision: str = _setting(
-        "auto", _text("auto", "float32", "bfloat16"), "NAME", "Of the products: auto, float32 or bfloat16."
-    )
-    feasibility: str | None = _setting(
-        None, _optional(_text()), "FILE", "Scores that mask pairs: a state,object,score table or a .npy."
-    )
-    threshold: float = _setting(0.0, _NUMBER, "X", "Mask pairs that score this or less.")
-    mask_seen: bool = _setting(False, _switch, "BOOL", "Let the mask remove seen pairs too.")
-    partial: str | None = _setting(
-        None, _optional(_text()), "FILE", "Keep one label of each training image: a partial_*_split.pkl, or half."
-    )
-    partial_seed: int = _setting(0, _whole(0), "N", "Decides which label each image keeps under --partial half.")
-    pseudo_labels: str = _setting(
-        "auto",
-        _text("auto", *STRATEGIES),
-        "NAME",
-        "For missing labels: none, confident, gumbel or knowledge. auto is knowledge if there is --feasibility.",
-    )
-    confidence: float = _setting(0.95, _FRACTION, "P", "The probability that a confident pseudo-label must exceed.")
-    entropy: float = _setting(0.0, _WEIGHT, "X", "compcos, cge: the weight of entropy minimisation on partial labels.")
-    vectors: str | None = _setting(
-        None, _optional(_text()), "FILE", "word2vec, GloVe or fastText vectors, in place of Numberbatch."
-    )
-    text_model: str | None = _setting(None, _optional(_text()), "NAME", "A text encoder, in place of word vectors.")
-    aliases: str | None = _setting(None, _optional(_text()), "FILE", "A name,alias table of other words for labels.")
-    freeze_vectors: bool = _setting(False, _switch, "BOOL", "le+, tmn, compcos: leave the word vectors untrained.")
-    embedding: int = _setting(300, _whole(1), "N", "The width of the space that images and pairs share.")
-    marginalise: bool = _setting(False, _switch, "BOOL", "Score a pair by its two marginals (table 2).")
-    margin: float = _setting(0.5, _WEIGHT, "X", "Of a triplet loss, or of compcos on unseen pairs.")
-    aux_weight: float = _setting(1.0, _WEIGHT, "X", "The weight of aop's classifiers, or of symnet's object losses.")
-    train_world: str = _setting(
-        "open", _text("open", "closed"), "NAME", "compcos: open, or closed for seen pairs only."
-    )
-    scale: float = _setting(50.0, _POSITIVE, "X", "compcos: what cosines are multiplied by.")
-    margin_epochs: int = _setting(100, _whole(1), "N", "compcos: the epochs over which its margin grows.")
-    cutoff: float | None = _setting(
-        0.0, _optional(_NUMBER), "X", "compcos: score −1 where its own feasibility is under this; or none."
-    )
-    graph_width: int = _setting(600, _whole(1), "N", "cge: the hidden width of its graph network.")
-    gate_lr: float = _setting(1e-6, _POSITIVE, "X", "tmn: the learning rate of its gate.")
-    neighbors: int = _setting(20, _whole(1), "N", "knn: how many training photos vote.")
-    folds: int | None = _setting(
-        None, _optional(_whole(2)), "N", "Cross-validate over held-out pairs, within training and validation images."
-    )
-    fold: int = _setting(0, _whole(0), "N", "Which of the folds a run is, from 0.")
-    allow_leaks: bool = _setting(False, _switch, "BOOL", "Train although a training photo is in another split too.")
-    backbone_lr: float = _setting(5e-6, _POSITIVE, "X", "The backbone's learning rate.")
-    unfreeze: int | None = _setting(None, _optional(_whole(1)), "N", "Train only the backbone's last N stages.")
-    start: str | None = _setting(None, _optional(_text()), "RUN", "Start from this run's heads and backbone.")
+    fold: int = option(0, "Which of the folds a run is, from 0.", least=0)
+    allow_leaks: bool = option(False, "Train although a training photo is in another split too.")
+    backbone_lr: float = option(5e-6, "The backbone's learning rate.", above=0)
+    unfreeze: int | None = option(None, "Train only the backbone's last N stages.", least=1)
+    start: str | None = option(None, "Start from this run's heads and backbone.")
+    options: Mapping[str, Any] = field(default_factory=dict)  # the head's own, which it checks
 
-    def __post_init__(self) -> None:
-        for item in fields(self):
-            object.__setattr__(self, item.name, parse_setting(item.name, getattr(self, item.name)))
+    def __init__(self, *values: Any, options: Mapping[str, Any] | None = None, **named: Any) -> None:
+        named = dict(zip(RELEASED_SETTINGS, values, strict=False), **named)
+        parsed = {name: parse_setting(name, value) if name in KNOWN else value for name, value in named.items()}
+        general = {name: parsed.pop(name, own.default) for name, own in FIELDS.items()}
+        vars(self).update(general, options={**(options or {}), **parsed})
         if self.fold >= (self.folds or 1):
             raise PairspaceError(f"There is no fold {self.fold}. Give folds, and number them from 0.")
-        if not self.widths:
-            raise PairspaceError("The setting widths is empty. Give at least one width.")
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "Settings":
+        """Of `as_dict`, which may have been through JSON."""
+        own = {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+        general = {name: own.pop(name) for name in FIELDS if name in own}
+        return cls(**general, options=own)
 
     def as_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        """With the head's options beside the rest."""
+        values = {name: getattr(self, name) for name in FIELDS}
+        return {**dict.fromkeys(RELEASED_SETTINGS), **RELEASED_OPTIONS, **values, **self.options}
+
+    def __getattr__(self, name: str) -> Any:
+        for values in (vars(self).get("options", {}), RELEASED_OPTIONS):
+            if name in values:
+                return values[name]
+        raise AttributeError(f"There is no setting {name!r}.")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Settings) and self.as_dict() == other.as_dict()
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.as_dict().items()))
 
 
-FIELDS: dict[str, Field[Any]] = {item.name: item for item in fields(Settings)}
+FIELDS = {name: own for name, own in options_of(Settings).items() if name != "options"}
+KNOWN = FIELDS | {name: Option(name, released_type(name), value) for name, value in RELEASED_OPTIONS.items()}
+STRATEGIES = get_args(Strategy)[1:]
 FILE_SETTINGS = ("feasibility", "partial", "start", "vectors", "aliases")  # each counts by what is in its file
 CACHE_SETTINGS = ("augment", "average", "window", "folds")  # fine-tuning has no use for these
 FINETUNE_SETTINGS = ("backbone_lr", "unfreeze", "start")
-HEAD_SETTINGS = (  # only some heads read these
-    *("depth", "widths", "dropout", "entropy", "vectors", "text_model", "aliases", "freeze_vectors", "embedding"),
-    *("marginalise", "margin", "aux_weight", "train_world", "scale", "margin_epochs", "cutoff", "graph_width"),
-    *("gate_lr", "neighbors", "temperature"),
-)
 HALF = "half"  # for `partial`, in place of a file
 
 
 def parse_setting(name: str, value: Any) -> Any:
-    parse = look_up(FIELDS, name, "setting").metadata["parse"]
-    try:
-        return parse(value)
-    except ValueError as error:
-        raise PairspaceError(f"The setting {name} is {value!r}. Give {error}.") from None
+    """Of one that has a flag."""
+    return look_up(KNOWN, name, "setting").parse(value)
 
 
 def names_a_file(name: str, value: Any) -> bool:
-    return name in FILE_SETTINGS and value is not None and (name, value) != ("partial", HALF)
-
-
-def show_setting(value: Any) -> str:
-    """A value as its flag would spell it. Floats keep every digit, so that two values never look alike."""
-    if isinstance(value, tuple | list):
-        return "+".join(map(str, value)) or "last"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+    return name in FILE_SETTINGS and isinstance(value, str) and value != "none" and (name, value) != ("partial", HALF)
 
 
 def read_config(path: str | os.PathLike[str] | None) -> tuple[dict[str, Any], dict[str, list[Any]]]:
@@ -239,5 +145,5 @@ def _by_name(table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _from_file(name: str, value: Any, path: Path) -> Any:
-    value = parse_setting(name, value)
+    value = FIELDS[name].parse(value) if name in FIELDS else value  # a head reads its own options
     return str(path.parent / value) if names_a_file(name, value) else value

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from pairspace.errors import PairspaceError, first_line
+from pairspace.runtime.plugins import PLUGINS, blame
 
 _REMEDIES = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some disk space, and run the same command again."),
@@ -59,7 +60,9 @@ class Commands(click.Group):
                 raise  # click ends quietly when the reader of stdout has gone
             cause = ": ".join(str(part) for part in (error.filename, error.strerror or first_line(error)) if part)
             raise click.ClickException(f"{cause}. {_REMEDIES.get(error.errno or 0, 'Check the path.')}") from error
-        except (MemoryError, RuntimeError) as error:
+        except (click.ClickException, click.exceptions.Exit, click.Abort):
+            raise
+        except Exception as error:
             if "DataLoader worker" in str(error) or "Pin memory thread" in str(error):
                 raise click.ClickException(
                     "A process that decodes photos died, most often for lack of memory or of room in /dev/shm. "
@@ -68,9 +71,19 @@ class Commands(click.Group):
             if isinstance(error, MemoryError) or re.search("out of memory|allocate memory|bad_alloc", str(error)):
                 remedy = _TO_SAVE_MEMORY.get(ctx.invoked_subcommand or "", "Close other programs")
                 raise click.ClickException(f"Out of memory. {remedy}, or use another --device.") from error
+            if mistake := blame(error, _users_modules()):
+                raise click.ClickException(
+                    f"Your head failed. {mistake}\nMend that, and run the same command again."
+                ) from error
             raise
         finally:
             log.removeHandler(handler)
+
+
+def _users_modules() -> set[str]:
+    heads = getattr(sys.modules.get("pairspace.heads"), "HEADS", {}).values()
+    modules = {base.__module__ for head in heads for base in getattr(head, "__mro__", ())}
+    return {*PLUGINS, *(name for name in modules if name.split(".")[0] not in ("pairspace", "torch"))}
 
 
 class _Notes(logging.Handler):

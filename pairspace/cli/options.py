@@ -3,11 +3,12 @@
 import functools
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import click
 
-from pairspace.settings import CACHE_SETTINGS, FIELDS, FILE_SETTINGS, FINETUNE_SETTINGS, show_setting
+from pairspace.options import Option
+from pairspace.settings import CACHE_SETTINGS, FIELDS, FILE_SETTINGS, FINETUNE_SETTINGS, KNOWN, show_setting
 from pairspace.storage.files import is_url
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -59,9 +60,14 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 stack = click.option(
     "--stack/--no-stack", default=True, help="Train heads of one shape together where that is quicker."
 )
-config = click.option("--config", type=FILE, help="A TOML file of settings. Flags beat it, and it beats the recipe.")
+config = click.option(
+    "--config", type=FILE, help="A TOML file of settings, or a run.json. Flags beat it, and it beats the recipe."
+)
 cuda_graph = click.option("--cuda-graph/--no-cuda-graph", default=True, help="Replay each step as a CUDA graph.")
-training = together(recipe, config, device, cuda_graph)
+tensorboard = click.option(
+    "--tensorboard", is_flag=True, help="Write each epoch's figures for TensorBoard, in the run."
+)
+training = together(recipe, config, device, cuda_graph, tensorboard)
 weights = click.option("--weights", type=FILE, help="The backbone's weights, as a .safetensors or .pth file.")
 backbone = together(
     click.option(
@@ -123,23 +129,51 @@ def cluster(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def settings(several: Collection[str] = (), without: Collection[str] = (), finetuning: bool = False) -> Decorator:
-    """A flag for each field of `Settings`. Those in `several` take values apart by commas, or repeated."""
-    flags = []
-    for name, field in FIELDS.items():
-        flag, metavar, many = f"--{name.replace('_', '-')}", field.metadata["metavar"], name in several
-        plain = name == "epochs" or field.default in (None, ()) or metavar == "BOOL" or many
-        usual = "" if plain else f"  [paper: {show_setting(field.default)}]"
-        elsewhere = CACHE_SETTINGS if finetuning else FINETUNE_SETTINGS
-        if name in (*without, *elsewhere, "fold") or (name == "folds" and not many):
-            continue
-        if metavar == "BOOL" and not many:
-            flags.append(click.option(f"{flag}/--no-{flag[2:]}", default=None, help=field.metadata["help"]))
-        else:
-            metavar += ",..." if many and name not in FILE_SETTINGS else ""
-            split = by_commas if many and name not in FILE_SETTINGS else None
-            names, text = (flag, *_OTHER_SPELLINGS.get(flag, ()), name), field.metadata["help"] + usual
-            flags.append(click.option(*names, metavar=metavar, multiple=many, callback=split, help=text))
-    return together(*flags)
+    """A flag for each setting, and --set for a head's own options. Those in `several` take lists, by commas."""
+    left_out = {*without, *(CACHE_SETTINGS if finetuning else FINETUNE_SETTINGS), "fold", *({"folds"} - {*several})}
+    lists = "set" in several
+
+    def with_set(command: Callable[..., Any]) -> Callable[..., Any]:
+        text = "One of the head's own options, which `pairspace heads` lists. Repeatable."
+
+        @click.option("--set", "pairs", multiple=True, metavar="NAME=VALUE" + ",..." * lists, help=text)
+        @functools.wraps(command)
+        def gathered(*, pairs: tuple[str, ...], **others: Any) -> Any:
+            if not all("=" in pair for pair in pairs):
+                raise click.BadParameter("give it as NAME=VALUE.", param_hint="--set")
+            flags = {*others} - {*KNOWN}
+            for name, value in (pair.split("=", 1) for pair in pairs):
+                name = name.strip().replace("-", "_")
+                many = name in several or (lists and name not in KNOWN)
+                if name in flags or (not many and others.get(name) is not None):
+                    raise click.BadParameter(f"{name} is given twice, or is no setting.", param_hint="--set")
+                values = (value,) if name in FILE_SETTINGS else by_commas(None, None, (value,))
+                others[name] = (*others.get(name, ()), *values) if many else value.strip()
+            return command(**others)
+
+        return gathered
+
+    flags = [_flag(own, name in several) for name, own in KNOWN.items() if name not in left_out]
+    general = len(FIELDS.keys() - left_out)
+    return together(*flags[:general], with_set, *flags[general:])
+
+
+def _flag(setting: Option, many: bool) -> Decorator:
+    name, flag, kinds = setting.name, f"--{setting.name.replace('_', '-')}", get_args(setting.kind) or [setting.kind]
+    text = setting.help or f"Short for --set {name}=..."
+    if setting.kind is bool and not many:
+        return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=text)
+    if get_origin(setting.kind) is Literal:
+        metavar, text = "NAME", f"{setting.expected().capitalize()}. {text}"
+    else:
+        metavar = {bool: "BOOL", int: "N", float: "X", str: "NAME"}[kinds[0]]
+        metavar = "FILE" if name in FILE_SETTINGS else f"{metavar}+{metavar}" if ... in kinds else metavar
+    if setting.help and not many and name != "epochs" and setting.default not in (None, ()):
+        text += f"  [paper: {show_setting(setting.default)}]"
+    split = many and name not in FILE_SETTINGS
+    names = flag, *_OTHER_SPELLINGS.get(flag, ()), name
+    metavar = "RUN" if name == "start" else metavar + ",..." * split
+    return click.option(*names, metavar=metavar, multiple=many, callback=by_commas if split else None, help=text)
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
@@ -147,7 +181,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value not in (None, ())}
 
 
-def by_commas(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
+def by_commas(_context: object, _parameter: object, texts: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(value.strip() for text in texts for value in text.split(","))
 
 

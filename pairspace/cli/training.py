@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pairspace.cli import options
+from pairspace.compat.settings import RELEASED_OPTIONS
 from pairspace.runtime.launch import current_launch
-from pairspace.settings import FIELDS, HEAD_SETTINGS
+from pairspace.settings import KNOWN
 
 if TYPE_CHECKING:
     from pairspace.runs import Sweep
 
 cache_argument = click.argument("cache", type=options.CACHE)
-_NOT_FOR_KGSP = {"head", *HEAD_SETTINGS} - {"depth", "widths", "dropout", "temperature"}
+_NOT_FOR_KGSP = {"head", *RELEASED_OPTIONS} - {"depth", "widths", "dropout", "temperature"}
 
 
 @click.command()
@@ -25,16 +26,18 @@ _NOT_FOR_KGSP = {"head", *HEAD_SETTINGS} - {"depth", "widths", "dropout", "tempe
 def train(cache: Path, out: Path, **choices: Any) -> None:
     """Train a head, and keep its best epoch on validation.
 
+    A run's run.json in place of CACHE trains that run again.
+
     \b
     Example: pairspace train caches/ut-zappos.zarr --out runs/kgsp --recipe paper --seed 0
+    Example: pairspace train runs/kgsp/run.json --out runs/again
     """
     from pairspace.report.text import evaluation_text
     from pairspace.runs import evaluate_run
     from pairspace.train import train
 
-    click.echo(
-        evaluation_text(evaluate_run(train(cache, out, **options.given(choices)), "val", device=choices["device"]))
-    )
+    run = train(cache, out, **options.given(choices))
+    click.echo(evaluation_text(evaluate_run(run, "val", world=run.settings.select, device=choices["device"])))
 
 
 @click.command()
@@ -43,7 +46,7 @@ def train(cache: Path, out: Path, **choices: Any) -> None:
 @options.training
 @options.stack
 @options.cluster
-@options.settings(several=FIELDS)
+@options.settings(several=[*KNOWN, "set"])
 def sweep(cache: Path, out: Path, **choices: Any) -> None:
     """Train a grid of settings and seeds, and rank it on validation.
 
@@ -60,9 +63,11 @@ def sweep(cache: Path, out: Path, **choices: Any) -> None:
     from pairspace.train import sweep
 
     choices = options.given(choices)
-    grid = {name: choices.pop(name) for name in FIELDS if name in choices}
+    grid = {name: choices.pop(name) for name, value in list(choices.items()) if isinstance(value, tuple)}
     runs = sweep(cache, out, grid, **choices).runs
-    scorer = Scorer(device=_device_here(choices))
+    scorer = Scorer(
+        "closed" if all(run.settings.select == "closed" for run in runs) else "open", device=_device_here(choices)
+    )
     folded = runs[0].settings.folds
     click.echo(
         blocks_text(folds_section(runs, scorer).blocks if folded else ranking_blocks(group_runs(runs, scorer), "none"))
@@ -73,7 +78,9 @@ def sweep(cache: Path, out: Path, **choices: Any) -> None:
 @click.command()
 @click.argument("dataset", type=options.PATH)
 @options.out("RUN")
-@options.together(options.recipe, options.config, options.device, options.backbone, options.skip_unreadable)
+@options.together(
+    options.recipe, options.config, options.device, options.backbone, options.skip_unreadable, options.tensorboard
+)
 @options.layout
 @options.settings(finetuning=True)
 @options.overwrite
@@ -92,13 +99,15 @@ def finetune(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -
 
     run = finetune(read_dataset(dataset, **layout), out, distributed=True, **options.given(choices))
     if not current_launch().rank:
-        click.echo(evaluation_text(evaluate_run(run, "val", device=choices["device"])))
+        click.echo(evaluation_text(evaluate_run(run, "val", world=run.settings.select, device=choices["device"])))
 
 
 @click.command()
 @cache_argument
 @options.out("DIR")
-@options.together(options.config, options.device, options.cuda_graph, options.stack, options.cluster)
+@options.together(
+    options.config, options.device, options.cuda_graph, options.tensorboard, options.stack, options.cluster
+)
 @click.option(
     "--once", multiple=True, callback=options.by_commas, metavar="NAME,...", help="Costly heads, to give one seed only."
 )
@@ -114,6 +123,20 @@ def baselines(cache: Path, out: Path, head: tuple[str, ...], seed: tuple[str, ..
     from pairspace.train import baselines
 
     _show(baselines(cache, out, **options.given({"heads": head, "seeds": seed, **choices})), choices)
+
+
+@click.command()
+@click.argument("names", nargs=-1, metavar="[HEAD]...")
+def heads(names: tuple[str, ...]) -> None:
+    """List the heads, with the options that each takes by --set.
+
+    \b
+    Example: pairspace --plugin mine.py heads mine
+    """
+    from pairspace.report.head_list import head_tables
+    from pairspace.report.text import blocks_text
+
+    click.echo(blocks_text(head_tables(names)))
 
 
 @click.group()

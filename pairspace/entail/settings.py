@@ -1,10 +1,9 @@
 """What decides a run on claims."""
 
-import math
 from dataclasses import dataclass
 
 from pairspace.errors import PairspaceError, look_up
-from pairspace.settings import parse_setting
+from pairspace.options import option, options_of
 
 CONTROLS = ("none", "text-only", "shuffled")
 
@@ -13,21 +12,20 @@ CONTROLS = ("none", "text-only", "shuffled")
 class ClaimSettings:
     """The weights and regularisers are the paper's. Its rate of 5e-5 is for fine-tuning, and too low for a new head."""
 
-    claim_weight: float = 0.5
-    instance_weight: float = 1.0
-    structural_weight: float = 1.0
+    claim_weight: float = option(0.5, least=0)
+    instance_weight: float = option(1.0, least=0)
+    structural_weight: float = option(1.0, least=0)
     control: str = "none"  # text-only blanks every photo; shuffled gives each claim another claim's photo
-    lr: float = 1e-3
-    weight_decay: float = 0.05
-    dropout: float = 0.3
-    batch_size: int = 128
-    epochs: int = 10
-    seed: int = 0
+    lr: float = option(1e-3, above=0)
+    weight_decay: float = option(0.05, least=0)
+    dropout: float = option(0.3, least=0, below=1)
+    batch_size: int = option(128, least=1)
+    epochs: int = option(10, least=1)
+    seed: int = option(0, least=0)
 
     def __post_init__(self) -> None:
-        for name in ("lr", "weight_decay", "dropout", "batch_size", "epochs", "seed"):
-            object.__setattr__(self, name, parse_setting(name, getattr(self, name)))
+        for name, own in options_of(ClaimSettings).items():
+            object.__setattr__(self, name, own.parse(getattr(self, name)))
         look_up(dict.fromkeys(CONTROLS), self.control, "control")
-        weights = self.claim_weight, self.instance_weight, self.structural_weight
-        if not all(0 <= weight < math.inf for weight in weights) or not any(weights[:2]):
+        if not self.claim_weight and not self.instance_weight:
             raise PairspaceError("Give each loss a weight of 0 or more, and the claim or the instance loss above 0.")

@@ -59,6 +59,8 @@ def read_feasibility(file: PathLike, vocabulary: Vocabulary | None = None) -> Fe
     Without a vocabulary, the file's own names make one.
     """
     path = Path(file)
+    if not path.exists() and not path.is_symlink():
+        raise PairspaceError(f"There is no feasibility file {path}. Check the path.")
     with reading(path):
         is_array = first_bytes(path).startswith(np.lib.format.MAGIC_PREFIX) or path.suffix.lower() == ".npy"
     entries = list(_dict_entries(path) if is_array else _table_entries(path))

@@ -10,8 +10,9 @@ from zarr.storage import MemoryStore
 
 def zarr_store(place: Path | str) -> Any:
     """A chained URL is read one file at a time: fsspec's caches fail under zarr's event loop, and tar under threads."""
-    chained = isinstance(place, str) and "::" in place
-    return MemoryStore(_Files(str(place)), read_only=True) if chained else place
+    if isinstance(place, Path):
+        return place.absolute()  # zarr miscounts the chunks of a folder whose whole path is "c"
+    return MemoryStore(_Files(place), read_only=True) if "::" in place else place
 
 
 class _Files(dict[str, Any]):

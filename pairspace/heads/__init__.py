@@ -1,8 +1,10 @@
 """The methods, and what a new one is built from."""
 
-from pairspace.heads.base import WORD_SETTINGS, Batch, ByBenchmark, Head, Task
+from pairspace.heads.base import WORD_SETTINGS, Batch, ByBenchmark, Head, Task, WordOptions
+from pairspace.heads.layers import MlpOptions
 from pairspace.heads.pairs import PairHead, SeenPairs, Words
 from pairspace.heads.registry import HEADS, find_head
+from pairspace.options import option
 
 __all__ = [
     "HEADS",
@@ -10,9 +12,12 @@ __all__ = [
     "Batch",
     "ByBenchmark",
     "Head",
+    "MlpOptions",
     "PairHead",
     "SeenPairs",
     "Task",
+    "WordOptions",
     "Words",
     "find_head",
+    "option",
 ]

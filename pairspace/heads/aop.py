@@ -1,20 +1,27 @@
 """Attributes as Operators (Nagarajan and Grauman, 2018): each state is a matrix that acts on an object's vector."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pairspace.heads.base import WORD_SETTINGS, Batch, ByBenchmark, Task
+from pairspace.heads.base import Batch, ByBenchmark, Task, WordOptions
 from pairspace.heads.layers import Linear
 from pairspace.heads.pairs import PairHead, SeenPairs, Words, distance_scorer, per_distinct
+from pairspace.options import option
 from pairspace.settings import Settings
 
 
 class AttributesAsOperators(PairHead):
-    reads = (*WORD_SETTINGS, "margin", "aux_weight", "marginalise")
+    @dataclass(frozen=True)
+    class Options(WordOptions):
+        margin: float = option(0.5, "Of the triplet loss.", least=0)
+        aux_weight: float = option(1.0, "The weight of the state and object classifiers.", least=0)
+
+    title = "AoP"
     paper: ClassVar[dict[str, Any]] = {
         "batch_size": ByBenchmark(512, 512, 128),
         "epochs": 1000,
@@ -41,12 +48,12 @@ class AttributesAsOperators(PairHead):
         drawn = self.noise.integers(len(states), states.device) % self.counts[batch.objects]
         partners = self.partners[self.starts[batch.objects] + drawn]
 
-        triplet = F.triplet_margin_loss(self.image(batch.features), positive, negative, self.settings.margin)
+        triplet = F.triplet_margin_loss(self.image(batch.features), positive, negative, self.options.margin)
         auxiliary = F.cross_entropy(self.state_classifier(positive), states) + F.cross_entropy(
             self.object_classifier(positive), batch.objects
         )
         commutator = per_distinct(self._commutator, states.minimum(partners), states.maximum(partners), batch.objects)
-        return triplet + self.settings.aux_weight * auxiliary + commutator.mean()
+        return triplet + self.options.aux_weight * auxiliary + commutator.mean()
 
     def _embed(self, states: Tensor, objects: Tensor) -> Tensor:
         return self.act(states, F.embedding(objects, self.objects))

@@ -1,34 +1,65 @@
 """What a head is given, and what it must do."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
 
+from pairspace.errors import PairspaceError
+from pairspace.heads.declaration import build_options
 from pairspace.heads.noise import Noise
 from pairspace.heads.standardise import Standardise
+from pairspace.options import option
 from pairspace.settings import Settings
 
 NO_LABEL = -1
-WORD_SETTINGS = ("vectors", "text_model", "aliases")  # a head that reads these is given word vectors
+WORD_SETTINGS = ("vectors", "text_model", "aliases")
+
+
+class Lacking(PairspaceError, NotImplementedError):
+    def __init__(self, head: "Head", method: str) -> None:
+        super().__init__(f"The head {head.settings.head} needs a method `{method}`. Add it to {type(head).__name__}.")
+
+
+@dataclass(frozen=True)
+class WordOptions:
+    """A head whose options inherit these is given word vectors."""
+
+    vectors: str | None = option(None, "A file of word2vec, GloVe or fastText vectors, in place of Numberbatch.")
+    text_model: str | None = option(None, "A text encoder, in place of word vectors.")
+    aliases: str | None = option(None, "A name,alias table of other words for labels.")
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    width: int  # of a feature
+    width: int  # of a feature: its last dimension
     states: int
     objects: int
     feasibility: np.ndarray | None = None  # [states, objects] scores; NaN where there is none
     seen: np.ndarray | None = None  # [states, objects] bool; None with partial labels, which do not tell it
     vectors: np.ndarray | None = None  # [states + objects, width] word vectors
+    state_names: tuple[str, ...] = ()
+    object_names: tuple[str, ...] = ()
+    positions: tuple[int, ...] = ()  # a feature's other dimensions: a map's height and width, or its tokens
+
+    @classmethod
+    def of(cls, states: Sequence[str], objects: Sequence[str], shape: Sequence[int], *known: Any) -> "Task":
+        """`known` are the feasibility, the seen pairs and the vectors."""
+        task = cls(shape[-1], len(states), len(objects), *known)
+        return replace(task, state_names=tuple(states), object_names=tuple(objects), positions=tuple(shape[:-1]))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one image's features."""
+        return (*self.positions, self.width)
 
 
 class Batch(NamedTuple):
     """Leading dimensions, written `...`, are empty for one head and count the heads of a stack."""
 
-    features: Tensor  # [..., images, width]
+    features: Tensor  # [..., images, *task.shape]
     states: Tensor  # [..., images], NO_LABEL where it is unknown
     objects: Tensor  # [..., images]
 
@@ -45,9 +76,11 @@ class Head(nn.Module):
     """A method: its loss and its scores.
 
     Call it on features as a cache has them. The methods that a subclass gives take them after `standardise`.
+    A frozen dataclass named `Options` within it declares its own options, whose values are in `self.options`.
     """
 
-    reads: ClassVar[tuple[str, ...]] = ()  # which of the settings in HEAD_SETTINGS it uses
+    title: ClassVar[str | None] = None  # its name in a paper's table
+    reads: ClassVar[tuple[str, ...]] = ()  # the options that can be set: those of its class `Options`, and its bases'
     paper: ClassVar[dict[str, Any]] = {}  # its published settings, where they are not the defaults
     tuned: ClassVar[dict[str, Any]] = {}  # what the default recipe changes from those, on cached features
     fixed: ClassVar[dict[str, Any]] = {}  # settings that define the method, and cannot be changed
@@ -57,8 +90,17 @@ class Head(nn.Module):
     capturable: ClassVar[bool] = False  # whether `loss` never waits for the device, as a CUDA graph needs
     factorises = True  # whether a pair's score is the product of `probabilities`; if not, it comes from `scorer`
 
+    def __init_subclass__(cls, **named: Any) -> None:
+        super().__init_subclass__(**named)
+        own = vars(cls)
+        cls.reads = tuple(dict.fromkeys([*cls.reads, *getattr(own.get("Options"), "__dataclass_fields__", ())]))
+        cls.title = own.get("title")
+        if {"__init__", "loss"} & own.keys():  # what its base promised was of other code
+            cls.stackable, cls.capturable = own.get("stackable", False), own.get("capturable", False)
+
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__()
+        self.options: Any = build_options(type(self), settings.options)
         self.task, self.settings, self.noise = task, settings, Noise()
         self.standardise = Standardise(task.width, settings.power) if settings.standardise else nn.Identity()
 
@@ -66,21 +108,21 @@ class Head(nn.Module):
         """The probabilities of states and of objects."""
         return self.probabilities(self.standardise(features))
 
-    def loss(self, batch: Batch) -> Tensor:
-        """[...]: the mean over the batch."""
-        raise NotImplementedError
+    def loss(self, batch: Batch) -> Tensor | Mapping[str, Tensor]:
+        """[...]: the mean over the batch. Or named terms of that shape, which are summed, and each recorded."""
+        raise Lacking(self, "loss")
 
     def memorise(self, examples: Batch) -> None:
         """Take in the whole training set at once."""
-        raise NotImplementedError
+        raise Lacking(self, "memorise")
 
     def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """[images, states] and [images, objects]."""
-        raise NotImplementedError
+        raise Lacking(self, "probabilities")
 
     def scorer(self) -> Callable[[Tensor], Tensor]:
         """A function from features to [images, pairs] scores. What depends on no image is computed here, once."""
-        raise NotImplementedError
+        raise Lacking(self, "scorer")
 
     def begin_epoch(self, epochs_done: int) -> None:
         """A chance to update buffers, in place."""
@@ -88,3 +130,7 @@ class Head(nn.Module):
     def rate_factor(self, parameter: str) -> float:
         """The named parameter's learning rate, as a multiple of `lr`."""
         return 1.0
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """As a torch optimiser takes them, with `params` and any of `lr` and `weight_decay`. Others have the run's."""
+        return []

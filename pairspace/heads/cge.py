@@ -1,15 +1,17 @@
 """CGE (Naeem, Xian, Tombari and Akata, 2021): pair embeddings from a graph of states, objects and all pairs."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pairspace.heads.base import WORD_SETTINGS, Batch, ByBenchmark, Task
-from pairspace.heads.layers import Dropout, Linear, mlp
+from pairspace.heads.base import Batch, ByBenchmark, Task, WordOptions
+from pairspace.heads.layers import Dropout, Linear, MlpOptions, mlp
 from pairspace.heads.pairs import PairHead, PartialLoss, Words
+from pairspace.options import option
 from pairspace.settings import Settings
 
 
@@ -19,7 +21,13 @@ class CGE(PairHead):
     So a product with the row-normalised adjacency matrix is a few sums, and that matrix is never formed.
     """
 
-    reads = (*WORD_SETTINGS, "depth", "widths", "dropout", "embedding", "graph_width", "marginalise", "entropy")
+    @dataclass(frozen=True)
+    class Options(WordOptions, MlpOptions):
+        embedding: int = option(300, "The width of the space that images and pairs share.", least=1)
+        entropy: float = option(0.0, "The weight of entropy minimisation on partial labels.", least=0)
+        graph_width: int = option(600, "The hidden width of the graph network.", least=1)
+
+    title = "CGE"
     paper: ClassVar[dict[str, Any]] = {
         "depth": ByBenchmark(2, 1, 1),
         "batch_size": ByBenchmark(128, 128, 256),
@@ -29,10 +37,10 @@ class CGE(PairHead):
 
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__(task, settings)
-        self.words, self.dropout = Words(task, trainable=False), Dropout(settings.dropout, self.noise)
-        self.image = nn.Sequential(mlp(task.width, settings.embedding, settings, self.noise), nn.ReLU())
-        self.first = Linear(self.words.width, settings.graph_width)
-        self.second = Linear(settings.graph_width, settings.embedding)
+        self.words, self.dropout = Words(task, trainable=False), Dropout(self.options.dropout, self.noise)
+        self.image = nn.Sequential(mlp(task.width, self.options.embedding, self.options, self.noise), nn.ReLU())
+        self.first = Linear(self.words.width, self.options.graph_width)
+        self.second = Linear(self.options.graph_width, self.options.embedding)
         self.partial_loss = PartialLoss(task, settings, self.noise)
 
     def loss(self, batch: Batch) -> Tensor:

@@ -9,6 +9,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
+_RECORDED_APART = ("Options", "reads", "title")  # a run holds its options' values
 
 
 def code_hash(head: type) -> str | None:
@@ -56,12 +57,14 @@ def _describe(value: Any, packages: set[str], visited: set[int]) -> Iterator[str
 def _members(cls: type) -> Iterator[tuple[str, Any]]:
     yield "bases", cls.__bases__
     for name, member in sorted(vars(cls).items()):
-        if callable(member) or isinstance(member, property | classmethod) or _is_constant(name, member):
+        if name in _RECORDED_APART:
+            continue
+        if (
+            callable(member)
+            or isinstance(member, property | classmethod)
+            or (name[0] != "_" and isinstance(member, (*_PLAIN, tuple)))
+        ):
             yield name, member
-
-
-def _is_constant(name: str, member: Any) -> bool:
-    return not name.startswith("_") and isinstance(member, (*_PLAIN, tuple))
 
 
 def _uses(function: FunctionType, packages: set[str]) -> Iterator[tuple[str, Any]]:

@@ -1,26 +1,36 @@
 """CompCos (Mancini, Naeem, Xian and Akata, 2021): cosine logits, with a margin by feasibility on unseen pairs."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pairspace.errors import PairspaceError
-from pairspace.heads.base import WORD_SETTINGS, Batch, ByBenchmark, Task
-from pairspace.heads.layers import Linear, mlp
+from pairspace.heads.base import Batch, ByBenchmark, Task, WordOptions
+from pairspace.heads.layers import Linear, MlpOptions, mlp
 from pairspace.heads.pairs import PairHead, PartialLoss, SeenPairs, Words
+from pairspace.options import option
 from pairspace.settings import Settings
 
 _FIRST_MARGIN = 10.0  # takes unseen pairs out of the first epoch's softmax
 
 
 class CompCos(PairHead):
-    reads = (
-        *(*WORD_SETTINGS, "freeze_vectors", "depth", "widths", "dropout", "embedding", "marginalise", "entropy"),
-        *("train_world", "scale", "margin", "margin_epochs", "cutoff"),
-    )
+    @dataclass(frozen=True)
+    class Options(WordOptions, MlpOptions):
+        freeze_vectors: bool = option(False, "Leave the word vectors untrained.")
+        embedding: int = option(300, "The width of the space that images and pairs share.", least=1)
+        entropy: float = option(0.0, "The weight of entropy minimisation on partial labels.", least=0)
+        train_world: Literal["open", "closed"] = option("open", "closed trains on the seen pairs alone.")
+        scale: float = option(50.0, "What cosines are multiplied by.", above=0)
+        margin: float = option(0.5, "What the feasibility of unseen pairs is weighed by.", least=0)
+        margin_epochs: int = option(100, "The epochs over which the margin grows.", least=1)
+        cutoff: float | None = option(0.0, "Score −1 where the head's own feasibility is under this.")
+
+    title = "CompCos"
     paper: ClassVar[dict[str, Any]] = {
         "depth": 2,
         "batch_size": 128,
@@ -33,14 +43,14 @@ class CompCos(PairHead):
 
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__(task, settings)
-        self.scale, self.words = settings.scale, Words(task, not settings.freeze_vectors)
-        self.image = mlp(task.width, settings.embedding, settings, self.noise)
-        self.pair = Linear(2 * self.words.width, settings.embedding)
-        self.uses_feasibility = task.seen is not None and settings.train_world == "open"
+        self.scale, self.words = self.options.scale, Words(task, not self.options.freeze_vectors)
+        self.image = mlp(task.width, self.options.embedding, self.options, self.noise)
+        self.pair = Linear(2 * self.words.width, self.options.embedding)
+        self.uses_feasibility = task.seen is not None and self.options.train_world == "open"
         self.margins = nn.Buffer(torch.zeros(task.states * task.objects))
         if task.seen is not None:
             self.seen = SeenPairs(task, self.noise)
-        elif settings.train_world == "closed":
+        elif self.options.train_world == "closed":
             raise PairspaceError("Partial labels do not tell the seen pairs. Leave out --train-world closed.")
         else:
             self.partial_loss = PartialLoss(task, settings, self.noise)
@@ -66,15 +76,15 @@ class CompCos(PairHead):
         return ((of_states[:, :, None] + of_objects[:, None, :]) * inverse_norms).flatten(1)
 
     def scorer(self) -> Callable[[Tensor], Tensor]:
-        if not self.uses_feasibility or self.settings.cutoff is None or self.factorises:
+        if not self.uses_feasibility or self.options.cutoff is None or self.factorises:
             return self.cosines
-        infeasible = (self.feasibility() < self.settings.cutoff).index_fill(0, self.seen.indices, False)
+        infeasible = (self.feasibility() < self.options.cutoff).index_fill(0, self.seen.indices, False)
         return lambda features: self.cosines(features).masked_fill_(infeasible, -1)
 
     @torch.no_grad()
     def begin_epoch(self, epochs_done: int) -> None:
         if self.uses_feasibility:
-            weight = self.settings.margin * min(1, epochs_done / self.settings.margin_epochs)
+            weight = self.options.margin * min(1, epochs_done / self.options.margin_epochs)
             self.margins.copy_(weight * self.feasibility()) if epochs_done else self.margins.fill_(_FIRST_MARGIN)
             self.margins.index_fill_(0, self.seen.indices, 0)
 

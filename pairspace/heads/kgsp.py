@@ -1,17 +1,23 @@
 """KG-SP (Karthik, Mancini and Akata, 2022): one MLP for states, and another for objects."""
 
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from pairspace.heads.base import Batch, ByBenchmark, Head, Task
-from pairspace.heads.layers import cross_entropy, mlp
+from pairspace.heads.layers import MlpOptions, cross_entropy, mlp
 from pairspace.heads.pseudo_labels import PseudoLabels
+from pairspace.options import option
 from pairspace.settings import Settings
 
 
 class KGSP(Head):
-    reads: ClassVar[tuple[str, ...]] = ("depth", "widths", "dropout", "temperature")
+    @dataclass(frozen=True)
+    class Options(MlpOptions):
+        temperature: float = option(1.0, "What logits are divided by when scoring.", above=0)
+
+    title = "KG-SP"
     paper: ClassVar[dict[str, Any]] = {"epochs": ByBenchmark(200, 50, 80)}
     tuned: ClassVar[dict[str, Any]] = {
         "layers": "all",
@@ -26,8 +32,8 @@ class KGSP(Head):
 
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__(task, settings)
-        self.states = mlp(task.width, task.states, settings, self.noise)
-        self.objects = mlp(task.width, task.objects, settings, self.noise)
+        self.states = mlp(task.width, task.states, self.options, self.noise)
+        self.objects = mlp(task.width, task.objects, self.options, self.noise)
         self.pseudo_labels = PseudoLabels(task, settings, self.noise)
 
     def loss(self, batch: Batch) -> Tensor:
@@ -36,5 +42,5 @@ class KGSP(Head):
         return cross_entropy(state_logits, states) + cross_entropy(object_logits, objects)
 
     def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        states, objects = (logits(features) / self.settings.temperature for logits in (self.states, self.objects))
+        states, objects = (logits(features) / self.options.temperature for logits in (self.states, self.objects))
         return states.softmax(-1), objects.softmax(-1)

@@ -1,11 +1,13 @@
 """Nearest neighbours: the closest training images vote for a state and for an object. Nothing is trained."""
 
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from pairspace.heads.base import NO_LABEL, Batch, Head, Task
+from pairspace.options import option
 from pairspace.runtime.nearest import Index
 from pairspace.settings import Settings
 
@@ -14,8 +16,12 @@ _FLOOR = 1e-4  # shared among all classes, so that pairs with no vote for one pa
 
 
 class NearestNeighbours(Head):
+    @dataclass(frozen=True)
+    class Options:
+        neighbors: int = option(20, "How many training photos vote.", least=1)
+
+    title = "k-NN"
     fixed: ClassVar[dict[str, Any]] = {"epochs": 1}
-    reads = ("neighbors",)
     learns, takes_partial_labels = False, True
     features: Tensor
     states: Tensor
@@ -36,7 +42,7 @@ class NearestNeighbours(Head):
     def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
         cosines, rows = (
             torch.from_numpy(part).to(self.states.device)
-            for part in self.index.search(features.cpu().numpy(), self.settings.neighbors)
+            for part in self.index.search(features.cpu().numpy(), self.options.neighbors)
         )
         weights = (cosines / _TEMPERATURE).softmax(1)
         return _votes(weights, self.states[rows], self.task.states), _votes(

@@ -1,5 +1,7 @@
 """torch's layers, able to run a stack of heads at once: every parameter then has a first dimension."""
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,6 +9,7 @@ from torch import Tensor, nn
 from pairspace.heads.base import NO_LABEL
 from pairspace.heads.noise import LEVELS, Noise
 from pairspace.heads.products import OneDnnLinear
+from pairspace.options import option
 from pairspace.runtime.hardware import default_products_are_slow
 from pairspace.settings import Settings
 
@@ -78,7 +81,18 @@ class BatchNorm(nn.BatchNorm1d):
         )
 
 
-def mlp(width: int, outputs: int, settings: Settings, noise: Noise) -> nn.Sequential:
+@dataclass(frozen=True)
+class MlpOptions:
+    depth: int = option(3, "Linear layers in each MLP.", least=1)
+    widths: tuple[int, ...] = option((768, 1024), "Hidden widths. A deeper MLP repeats the first.", least=1)
+    dropout: float = option(0.5, "Share of hidden units dropped.", least=0, below=1)
+
+    def __post_init__(self) -> None:
+        if not self.widths:
+            raise ValueError("widths is empty. Give at least one width.")
+
+
+def mlp(width: int, outputs: int, settings: Settings | MlpOptions, noise: Noise) -> nn.Sequential:
     """Each hidden layer has LayerNorm, ReLU and dropout, except that the last of several has ReLU alone."""
     hidden = hidden_widths(settings)
     layers: list[nn.Module] = []
@@ -91,7 +105,7 @@ def mlp(width: int, outputs: int, settings: Settings, noise: Noise) -> nn.Sequen
     return nn.Sequential(*layers, Linear(width, outputs))
 
 
-def hidden_widths(settings: Settings) -> tuple[int, ...]:
+def hidden_widths(settings: Settings | MlpOptions) -> tuple[int, ...]:
     """depth − 1 widths: the leading ones of `widths`, with the first repeated if there are too few."""
     count = settings.depth - 1
     return settings.widths[:1] * (count - len(settings.widths)) + settings.widths[:count] if count else ()

@@ -1,6 +1,7 @@
 """What the heads share that score a pair as a whole."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from pairspace.errors import PairspaceError
 from pairspace.heads.base import NO_LABEL, Batch, Head, Task
 from pairspace.heads.noise import Noise
 from pairspace.heads.pseudo_labels import PseudoLabels
+from pairspace.options import option
 from pairspace.settings import Settings
 
 _SCORES_PER_BLOCK = 1 << 26
@@ -20,11 +22,15 @@ _SCORES_PER_BLOCK = 1 << 26
 class PairHead(Head):
     """Its `probabilities` are the marginals of a softmax over all pairs, and under `marginalise` they are its score."""
 
+    @dataclass(frozen=True)
+    class Options:
+        marginalise: bool = option(False, "Score a pair by its two marginals, as in the paper's table 2.")
+
     scale = 1.0  # logits are scores times this
 
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__(task, settings)
-        self.factorises = settings.marginalise
+        self.factorises = self.options.marginalise
 
     def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
         score, shape = self.scorer(), (self.task.states, self.task.objects)
@@ -93,7 +99,10 @@ class Words(nn.Module):
 
     def __init__(self, task: Task, trainable: bool) -> None:
         super().__init__()
-        assert task.vectors is not None, "a head that uses word vectors has WORD_SETTINGS in `reads`"
+        if task.vectors is None:
+            raise PairspaceError(
+                "This head uses word vectors, and asks for none. Let its `Options` inherit `WordOptions`."
+            )
         self.width = task.vectors.shape[1]
         parts = torch.tensor(task.vectors).float().split([task.states, task.objects])
         for name, part in zip(("states", "objects"), parts, strict=True):

@@ -26,6 +26,7 @@ class Standardise(nn.Module):
 
     def fit(self, features: Tensor, widths: Sequence[int] = ()) -> "Standardise":
         """`widths` are those of the layers that stand side by side in `features`."""
+        features = features.flatten(0, -2)  # a map's positions share their statistics
         gains = layer_gains(features, widths)
         self.gain = None if (gains == 1).all() else gains
         sums = torch.zeros(2, features.shape[1], dtype=torch.float64)
@@ -42,7 +43,7 @@ class Standardise(nn.Module):
         return (self._raised(features) - self.mean).mul_(self.scale)
 
     def in_place(self, features: Tensor) -> None:
-        for block in features.split(_ROWS):
+        for block in features.flatten(0, -2).split(_ROWS):
             block.copy_(self(block))
 
     def _raised(self, features: Tensor) -> Tensor:
@@ -53,9 +54,11 @@ class Standardise(nn.Module):
 def layer_gains(features: Tensor, widths: Sequence[int] = ()) -> Tensor:
     """[width]: what brings each layer to a mean size of 1, or 1 for a layer of a usual size."""
     gains = []
-    for layer in features[:: max(1, len(features) // _ROWS)].split([*widths] or features.shape[1], dim=1):
+    for layer in features[:: max(1, features.numel() // features.shape[-1] // _ROWS)].split(
+        [*widths] or features.shape[-1], dim=-1
+    ):
         size = layer.cpu().double().abs().mean().item()
-        gains += [1 if _USUAL[0] <= size <= _USUAL[1] or not size else min(1 / size, 1e38)] * layer.shape[1]
+        gains += [1 if _USUAL[0] <= size <= _USUAL[1] or not size else min(1 / size, 1e38)] * layer.shape[-1]
     return features.new_tensor(gains)
 
 

@@ -1,5 +1,6 @@
 """SymNet (Li, Xu, Mao and Lu, 2020): adding a state that an image has should move it less than removing it."""
 
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -7,16 +8,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from pairspace.heads.base import WORD_SETTINGS, Batch, ByBenchmark, Head, Task
+from pairspace.heads.base import Batch, ByBenchmark, Head, Task, WordOptions
 from pairspace.heads.layers import Dropout, Linear
 from pairspace.heads.pairs import SeenPairs, Words
+from pairspace.options import option
 from pairspace.settings import Settings
 
 _ROWS_PER_BLOCK = 1 << 15  # states × images
 
 
 class SymNet(Head):
-    reads = (*WORD_SETTINGS, "dropout", "embedding", "margin", "aux_weight")
+    @dataclass(frozen=True)
+    class Options(WordOptions):
+        dropout: float = option(0.5, "Share of hidden units dropped.", least=0, below=1)
+        embedding: int = option(300, "The width of the space that states act in.", least=1)
+        margin: float = option(0.5, "Of the triplet loss.", least=0)
+        aux_weight: float = option(1.0, "The weight of the object losses.", least=0)
+
+    title = "SymNet"
     paper: ClassVar[dict[str, Any]] = {
         "batch_size": ByBenchmark(450, 512, 512),
         "epochs": 2000,
@@ -28,14 +37,14 @@ class SymNet(Head):
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__(task, settings)
         self.words, self.seen = Words(task, trainable=False), SeenPairs(task, self.noise)
-        width, dropout = settings.embedding, Dropout(settings.dropout, self.noise)
+        width, dropout = self.options.embedding, Dropout(self.options.dropout, self.noise)
         self.image = Linear(task.width, width)
         self.add, self.remove = (Transformation(self.words.width, width, dropout) for _ in range(2))
         self.states, self.objects = _mlp(width, task.states, dropout), _mlp(width, task.objects, dropout)
 
     def loss(self, batch: Batch) -> Tensor:
         """s is the image's state, and t that of another seen pair."""
-        z, add, remove, margin = self.image(batch.features), self.add, self.remove, self.settings.margin
+        z, add, remove, margin = self.image(batch.features), self.add, self.remove, self.options.margin
         s, t = self.words.states[batch.states], self.words.states[self.seen.negatives(batch)[0]]
         add_s, add_t, remove_s, remove_t = add(z, s), add(z, t), remove(z, s), remove(z, t)
 
@@ -48,7 +57,7 @@ class SymNet(Head):
         commutation = F.mse_loss(remove(add_s, t), add(remove_t, s))
         triplet = F.triplet_margin_loss(z, add_s, remove_s, margin) + F.triplet_margin_loss(z, remove_t, add_t, margin)
         axioms = closure + inversion + commutation
-        return 0.01 * symmetry + 0.03 * axioms + 0.5 * triplet + state + self.settings.aux_weight * object_
+        return 0.01 * symmetry + 0.03 * axioms + 0.5 * triplet + state + self.options.aux_weight * object_
 
     def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
         z = self.image(features)

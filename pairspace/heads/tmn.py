@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pairspace.heads.base import WORD_SETTINGS, Batch, ByBenchmark, Task
+from pairspace.heads.base import Batch, ByBenchmark, Task, WordOptions
 from pairspace.heads.layers import BatchNorm, Linear
 from pairspace.heads.pairs import PairHead, SeenPairs, Words
+from pairspace.options import option
 from pairspace.settings import Settings
 
 MODULES, NEGATIVES = 24, 600
@@ -20,7 +22,13 @@ _ACTIVATIONS_PER_BLOCK = {"cpu": 1 << 19, "gpu": 1 << 27}
 class TMN(PairHead):
     """Activations are [pairs, modules × width, images]: mixing is one product, and a layer a grouped convolution."""
 
-    reads = (*WORD_SETTINGS, "freeze_vectors", "widths", "gate_lr", "marginalise")
+    @dataclass(frozen=True)
+    class Options(WordOptions):
+        freeze_vectors: bool = option(False, "Leave the word vectors untrained.")
+        widths: tuple[int, ...] = option((768, 1024), "The first is the width of each module.", least=1)
+        gate_lr: float = option(1e-6, "The learning rate of the gate.", above=0)
+
+    title = "TMN"
     paper: ClassVar[dict[str, Any]] = {
         "lr": 1e-4,
         "epochs": 100,
@@ -32,8 +40,8 @@ class TMN(PairHead):
 
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__(task, settings)
-        self.words, self.seen = Words(task, not settings.freeze_vectors), SeenPairs(task, self.noise)
-        self.channels = channels = MODULES * settings.widths[0]
+        self.words, self.seen = Words(task, not self.options.freeze_vectors), SeenPairs(task, self.noise)
+        self.channels = channels = MODULES * self.options.widths[0]
         self.first = nn.Sequential(Linear(task.width, channels), BatchNorm(channels), nn.ReLU())
         self.later = nn.ModuleList(
             nn.Sequential(
@@ -44,7 +52,7 @@ class TMN(PairHead):
             )
             for _ in range(2)
         )
-        self.last = nn.Sequential(BatchNorm(settings.widths[0]), nn.Conv1d(settings.widths[0], 1, 1))
+        self.last = nn.Sequential(BatchNorm(self.options.widths[0]), nn.Conv1d(self.options.widths[0], 1, 1))
         entry, exit_ = (
             nn.Linear(2 * self.words.width, 64, bias=False),
             nn.Linear(64, (2 * MODULES + 1) * MODULES, False),
@@ -107,7 +115,7 @@ class TMN(PairHead):
         return x[:, 0].T
 
     def rate_factor(self, parameter: str) -> float:
-        return self.settings.gate_lr / self.settings.lr if parameter.startswith(("gate.", "words.")) else 1.0
+        return self.options.gate_lr / self.settings.lr if parameter.startswith(("gate.", "words.")) else 1.0
 
 
 def _folded(layer: Any) -> tuple[Tensor, Tensor]:

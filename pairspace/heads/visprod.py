@@ -6,6 +6,7 @@ from pairspace.heads.kgsp import KGSP
 
 
 class VisProd(KGSP):
+    title = "VisProd"
     reads = ("depth", "temperature")
     fixed: ClassVar[dict[str, Any]] = {"depth": 1}
     paper: ClassVar[dict[str, Any]] = {"batch_size": 512, "epochs": 800}  # a linear head needs far more steps

@@ -15,12 +15,13 @@ from pairspace.eval import paired_bootstrap
 from pairspace.feasibility import Mask
 from pairspace.features import Cache
 from pairspace.heads import find_head
+from pairspace.heads.declaration import parse_for
 from pairspace.heads.registry import unread_settings
 from pairspace.report.document import SPLIT_NAMES, TITLES, Difference, Note
 from pairspace.runs import Evaluation, Run
 from pairspace.runs.criteria import figures
 from pairspace.runs.evaluation import Predictions
-from pairspace.settings import FILE_SETTINGS, parse_setting, show_setting
+from pairspace.settings import FILE_SETTINGS, show_setting
 
 log = logging.getLogger(__name__)
 
@@ -158,7 +159,10 @@ def select(settings: Sequence[Setting], selector: str) -> Setting:
     def fits(setting: Setting, name: str, text: str) -> bool:
         if setting.values.get(name) == text or name in ("backbone", "source", "code"):
             return setting.values.get(name) == text
-        return parse_setting(name, text) == getattr(setting.runs[0].settings, name)
+        own = setting.runs[0].settings
+        if name not in own.as_dict() and any(name in each.first.settings.as_dict() for each in settings):
+            return False  # another head's option
+        return parse_for(find_head(own.head), name, text) == getattr(own, name)
 
     found = [each for each in settings if each.runs and all(fits(each, *term) for term in terms)]
     if len(found) != 1:
@@ -202,7 +206,9 @@ def distinguishing_values(runs: Sequence[Run]) -> list[dict[str, str]]:
         for run, values in zip(runs, shown, strict=True):
             digest = run.key[name]
             values[name] = names[digest] + (f" ({digest[:6]})" if [*names.values()].count(names[digest]) > 1 else "")
-    varying = [name for name in shown[0] if len({values[name] for values in shown}) > 1]
+    every = dict.fromkeys((name for values in shown for name in values), _UNREAD)
+    shown = [every | values for values in shown]
+    varying = [name for name in every if len({values[name] for values in shown}) > 1]
     heads = {values["head"] for values in shown}
     if len(heads) > 1:  # a head's name stands for its own recipe
         with_head = {name: {(values["head"], values[name]) for values in shown} for name in varying}

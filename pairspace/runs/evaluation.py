@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 
 from pairspace.data.dataset import Dataset
 from pairspace.data.folds import fold_dataset
@@ -19,6 +18,7 @@ from pairspace.feasibility.mask import blind_mask, removed_by
 from pairspace.features import Cache
 from pairspace.runs.criteria import figures, require_both_kinds
 from pairspace.runs.head_outputs import Scores, score_images
+from pairspace.runs.held_out import held_out_features
 from pairspace.runs.provenance import compare
 from pairspace.runs.run import Run, array_hash, open_run
 from pairspace.runtime.hardware import choose_device
@@ -49,8 +49,8 @@ class Predictions:
             rows = self.dataset.rows(split)
             if not len(rows):
                 raise PairspaceError(f"{self.cache.path} has no {split} images. Choose another --split.")
-            features = torch.from_numpy(self.cache.features(self.run.settings.layers, rows))
-            self._splits[split] = score_images(self.run.head().to(self.device), features.to(self.device))
+            features = held_out_features(self.cache, self.run.settings.layers, rows, self.device)
+            self._splits[split] = score_images(self.run.head().to(self.device), features)
         return self._splits[split]
 
 
@@ -77,8 +77,8 @@ class Evaluation:
 
     @cached_property
     def ranking(self) -> Ranking:
-        if not self.predictions.allow_leaks:
-            self.predictions.leaks.refuse(self.split)
+        if not self.predictions.allow_leaks and self.leaked:
+            self.predictions.leaks.refuse(*["val", "test"][: 1 if self.run.settings.folds else 2])
         return self._ranking
 
     @cached_property

@@ -4,32 +4,44 @@ import platform
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from pairspace import __version__
+from pairspace.compat.settings import RELEASED_SETTINGS
 from pairspace.errors import PairspaceError
 from pairspace.storage.files import PathLike, is_url, read_manifest, relative_path, write_manifest
 from pairspace.storage.tensors import load_tensors, save_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "run.json"
 WEIGHTS = "weights.safetensors"
 PAIRS = "pairs.safetensors"
 PHOTOS = "photos.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
+HISTORY = "history.jsonl"  # like the checkpoint, only while it is training
+TENSORBOARD, EVENTS_SUFFIX = "tensorboard", ".pairspace"
 PROBE = "probe.safetensors"  # of a run on claims: a word and its vector, by which to know the text encoder again
 OWN_CACHE = "cache"  # of a fine-tuned run
 _COMMANDS = {"pairs": "evaluate and predict", "entail": "entail evaluate and entail predict"}
+
+
+class Origin(NamedTuple):
+    """What a run records of its cache."""
+
+    path: Path | str
+    identity: str
+    extraction: dict[str, Any]
 
 
 class RunFolder:
     """As it stood when it was opened. `status` is training, finished or failed."""
 
     def __init__(self, path: PathLike, task: str | None = None) -> None:
-        self.path = Path(path)
-        self.record = read_manifest(self.path / MANIFEST, "run", FORMAT_VERSION)
+        manifest = Path(path) if Path(path).is_file() else Path(path, MANIFEST)
+        self.path = manifest.parent
+        self.record = read_manifest(manifest, "run", FORMAT_VERSION)
         self.status: str = self.record["status"]
         if task not in (None, own := self.record["task"]):
             raise PairspaceError(f"{path} is a run of another kind, for the commands {_COMMANDS.get(own, own)}.")
@@ -49,12 +61,14 @@ class RunFolder:
 
 
 def write_run(folder: Path, record: Mapping[str, Any], files: Mapping[str, Mapping[str, Tensor]] | None = None) -> None:
-    """The manifest is written last."""
+    """The manifest is written last. It has the lowest format that holds the run."""
     checksums = {name: save_tensors(folder / name, tensors) for name, tensors in (files or {}).items()}
     versions = {"pairspace": __version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("torch", "numpy", "numba", "zarr")}
     whole = {**record, "versions": versions, "checksums": checksums | record.get("checksums", {})}
-    write_manifest(folder / MANIFEST, "run", FORMAT_VERSION, whole)
+    tensors = (name for each in (files or {}).values() for name in each)
+    newer = record["task"] == "pairs" and (record["settings"].keys() - set(RELEASED_SETTINGS) or "positions" in record)
+    write_manifest(folder / MANIFEST, "run", 2 if newer or "standardise.gain" in tensors else 1, whole)
 
 
 def cache_record(cache: Any, folder: Path) -> dict[str, Any]:

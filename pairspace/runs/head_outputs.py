@@ -1,5 +1,6 @@
 """A head's scores of some images, always in float32, in whichever form the head gives them."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,11 +12,13 @@ from pairspace.eval import Stream, top_pairs
 from pairspace.eval.primitives import rank
 from pairspace.eval.result import Ranking
 from pairspace.heads import Head
+from pairspace.heads.outputs import checked_probabilities
 from pairspace.heads.pairs import block_rows
+from pairspace.runs.held_out import Features
 from pairspace.runtime.hardware import true_float32
 from pairspace.runtime.seeding import seeded
 
-_ROWS = 1024
+_ROWS, _VALUES = 1024, 1 << 26  # scored at a time, at most
 
 Labels = tuple[np.ndarray, np.ndarray]
 
@@ -35,7 +38,7 @@ class PairScores(NamedTuple):
     """Too many to keep, so computed anew for each question."""
 
     head: Head
-    features: Tensor
+    features: Features
 
     def rank(self, labels: Labels, seen: np.ndarray, candidates: np.ndarray | None, topk: int = 1) -> Ranking:
         stream = Stream(seen, candidates, topk)
@@ -49,7 +52,7 @@ class PairScores(NamedTuple):
 
     @torch.no_grad()
     def _blocks(self) -> Iterator[tuple[slice, Tensor]]:
-        score, size = self.head.eval().scorer(), block_rows(self.head.task)
+        score, size = self.head.eval().scorer(), min(block_rows(self.head.task), _rows(self.head))
         for start in range(0, len(self.features), size):
             with true_float32(), seeded(self.head.settings.seed + start, self.features.device):
                 scores = score(self.head.standardise(self.features[start : start + size]))
@@ -59,12 +62,17 @@ class PairScores(NamedTuple):
 Scores = ProductScores | PairScores
 
 
-def score_images(head: Head, features: Tensor) -> Scores:
+def score_images(head: Head, features: Features) -> Scores:
     return probabilities(head, features) if head.factorises else PairScores(head, features)
 
 
 @torch.no_grad()
-def probabilities(head: Head, features: Tensor) -> ProductScores:
+def probabilities(head: Head, features: Features) -> ProductScores:
+    blocks = (features[start : start + _rows(head)] for start in range(0, len(features), _rows(head)))
     with true_float32(), seeded(head.settings.seed, features.device):
-        states, objects = zip(*map(head.eval(), features.split(_ROWS)), strict=True)
+        states, objects = zip(*(checked_probabilities(head.eval(), block) for block in blocks), strict=True)
     return ProductScores(torch.cat(states).cpu().numpy(), torch.cat(objects).cpu().numpy())
+
+
+def _rows(head: Head) -> int:
+    return max(1, min(_ROWS, _VALUES // math.prod(head.task.shape)))

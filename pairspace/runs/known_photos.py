@@ -11,7 +11,7 @@ from torch import Tensor
 from pairspace.data.dataset import SPLITS, Dataset
 
 _TRAIN, _VAL, _TEST = range(len(SPLITS))
-_ROWS = 4096
+_VALUES = 1 << 22  # read at a time
 _SAME_FEATURES = 0.1  # of a typical sketch's length: far above rounding, and far below another model
 
 
@@ -97,8 +97,10 @@ def sketch(cache: Any, layers: Sequence[str]) -> np.ndarray | None:
     if any(cache.fingerprints):
         return None
     parts = []
-    for start in range(0, len(cache.dataset), _ROWS):
-        features = cache.features(layers, np.arange(start, min(start + _ROWS, len(cache.dataset))))
+    size = max(1, _VALUES // sum(cache.widths[layer] for layer in layers))
+    for start in range(0, len(cache.dataset), size):
+        features = cache.features(layers, np.arange(start, min(start + size, len(cache.dataset))))
+        features = features.reshape(len(features), -1)
         directions = np.sin(np.outer(np.arange(1, features.shape[1] + 1) ** 2, [1, 2]))  # as good as random
         parts.append((features @ directions / features.shape[1]).astype(np.float32))
     return np.concatenate(parts).view(np.int64)[:, 0]

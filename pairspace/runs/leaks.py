@@ -21,9 +21,11 @@ class Leaks:
 
     def refuse(self, *splits: str) -> None:
         if self.overlap and any(map(self.count, splits)):
+            count = sum(self.count(split) or 0 for split in splits)
             raise PairspaceError(
-                f"{self.run} was trained on {self._which(self.overlap.trained, 'test', 'val')}. The figures would "
-                "flatter. Use the split that it was trained with, or pass --allow-leaks."
+                f"{self.run} was trained on {count:,} photos that are now held out: "
+                f"{self._which(self.overlap.trained, *splits[::-1])}. The figures would flatter. "
+                "Use the split that it was trained with, or pass --allow-leaks."
             )
 
     def warnings(self, split: str) -> list[str]:

@@ -9,12 +9,15 @@ from pairspace.errors import PairspaceError
 from pairspace.features.contents import discard_cache, drafts, is_cache_folder
 from pairspace.runs.folder import (
     CHECKPOINT,
+    EVENTS_SUFFIX,
     FORMAT_VERSION,
+    HISTORY,
     MANIFEST,
     OWN_CACHE,
     PAIRS,
     PHOTOS,
     PROBE,
+    TENSORBOARD,
     WEIGHTS,
     RunFolder,
 )
@@ -23,6 +26,8 @@ from pairspace.storage.ownership import (
     discard_report,
     is_record,
     is_vacant,
+    remove,
+    remove_if_vacant,
     require_apart,
     require_free,
     require_ours,
@@ -41,7 +46,7 @@ def require_run_folder(folder: Path, overwrite: bool = False, inputs: Iterable[P
 
 def discard_run(folder: Path, needed: Iterable[str]) -> None:
     """Delete all of a run but its manifest, with its report and its own cache. The next run will write `needed`."""
-    names = {name for name in (CHECKPOINT, WEIGHTS, PAIRS, PHOTOS, PROBE) if _is_of_run(folder, name)}
+    names = {name for name in (CHECKPOINT, HISTORY, WEIGHTS, PAIRS, PHOTOS, PROBE) if _is_of_run(folder, name)}
     caches = []
     if _is_fine_tuned(folder):
         names.add(FINE_TUNED_FILE)
@@ -50,10 +55,17 @@ def discard_run(folder: Path, needed: Iterable[str]) -> None:
     discard_report(folder)
     if is_record((sweep := folder.resolve().parent.parent) / "sweep.json", "sweep"):
         discard_report(sweep)
+    discard_events(folder)
     for cache in caches:
         discard_cache(cache)
     for name in names:
         (folder / name).unlink(missing_ok=True)
+
+
+def discard_events(folder: Path) -> None:
+    """TensorBoard's files, where they are ours."""
+    remove(folder / TENSORBOARD, lambda name: name.startswith("events.out.tfevents.") and name.endswith(EVENTS_SUFFIX))
+    remove_if_vacant(folder / TENSORBOARD)
 
 
 def _is_fine_tuned(folder: Path) -> bool:
@@ -71,9 +83,13 @@ def _is_of_run(folder: Path, name: str) -> bool:
         return False
     with suppress(PairspaceError):
         run = RunFolder(folder)
-        if name in run.record["checksums"] or (name, run.status) == (CHECKPOINT, "training"):
+        if name in run.record["checksums"] or (name in (CHECKPOINT, HISTORY) and run.status == "training"):
             return True
-    return has_our_checksum(folder / name)
+    return (
+        (folder / name).read_bytes().startswith(b'{"epoch": 1, "loss"')
+        if name == HISTORY
+        else has_our_checksum(folder / name)
+    )
 
 
 def _lost_its_record(folder: Path) -> bool:

@@ -1,22 +1,28 @@
 """The run folder. docs/formats.md describes the format."""
 
 import hashlib
+import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from pairspace.data.dataset import Vocabulary
 from pairspace.errors import PairspaceError, first_line
 from pairspace.feasibility import Feasibility, Mask
 from pairspace.features import Cache, open_cache
+from pairspace.features.layers import joined_shape
 from pairspace.heads import Head, Task, find_head
 from pairspace.heads.code_hash import code_hash, has_changed
+from pairspace.heads.registry import head_names
 from pairspace.runs.folder import (
+    HISTORY,
     MANIFEST,
     PAIRS,
     WEIGHTS,
@@ -39,13 +45,15 @@ class Run(RunFolder):
         super().__init__(path, "pairs")
         record = self.record
         try:
-            self.settings = Settings(**record["settings"])
+            self.settings = Settings.from_dict(record["settings"])
             self.key = run_key(self.settings, record["inputs"])
             self.criterion: str = record["criterion"]
             self.width: int = record["feature_width"]
             self.vocabulary = Vocabulary(tuple(record["states"]), tuple(record["objects"]))
             self.extraction: dict[str, Any] = record["cache"]["extraction"]
-            self.history: list[dict[str, float]] = record["history"]
+            self.history: list[dict[str, float]] = (
+                _history_so_far(self.path) if self.status == "training" else record["history"]
+            )
             self.best_epoch: int | None = record["best_epoch"]
             self.failure: str | None = record["failure"]
         except (KeyError, TypeError, PairspaceError) as error:
@@ -57,6 +65,11 @@ class Run(RunFolder):
     def validation(self) -> dict[str, float]:
         """The figures of the epoch that was kept."""
         return self.history[self.best_epoch - 1] if self.best_epoch else {}
+
+    @property
+    def selected_by(self) -> str:
+        """The figure of its history that chose the epoch."""
+        return selected_by(self.settings, self.criterion)
 
     @property
     def is_partial(self) -> bool:
@@ -78,7 +91,9 @@ class Run(RunFolder):
         """`head(features)` gives the probabilities of states and of objects."""
         scores = self.mask.feasibility.scores if self.mask else None
         vectors = self._pairs["vectors"].numpy() if "vectors" in self._pairs else None
-        task = Task(self.width, *self.vocabulary.shape, scores, None if self.is_partial else self.seen, vectors)
+        shape, seen = (*self.record.get("positions", ()), self.width), None if self.is_partial else self.seen
+        task = Task.of(self.vocabulary.states, self.vocabulary.objects, shape, scores, seen, vectors)
+        self._head_class()
         head = build_head(task, self.settings)
         try:
             head.load_state_dict(self.tensors(WEIGHTS))
@@ -92,7 +107,7 @@ class Run(RunFolder):
     @cached_property
     def code_has_changed(self) -> bool | None:
         """Whether its head is no longer the code that trained it, or None if that cannot be told."""
-        head = find_head(self.settings.head)
+        head = self._head_class()
         if "head_code" in self.record:
             return has_changed(self.record["head_code"], head)
         return None if code_hash(head) else False
@@ -132,13 +147,20 @@ class Run(RunFolder):
         compared = _DECISIVE if "weights_sha256" in self.extraction else ("backbone", "parts")
         differences = [key for key in compared if cache.extraction.get(key) != self.extraction.get(key)]
         differences += ["vocabulary"] * (cache.dataset.vocabulary != self.vocabulary)
-        differences += ["width"] * (sum(cache.widths.get(name, 0) for name in self.settings.layers) != self.width)
+        held = cache.shapes.keys() >= set(self.settings.layers) and joined_shape(cache.shapes, self.settings.layers)
+        differences += ["width"] * (held != (*self.record.get("positions", ()), self.width))
         if differences:
             raise PairspaceError(
                 f"{cache.path} differs in {' and '.join(differences)} from the cache that {self.path} was "
                 "trained on. Use that cache, or train on this one."
             )
         return cache
+
+    def _head_class(self) -> type[Head]:
+        """A plugin is imported only when the user names it."""
+        if (plugin := self.record.get("plugin")) and self.settings.head not in head_names():
+            raise PairspaceError(f"The head of {self.path} is in a plugin. Put --plugin {plugin} before the command.")
+        return find_head(self.settings.head)
 
     @cached_property
     def _pairs(self) -> dict[str, Tensor]:
@@ -155,7 +177,24 @@ def open_run(run: PathLike | Run) -> Run:
 def build_head(task: Task, settings: Settings) -> Head:
     """A head with the initial weights of its seed, which are the same on every device."""
     with seeded(settings.seed):
-        return find_head(settings.head)(task, settings)
+        head = find_head(settings.head)(task, settings)
+    if not hasattr(head, "noise"):
+        raise PairspaceError(f"The head {settings.head} must first call super().__init__(task, settings).")
+    if any(map(is_lazy, head.parameters())):
+        raise PairspaceError(f"The head {settings.head} has a lazy layer. Give it its size, from task.shape.")
+    if head.learns and not [*head.parameters()]:
+        raise PairspaceError(f"The head {settings.head} has no parameters to learn. Assign its layers to self.")
+    return head
+
+
+def selected_by(settings: Settings, criterion: str) -> str:
+    return "closed_auc" if settings.select == "closed" else criterion
+
+
+def _history_so_far(folder: Path) -> list[dict[str, float]]:
+    with suppress(OSError, ValueError):
+        return [json.loads(line) for line in (folder / HISTORY).read_text("utf-8").split("\n")[:-1]]
+    return []
 
 
 def run_key(settings: Settings, inputs: Mapping[str, str]) -> dict[str, Any]:

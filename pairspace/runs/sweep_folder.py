@@ -49,13 +49,14 @@ class Sweep:
                 **{
                     f"val_{name}": value
                     for name, value in run.validation.items()
-                    if name not in ("epoch", "loss", "bias")
+                    if name.split("/")[0] not in ("epoch", "loss", "bias")
                 },
             }
             for run in self.runs
         ]
         table = pd.DataFrame(rows)
-        criterion = f"val_{self.runs[0].criterion}"
+        figures = {run.selected_by for run in self.runs}
+        criterion = f"val_{figures.pop() if len(figures) == 1 else self.runs[0].criterion}"
         if criterion in table:
             table = table.sort_values(criterion, ascending=False, kind="stable", ignore_index=True)
         return table

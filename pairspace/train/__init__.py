@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from pairspace.runs import Evaluation, Run, Sweep, evaluate_run, open_run, open_sweep, verify
 from pairspace.runtime.lazy import lazy_names
 from pairspace.train.ablations import ablate_depth, ablate_masking, ablate_pseudo_labels, baselines
+from pairspace.train.recording import Epoch
 from pairspace.train.sweep import sweep
 from pairspace.train.training import train
 
@@ -20,6 +21,7 @@ else:
 __getattr__ = lazy_names(__name__, finetune="finetune.job", predict="..runs", Predictor="..runs")
 
 __all__ = [
+    "Epoch",
     "Evaluation",
     "Predictor",
     "Run",

@@ -14,10 +14,11 @@ from pairspace.feasibility.table import distinct_names
 from pairspace.features import Cache, open_cache
 from pairspace.runs.evaluation import Evaluation, Predictions
 from pairspace.runs.sweep_folder import ABLATION, ABLATION_SCORES, FORMAT_VERSION, Sweep
-from pairspace.settings import FIELDS, STRATEGIES, parse_setting, read_config
+from pairspace.settings import KNOWN, STRATEGIES, parse_setting
 from pairspace.storage.files import PathLike, write_manifest
 from pairspace.storage.ownership import require_free
 from pairspace.storage.tensors import has_our_checksum, save_tensors
+from pairspace.train.config import read_settings
 from pairspace.train.sweep import Grid, sweep
 
 log = logging.getLogger(__name__)
@@ -86,7 +87,7 @@ def ablate_masking(
 
 def ablate_pseudo_labels(cache: PathLike | Cache, out: PathLike, seeds: Sequence[int] = SEEDS, **options: Any) -> Sweep:
     """Each way of guessing missing labels, as in table 5. `options` are those of `sweep`, `partial` among them."""
-    guided = (read_config(options.get("config"))[0] | options).get("feasibility") not in (None, "none")
+    guided = (read_settings(options.get("config"))[0] | options).get("feasibility") not in (None, "none")
     if not guided:
         log.warning("No scores were given, so knowledge-guided sampling is left out. Add --feasibility FILE.")
     grid = {"pseudo_labels": [name for name in STRATEGIES if guided or name != "knowledge"], "seed": seeds}
@@ -106,7 +107,7 @@ def baselines(
     `heads` keeps only those methods, and those in `once` get only the first seed. `options` are those of `sweep`.
     """
     cache = open_cache(cache)
-    given = read_config(options.get("config"))[0] | options
+    given = read_settings(options.get("config"))[0] | options
     hidden = given.get("partial") not in (None, "none")
     rows = TABLE_4 if hidden or cache.dataset.is_partial else TABLE_1
     for name in (*heads, *once):
@@ -117,7 +118,7 @@ def baselines(
         if row["head"] in heads or not heads
     ]
     finished = _sweep("baselines", cache, out, grids, {"recipe": "paper"} | options)
-    return _noted(finished, kind="baselines", given=[name for name in FIELDS if name in given])
+    return _noted(finished, kind="baselines", given=[name for name in KNOWN if name in given])
 
 
 def scan_thresholds(
@@ -139,7 +140,7 @@ def scan_thresholds(
 def _sweep(
     kind: str, cache: PathLike | Cache, out: PathLike, grid: Grid | list[Grid], options: dict[str, Any]
 ) -> Sweep:
-    from_file, file_grid = read_config(options.get("config"))
+    from_file, file_grid = read_settings(options.get("config"))
     own = dict.fromkeys(name for each in (grid if isinstance(grid, list) else [grid]) for name in each)
     clashes = [name for name in own if name in options or name in from_file] + list(file_grid)
     if clashes:

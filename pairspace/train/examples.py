@@ -13,6 +13,7 @@ from pairspace.features.cache import CHUNK_ROWS
 from pairspace.features.layers import count_views
 from pairspace.heads import Batch, find_head
 from pairspace.heads.standardise import Standardise, layer_gains
+from pairspace.runs.held_out import held_out_features
 from pairspace.runtime.cores import core_count, read_ahead
 from pairspace.storage.files import is_url
 from pairspace.train.plan import Plan
@@ -30,8 +31,9 @@ class Examples:
         self.cache, self.dataset, self.settings, self.device = cache, plan.dataset, plan.settings, device
         self.rows, layers = plan.dataset.rows("train"), plan.settings.layers
         self.views = 1 + (count_views(cache.widths, layers) if plan.settings.augment else 0)
-        self.val_features = torch.from_numpy(cache.features(layers, plan.dataset.rows("val"))).to(device)
-        first, widths = self._first_load(), [cache.widths[layer] for layer in layers]
+        self.val_features = held_out_features(cache, layers, plan.dataset.rows("val"), device)
+        self.shape = plan.task.shape
+        first, widths = self._first_load(), [cache.shapes[layer][-1] for layer in layers]
         self.train, self.standardise = Batch(*(column.to(device) for column in first)), None
         if plan.settings.standardise:
             self.standardise = Standardise(plan.task.width, plan.settings.power).fit(
@@ -63,7 +65,7 @@ class Examples:
 
     def _read(self, rows: np.ndarray, views: np.ndarray, out: np.ndarray | None = None) -> Batch:
         """`views` must be sorted."""
-        features = np.empty((len(rows), self.val_features.shape[1]), np.float32) if out is None else out[: len(rows)]
+        features = np.empty((len(rows), *self.shape), np.float32) if out is None else out[: len(rows)]
         for view, start, count in zip(*np.unique(views, return_index=True, return_counts=True), strict=True):
             self.cache.features(self.settings.layers, rows[start:][:count], view, out=features[start:][:count])
         states, objects = (torch.from_numpy(each[rows]).long() for each in (self.dataset.states, self.dataset.objects))

@@ -1,61 +1,114 @@
-"""Writing a run's folder, at its beginning and at its end."""
+"""What a run in training leaves to be seen: its folder, its history so far, and each epoch for those who watch."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pairspace.features import Cache
-from pairspace.runs.folder import (
-    CHECKPOINT,
-    OWN_CACHE,
-    PAIRS,
-    PHOTOS,
-    WEIGHTS,
-    cache_record,
-    write_run,
-)
-from pairspace.runs.replacing import discard_run
-from pairspace.runs.run import Run
-from pairspace.storage.files import FINE_TUNED_FILE
+from pairspace.compat.settings import RELEASED_SETTINGS
+from pairspace.heads import find_head
+from pairspace.runs import Run
+from pairspace.runs import folder as files
+from pairspace.runs.replacing import discard_events, discard_run
+from pairspace.runtime.extras import import_extra
+from pairspace.runtime.plugins import PLUGINS
+from pairspace.settings import FIELDS, Settings
+from pairspace.storage.files import write_text
 from pairspace.train.plan import Plan
 
 
-def begin_run(folder: Path, plan: Plan, environment: Mapping[str, Any]) -> None:
-    """Mark the folder as an unfinished run of this plan, in place of any run that was there."""
-    tuned = () if isinstance(plan.source, Cache) else (FINE_TUNED_FILE, OWN_CACHE)
-    discard_run(folder, [CHECKPOINT, WEIGHTS, PAIRS, PHOTOS, *tuned])
-    record = {
-        "task": "pairs",
-        "status": "training",
-        "settings": plan.settings.as_dict(),
-        "inputs": plan.inputs,
-        "head_code": plan.head_code,
-        "cache": cache_record(plan.source, folder),
-        "finetuned": False,
-        "environment": dict(environment),
-        "feature_width": plan.task.width,
-        "criterion": plan.criterion,
-        "best_epoch": None,
-        "failure": None,
-        "history": [],
-        **asdict(plan.dataset.vocabulary),
-    }
-    write_run(folder, record)
+class Epoch(NamedTuple):
+    """What a callback is given when an epoch has been validated."""
+
+    run: Path
+    settings: Settings
+    number: int  # from 1
+    figures: dict[str, float]  # the training loss and its terms, and the validation figures as fractions
 
 
-def end_run(folder: Path, plan: Plan, weights: Mapping[str, Tensor] | None, **outcome: Any) -> None:
-    """Store the kept weights, or None for a failed run."""
-    record = Run(folder).record | outcome | {"status": "failed" if weights is None else "finished"}
-    pairs = {"seen": torch.tensor(plan.dataset.seen)}
-    if plan.feasibility:
-        pairs["feasibility"] = torch.tensor(plan.feasibility.scores)
-    if plan.vectors is not None:
-        pairs["vectors"] = torch.tensor(plan.vectors)
-    write_run(
-        folder, record, {} if weights is None else {WEIGHTS: weights, PAIRS: pairs, PHOTOS: plan.photos.tensors()}
-    )
-    (folder / CHECKPOINT).unlink(missing_ok=True)
+class Watch(NamedTuple):
+    tensorboard: bool = False
+    callback: Callable[[Epoch], object] | None = None
+
+    def checked(self) -> "Watch":
+        if self.tensorboard:
+            import_extra("torch.utils.tensorboard", "tensorboard", "--tensorboard")
+        return self
+
+
+class Recorder:
+    def __init__(self, folder: Path, plan: Plan, watch: Watch) -> None:
+        self.folder, self.plan, self.watch = folder, plan, watch
+        self.board: Any = None
+
+    def begin(self, needed: Sequence[str] = (), **more: Any) -> None:
+        """Mark the folder as an unfinished run of the plan, in place of any run that was there."""
+        plan, plugin = self.plan, PLUGINS.get(find_head(self.plan.settings.head).__module__)
+        discard_run(self.folder, [files.CHECKPOINT, files.HISTORY, files.WEIGHTS, files.PAIRS, files.PHOTOS, *needed])
+        # A later setting is left out at its default, so that a run which uses none stays in format 1.
+        unused = {name for name, own in FIELDS.items() if getattr(plan.settings, name) == own.default} - {
+            *RELEASED_SETTINGS
+        }
+        record = {
+            "task": "pairs",
+            "status": "training",
+            "settings": {name: value for name, value in plan.settings.as_dict().items() if name not in unused},
+            "inputs": plan.inputs,
+            "head_code": plan.head_code,
+            "plugin": plugin and str(plugin),
+            "cache": files.cache_record(plan.origin, self.folder),
+            "finetuned": False,
+            "feature_width": plan.task.width,
+            **({"positions": plan.task.positions} if plan.task.positions else {}),
+            "criterion": plan.criterion,
+            "best_epoch": None,
+            "failure": None,
+            "history": [],
+            **asdict(plan.dataset.vocabulary),
+        }
+        files.write_run(self.folder, record | more)
+
+    def go_on_from(self, history: Sequence[dict[str, float]]) -> None:
+        """Epochs after the last checkpoint will be trained again, and so are forgotten."""
+        (self.folder / files.HISTORY).unlink(missing_ok=True)
+        if history:
+            write_text(self.folder / files.HISTORY, "".join(f"{json.dumps(entry)}\n" for entry in history))
+        discard_events(self.folder)
+        if self.watch.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = SummaryWriter(self.folder / files.TENSORBOARD, filename_suffix=files.EVENTS_SUFFIX)
+            for entry in history:
+                self._draw(self._epoch(entry))
+
+    def add(self, entry: dict[str, float]) -> None:
+        with (self.folder / files.HISTORY).open("a", encoding="utf-8") as file:
+            file.write(f"{json.dumps(entry)}\n")
+        for watcher in filter(None, (self.board and self._draw, self.watch.callback)):
+            watcher(self._epoch(entry))
+
+    def end(self, weights: Mapping[str, Tensor] | None, **outcome: Any) -> None:
+        """Store the kept weights, or None for a failed run."""
+        record = Run(self.folder).record | outcome | {"status": "failed" if weights is None else "finished"}
+        task = self.plan.task
+        known = {"seen": self.plan.dataset.seen, "feasibility": task.feasibility, "vectors": task.vectors}
+        pairs = {name: torch.tensor(values) for name, values in known.items() if values is not None}
+        kept = {files.WEIGHTS: weights or {}, files.PAIRS: pairs, files.PHOTOS: self.plan.photos.tensors()}
+        files.write_run(self.folder, record, {} if weights is None else kept)
+        for name in (files.CHECKPOINT, files.HISTORY):
+            (self.folder / name).unlink(missing_ok=True)
+        if self.board:
+            self.board.close()
+
+    def _epoch(self, entry: dict[str, float]) -> Epoch:
+        figures = {name: value for name, value in entry.items() if name not in ("epoch", "bias")}
+        return Epoch(self.folder, self.plan.settings, int(entry["epoch"]), figures)
+
+    def _draw(self, epoch: Epoch) -> None:
+        for name, value in epoch.figures.items():
+            self.board.add_scalar(name if name.startswith("loss") else f"val/{name}", value, epoch.number)
+        self.board.flush()

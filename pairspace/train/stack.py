@@ -2,23 +2,34 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
-from pairspace.heads import Head
+from pairspace.heads import Batch, Head, find_head
+from pairspace.heads.outputs import loss_terms
+from pairspace.runs.run import build_head
 from pairspace.runtime.hardware import PRECISIONS, keep_freed_memory, training_precision
-from pairspace.runtime.seeding import seeded
+from pairspace.runtime.seeding import random_states, seeded
 from pairspace.train.averaging import EpochMean
 from pairspace.train.cuda_graphs import CudaGraphs
 from pairspace.train.examples import Examples
+from pairspace.train.optimiser import Optimiser
+from pairspace.train.plan import Plan
 from pairspace.train.trainee import Trainee
 
-_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+# Heads that differ only in these settings have one shape and one way of computing their loss.
+_FREE = {
+    *("lr", "weight_decay", "seed", "epochs", "patience", "schedule", "warmup", "step_epochs", "step_factor"),
+    *("feasibility", "threshold", "mask_seen", "select"),
+}
+_FREE_IF_BUILT_IN = {"dropout", "temperature"}
+# How many parameters a stack may have. On a CPU, larger heads fill the cores alone and only crowd the cache.
+_MOST_PARAMETERS = {"cpu": 1_000_000, "gpu": 64_000_000}
+_MOST_HEADS = 128  # each holds a lock, and so an open file
 
 
 class Stack:
@@ -27,80 +38,83 @@ class Stack:
     def __init__(self, trainees: Sequence[Trainee], examples: Examples, cuda_graph: bool = True) -> None:
         keep_freed_memory()
         self.trainees = sorted(trainees, key=Trainee.epoch_seeds)  # those with the same batches side by side
-        self.examples, self.device = examples, examples.val_features.device
-        settings = self.trainees[0].settings
-        self.batch_size = settings.batch_size
-        self.dtype = PRECISIONS[training_precision(settings.precision, self.device)]
+        self.examples, self.device, self.settings = examples, examples.device, trainees[0].settings
+        self.dtype = PRECISIONS[training_precision(self.settings.precision, self.device)]
         self.head = _stacked([trainee.head for trainee in self.trainees])
-        steps = -(-len(examples) // self.batch_size)
-        self.adam = _Adam(self.head, self.trainees, steps)
-        self.mean = EpochMean(self.head, steps) if settings.average else None
-        self.loss_sums = torch.zeros(len(trainees), device=self.device)
+        self.parameters, heads = list(self.head.parameters()), [trainee.optimising() for trainee in self.trainees]
+        self.optimiser = Optimiser(self.settings, heads)
+        self.mean = EpochMean(self.head, trainees[0].plan.steps) if self.settings.average else None
+        self.loss_sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(trainees), device=self.device))
         captured = cuda_graph and self.head.capturable and self.device.type == "cuda"
-        self.graphs = CudaGraphs(self.head.noise, self.device) if captured else None
+        self.graphs = (
+            CudaGraphs(self.head.noise, self.device) if captured and not any(each[1] for each in heads) else None
+        )
 
-    def train_epoch(self) -> Tensor:
-        """Each head's mean loss, in the order of `self.trainees`. Nothing here waits for the device."""
+    def train_epoch(self) -> dict[str, Tensor]:
+        """[heads] means of the loss and its terms, in the order of `self.trainees`. Nothing waits for the device."""
         order_seeds, noise_seeds = zip(*(trainee.epoch_seeds() for trainee in self.trainees), strict=True)
         self.head.train().noise.seed(noise_seeds, self.device)
-        self.loss_sums.zero_()
         for trainee in self.trainees:
             trainee.begin_epoch()
         with seeded(noise_seeds[0], self.device):  # a head that draws from the global generators is never stacked
-            for step, rows in enumerate(self.examples.epoch(_shared(order_seeds), self.batch_size)):
+            for step, rows in enumerate(self.examples.epoch(_shared(order_seeds), self.settings.batch_size)):
                 rows = rows[0] if len(self.trainees) == 1 else rows
-                if self.graphs:
-                    self.graphs.run(self.step, rows)
-                else:
-                    self.step(rows)
+                self.graphs.run(self.step, rows) if self.graphs else self.step(rows)
                 if self.mean:
                     self.mean.after_step(step)
-        return self.loss_sums / len(self.examples)
+        means = {name: sums / len(self.examples) for name, sums in self.loss_sums.items()}
+        for name in means:  # a graph adds to fixed addresses
+            self.loss_sums[name].zero_() if self.graphs else self.loss_sums.pop(name)
+        return means
 
-    def close_epoch(self, losses: Tensor) -> None:
+    def close_epoch(self, losses: Mapping[str, Tensor]) -> None:
+        by_head = zip(*(means.tolist() for means in losses.values()), strict=True)
         with self.mean.in_place_of_weights() if self.mean else nullcontext():
-            for trainee, loss in zip(self.trainees, losses.tolist(), strict=True):
-                trainee.close_epoch(loss, self.examples.val_features)
+            for trainee, own in zip(self.trainees, by_head, strict=True):
+                trainee.close_epoch(dict(zip(losses, own, strict=True)), self.examples.val_features)
 
     def step(self, rows: Tensor) -> None:
-        batch = self.examples.batch(rows)
+        batch, heads = self.examples.batch(rows), len(self.trainees)
         if rows.ndim == 2:  # a shared batch's features stay shared; its labels are repeated for each head
-            repeats = len(self.trainees) // len(rows)
-            states, objects = (labels.repeat_interleave(repeats, dim=0) for labels in (batch.states, batch.objects))
-            batch = batch._replace(states=states, objects=objects)
+            batch = Batch(
+                batch.features, *(labels.repeat_interleave(heads // len(rows), dim=0) for labels in batch[1:])
+            )
         with torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False):
-            losses = self.head.loss(batch)
-        losses.sum().backward()
-        self.adam.step()
-        self.loss_sums.add_(losses.detach(), alpha=rows.shape[-1])
-
-
-class _Adam:
-    """torch's fused Adam, called on each head's slice of the stack with that head's rate and decay."""
-
-    def __init__(self, head: Head, trainees: Sequence[Trainee], steps_per_epoch: int) -> None:
-        self.parameters, self.heads = list(head.parameters()), len(trainees)
-        # (rate, decay) -> for each tensor: its place, then its weights, two moments and step count
-        members = defaultdict(list)
-        for index, trainee in enumerate(trainees):
-            tensors = zip(trainee.rates(), trainee.head.parameters(), trainee.means, trainee.squares, strict=True)
-            for number, (rate, weight, *moments) in enumerate(tensors):
-                entry = ((number, index), weight.data, *moments, weight.new_tensor(trainee.epoch * steps_per_epoch))
-                members[rate, trainee.settings.weight_decay].append(entry)
-        self.groups: dict[tuple[float, float], list[Any]] = {
-            key: [list(column) for column in zip(*entries, strict=True)] for key, entries in members.items()
-        }
-
-    def step(self) -> None:
-        """Update every head, and free the gradients."""
-        slices: list[Sequence[Tensor]] = []
+            terms = loss_terms(self.head, batch)
+        terms["loss"].sum().backward()
+        slices = (
+            [each.grad] * heads if heads == 1 or each.grad is None else each.grad.unbind() for each in self.parameters
+        )
+        self.optimiser.step(list(zip(*slices, strict=True)))
         for parameter in self.parameters:
-            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            slices.append(gradient.unbind() if self.heads > 1 else [gradient])
             parameter.grad = None
-        for (rate, decay), (places, weights, means, squares, steps) in self.groups.items():
-            gradients = [slices[number][index] for number, index in places]
-            adam(weights, gradients, means, squares, [], steps, fused=True, lr=rate, weight_decay=decay, **_ADAM)
+        for name, term in terms.items():
+            self.loss_sums[name].add_(term.detach().reshape(heads), alpha=rows.shape[-1])
+
+
+def stacks(plans: Mapping[Path, Plan], device: torch.device, stack: bool) -> Iterator[list[Path]]:
+    """The runs, in groups that are quicker together."""
+    alike = defaultdict(list)
+    for folder, plan in sorted(plans.items(), key=lambda item: item[1].settings.seed):
+        free = _FREE if plan.head_code else _FREE | _FREE_IF_BUILT_IN
+        alike[tuple(value for name, value in plan.settings.as_dict().items() if name not in free)].append(folder)
+    for folders in alike.values():
+        size, plan = 1, plans[folders[0]]
+        if stack and len(folders) > 1 and find_head(plan.settings.head).stackable and not plan.settings.window:
+            head = build_head(plan.task, plan.settings)
+            room = _MOST_PARAMETERS["cpu" if device.type == "cpu" else "gpu"]
+            size = min(max(1, room // sum(weight.numel() for weight in head.parameters())), _MOST_HEADS)
+            size = 1 if plan.head_code and _draws_globally(head) else size
+        yield from (folders[start : start + size] for start in range(0, len(folders), size))
+
+
+def _draws_globally(head: Head) -> bool:
+    """Whether its loss uses stock dropout or the like. In a stack, such draws would depend on the other heads."""
+    labels = torch.zeros(2, dtype=torch.long)
+    with seeded(0):
+        before = random_states()
+        head.loss(Batch(torch.ones(2, *head.task.shape), labels, labels))
+        return random_states() != before
 
 
 def _shared(seeds: Sequence[int]) -> Sequence[int]:

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,15 @@ from typing import Any
 from pairspace.cluster import Cluster
 from pairspace.errors import PairspaceError, some
 from pairspace.features import Cache, open_cache
-from pairspace.heads import find_head
-from pairspace.heads.registry import unread_settings
+from pairspace.heads import HEADS, Head, find_head
+from pairspace.heads.declaration import settings_of
+from pairspace.heads.registry import BUILT_IN, unread_settings
 from pairspace.runs.folder import MANIFEST as RUN_MANIFEST
 from pairspace.runs.run import Run
 from pairspace.runs.sweep_folder import ABLATION, ABLATION_SCORES, FORMAT_VERSION, MANIFEST, Sweep, open_sweep
 from pairspace.runtime.hardware import choose_device, memory_limit
-from pairspace.settings import FILE_SETTINGS, Settings, parse_setting, read_config, show_setting
+from pairspace.runtime.plugins import PLUGINS, load_plugin
+from pairspace.settings import FIELDS, FILE_SETTINGS, Settings, show_setting
 from pairspace.storage.files import PathLike, local_path, read_manifest, sole_writer, write_manifest
 from pairspace.storage.ownership import (
     discard_report,
@@ -27,8 +29,11 @@ from pairspace.storage.ownership import (
     require_free,
     require_ours,
 )
-from pairspace.train.loop import fit
+from pairspace.train.config import read_settings
+from pairspace.train.loop import Manner, train_plans
 from pairspace.train.plan import Plan, Planner
+from pairspace.train.recipes import idle_settings
+from pairspace.train.recording import Epoch, Watch
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +51,8 @@ def sweep(
     cuda_graph: bool = True,
     stack: bool = True,
     cluster: Cluster | None = None,
+    tensorboard: bool = False,
+    callback: Callable[[Epoch], object] | None = None,
     **settings: Any,
 ) -> Sweep:
     """Train every combination of the values in `grid`, each with `settings`. Runs already in `out` are kept.
@@ -55,14 +62,16 @@ def sweep(
     With a `cluster`, the runs are divided among the jobs of an array, and `device` is theirs.
     """
     cache, folder = open_cache(cache), local_path(out)
-    from_file, file_grid = read_config(config)
-    common = {name: [value] for name, value in from_file.items()} | file_grid
-    common |= {name: [value] for name, value in settings.items()}
-    grids = [common | _parsed(each) for each in (grid if isinstance(grid, Sequence) else [grid or {}])]
+    manner = Manner(device, cuda_graph, Watch(tensorboard, callback).checked(), stack, lock=True)
+    fixed: dict[str, Sequence[Any]] = {name: [value] for name, value in settings.items()}
+    asked = [_parsed({**fixed, **each}) for each in (grid if isinstance(grid, Sequence) else [grid or {}])]
+    from_file, file_grid = read_settings(config, [head for each in asked for head in each.get("head", ())])
+    grids = [{name: [value] for name, value in from_file.items()} | file_grid | each for each in asked]
+    heads = {name: find_head(name) for each in grids for name in each.get("head", [Settings.head])}
     axes = {name: [value for each in grids for value in each.get(name, [None])] for each in grids for name in each}
     varying = [name for name, values in axes.items() if len(set(map(show_setting, values))) > 1]
     planner = Planner(cache, recipe, memory=math.inf if cluster else memory_limit(choose_device(device)))
-    plans = {_hashable(plan): plan for each in grids for plan in map(planner.plan, _combinations(each, varying))}
+    plans = {_hashable(plan): plan for each in grids for plan in map(planner.plan, _combinations(each, varying, heads))}
     if not plans:
         raise PairspaceError("The list of grids is empty. Give at least one.")
     if len({plan.criterion for plan in plans.values()}) > 1:
@@ -90,9 +99,13 @@ def sweep(
         if cluster:
             size, items = max(1, -(-len(todo) // cluster.jobs)), [(path.resolve(), plan) for path, plan in todo.items()]
             shares = [dict(items[start : start + size]) for start in range(0, len(items), size)]
-            cluster.run(_train_share, [(cache, each, device, cuda_graph, stack) for each in shares], folder / "jobs")
+            own = {
+                name: head for name, head in heads.items() if head not in BUILT_IN and head.__module__ not in PLUGINS
+            }
+            jobs = [(cache, share, manner, list(PLUGINS.values()), own) for share in shares]
+            cluster.run(_train_share, jobs, folder / "jobs")
         else:
-            fit(cache, todo, device, cuda_graph, stack, lock=True)
+            train_plans(cache, todo, manner)
     finished = open_sweep(folder)
     for run in finished.runs:
         if run.status == "failed":
@@ -115,31 +128,42 @@ def _begin_grid(folder: Path, names: list[str]) -> None:
     write_manifest(folder / MANIFEST, "sweep", FORMAT_VERSION, {"runs": names})
 
 
-def _train_share(cache: Cache, plans: Mapping[Path, Plan], device: str, cuda_graph: bool, stack: bool) -> None:
-    """A job that was pre-empted comes here again, with some of its runs done."""
+def _train_share(
+    cache: Cache, plans: Mapping[Path, Plan], manner: Manner, plugins: Sequence[Path], heads: Mapping[str, type[Head]]
+) -> None:
+    """In a job, which knows only the built-in heads. One that was pre-empted comes here again, with some runs done."""
+    for plugin in plugins:
+        load_plugin(plugin)
+    HEADS.update(heads)
     ended = {path for path in plans if (path / RUN_MANIFEST).exists() and Run(path).status != "training"}
-    todo = {path: plan for path, plan in plans.items() if path not in ended}
-    fit(cache, todo, device, cuda_graph, stack, lock=True)
+    train_plans(cache, {path: plan for path, plan in plans.items() if path not in ended}, manner)
 
 
 def _parsed(grid: Grid) -> dict[str, list[Any]]:
     for name, values in grid.items():
         if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
             raise PairspaceError(f"The grid gives {name} as {values!r}. Give a list of one or more values.")
-    return {name: [parse_setting(name, value) for value in values] for name, values in grid.items()}
+    return {
+        name: [FIELDS[name].parse(value) if name in FIELDS else value for value in values]
+        for name, values in grid.items()
+    }
 
 
-def _combinations(axes: Grid, varying: Sequence[str]) -> Iterator[dict[str, Any]]:
+def _combinations(axes: Grid, varying: Sequence[str], heads: Mapping[str, type[Head]]) -> Iterator[dict[str, Any]]:
     """Every combination, less the settings that do not apply to it although they do to others."""
     for values in itertools.product(*axes.values()):
         given = dict(zip(axes, values, strict=True))
-        head, unused = find_head(given.get("head", Settings.head)), set()
+        head, unused = (
+            heads[given.get("head", Settings.head)],
+            idle_settings({name: given.get(name) for name in varying}),
+        )
         if "head" in varying:
             unused |= unread_settings(head) | set(head.fixed)
+            unused |= {name for other in heads.values() for name in other.reads} - settings_of(head).keys()
         if "feasibility" in varying and given.get("feasibility") is None:
             unused |= {"threshold", "mask_seen"}
         given = {name: value for name, value in given.items() if name not in unused}
-        yield from (given | {"fold": fold} for fold in range(parse_setting("folds", given.get("folds")) or 1))
+        yield from (given | {"fold": fold} for fold in range(given.get("folds") or 1))
 
 
 def _hashable(plan: Plan | Run) -> tuple[Any, ...]:
@@ -168,7 +192,8 @@ def _place(
     known, places = {_hashable(run): run.path for run in existing}, {}
     taken = set(known.values())
     for position, (key, plan) in enumerate(plans.items(), 1):
-        shown = {name: show_setting(getattr(plan.settings, name)) for name in varying}
+        values = plan.settings.as_dict()
+        shown = {name: show_setting(values[name]) for name in varying if name in values}
         words = [f"{name}={Path(text).stem if name in FILE_SETTINGS else text}" for name, text in shown.items()]
         names = (re.sub(r"[^\w.=+-]", "", "_".join([f"{n:03d}", *words]))[:100] for n in itertools.count(position))
         folder = known.get(key) or next(

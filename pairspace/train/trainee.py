@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,17 @@ from torch import Tensor, nn
 from pairspace.errors import PairspaceError
 from pairspace.eval.inputs import InvalidScore
 from pairspace.runs.criteria import figures
-from pairspace.runs.folder import CHECKPOINT, MANIFEST
+from pairspace.runs.folder import CHECKPOINT, MANIFEST, OWN_CACHE
 from pairspace.runs.head_outputs import score_images
-from pairspace.runs.run import Run, build_head
+from pairspace.runs.held_out import Features
+from pairspace.runs.run import Run, build_head, selected_by
 from pairspace.runtime.hardware import training_precision
 from pairspace.runtime.seeding import seeded
+from pairspace.storage.files import FINE_TUNED_FILE
 from pairspace.storage.tensors import load_tensors, save_tensors
+from pairspace.train.optimiser import Schedule, Slot, new_slots
 from pairspace.train.plan import Plan
-from pairspace.train.recording import begin_run, end_run
+from pairspace.train.recording import Recorder, Watch
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +36,13 @@ class Trainee:
         self.plan, self.settings, self.folder, self.device = plan, plan.settings, folder, device
         self.head = build_head(plan.task, plan.settings).to(device)
         self.parts = nn.ModuleDict({"head": self.head} | ({"backbone": backbone} if backbone else {}))
-        self.means = [torch.zeros_like(weight) for weight in self.parts.parameters()]  # Adam's two moments
-        self.squares = [torch.zeros_like(weight) for weight in self.parts.parameters()]
-        self.best = self._copy_weights()
+        self.slots = new_slots(self.head, backbone)
         self.history: list[dict[str, float]] = []
         self.failure: str | None = None
+        self.recorder: Recorder | None = None
+        self.selected_by = selected_by(plan.settings, plan.criterion)
         self._candidates = plan.mask.kept(plan.dataset.seen) if plan.mask else None
+        self._keep_weights()
 
     @property
     def epoch(self) -> int:
@@ -46,8 +51,8 @@ class Trainee:
 
     @property
     def scores(self) -> list[float]:
-        """Each epoch's value of the criterion."""
-        return [entry[self.plan.criterion] for entry in self.history]
+        """Each epoch's value of the figure that chooses the epoch to keep."""
+        return [entry[self.selected_by] for entry in self.history]
 
     @property
     def best_epoch(self) -> int:
@@ -59,89 +64,102 @@ class Trainee:
         stalled = patience is not None and self.epoch > 0 and self.epoch - self.best_epoch >= patience
         return self.failure is not None or stalled or self.epoch >= self.settings.epochs
 
-    def rates(self) -> list[float]:
-        """The learning rate of each of the head's parameters."""
-        return [self.settings.lr * self.head.rate_factor(name) for name, _ in self.head.named_parameters()]
+    def optimising(self, step: int = 0) -> tuple[list[Slot], Schedule | None]:
+        """What an optimiser needs to go on from this step of the coming epoch."""
+        return self.slots, Schedule.of(self.settings, self.plan.steps, self.epoch * self.plan.steps + step)
 
     def epoch_seeds(self) -> tuple[int, int]:
         """For the coming epoch's batches and for its noise."""
         return derive_seeds(self.settings.seed, self.epoch)
 
-    def begin(self, **environment: Any) -> dict[str, Any]:
+    def begin(self, watch: Watch, **environment: Any) -> dict[str, Any]:
         """Go on from a checkpoint of this very plan and return its notes, or else start the folder afresh."""
-        self.best = self._copy_weights()
-        if (self.folder / CHECKPOINT).exists() and (self.folder / MANIFEST).exists():
-            try:
-                if (run := Run(self.folder)).status == "training" and run.key == self.plan.key:
-                    run.warn_of_changed_code()
-                    return self.load_checkpoint()
-            except PairspaceError as error:
-                log.warning(error)
-        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
-        precision = training_precision(self.settings.precision, self.device)
-        begin_run(self.folder, self.plan, {"device": name, "precision": precision, **environment})
-        return {}
+        self.recorder = Recorder(self.folder, self.plan, watch)
+        self._keep_weights()
+        if not (notes := self._resume()):
+            name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
+            environment |= {"device": name, "precision": training_precision(self.settings.precision, self.device)}
+            self.recorder.begin([FINE_TUNED_FILE, OWN_CACHE] * ("backbone" in self.parts), environment=environment)
+        self.recorder.go_on_from(self.history)
+        return notes
 
     def begin_epoch(self) -> None:
         with seeded(self.epoch_seeds()[0], self.device):
             self.head.begin_epoch(self.epoch)
 
-    def close_epoch(self, loss: float, val_features: Tensor) -> None:
+    def close_epoch(self, losses: Mapping[str, float], val_features: Features) -> None:
         """Validate, and keep the weights if they are the best so far."""
-        dataset = self.plan.dataset
-        states, objects = dataset.labels("val")
+        dataset, labels = self.plan.dataset, self.plan.dataset.labels("val")
         try:
-            if not math.isfinite(loss):
+            if not all(map(math.isfinite, losses.values())):
                 raise InvalidScore
-            ranking = score_images(self.head, val_features).rank((states, objects), dataset.seen, self._candidates)
+            scores = score_images(self.head, val_features)
+            ranking = scores.rank(labels, dataset.seen, self._candidates)
         except InvalidScore:
             self.failure = f"it diverged in epoch {self.epoch + 1}"
             return
-        accuracies = {"state_accuracy": ranking.state_accuracy, "object_accuracy": ranking.object_accuracy}
-        headline = figures(ranking.outcomes, self.plan.criterion)
-        self.history.append({"epoch": self.epoch + 1, "loss": loss, **headline, **accuracies})
+        entry = {"epoch": self.epoch + 1, **losses, **figures(ranking.outcomes, self.plan.criterion)}
+        entry |= {"state_accuracy": ranking.state_accuracy, "object_accuracy": ranking.object_accuracy}
+        if self.settings.select == "closed":
+            closed = dataset.closed_world("val") & (True if self._candidates is None else self._candidates)
+            entry["closed_auc"] = scores.rank(labels, dataset.seen, closed).outcomes.published().auc
+        self.history.append(entry)
         if self.best_epoch == self.epoch:
-            self.history[-1]["bias"] = ranking.outcomes.best_bias() if self.plan.criterion == "auc" else 0.0
-            self.best = self._copy_weights()
+            entry["bias"] = ranking.outcomes.best_bias() if self.plan.criterion == "auc" else 0.0
+            self._keep_weights()
+        if self.recorder:
+            self.recorder.add(entry)
         check = max(_CHANCE_CHECK_EPOCH, self.settings.epochs // 10)  # a long recipe starts slowly
         if self.epoch == check or (self.done and self.epoch < check):
-            self._warn_if_at_chance({"state": states, "object": objects})
+            self._warn_if_at_chance(dict(zip(("state", "object"), labels, strict=True)))
 
     def best_weights(self, part: str) -> dict[str, Tensor]:
         return {name.removeprefix(f"{part}."): tensor for name, tensor in self.best.items() if name.startswith(part)}
 
     def finish(self, **record: Any) -> None:
+        assert self.recorder is not None
         if self.failure:
-            end_run(self.folder, self.plan, None, history=self.history, failure=self.failure)
+            self.recorder.end(None, history=self.history, failure=self.failure)
         else:
-            weights = self.best_weights("head")
-            end_run(self.folder, self.plan, weights, history=self.history, best_epoch=self.best_epoch, **record)
+            self.recorder.end(self.best_weights("head"), history=self.history, best_epoch=self.best_epoch, **record)
 
     def save_checkpoint(self, **notes: Any) -> None:
-        save_tensors(self.folder / CHECKPOINT, self._state(), notes=json.dumps({"history": self.history, **notes}))
+        notes |= {"history": self.history, "counts": [slot.updates.item() for slot in self.slots]}
+        save_tensors(self.folder / CHECKPOINT, self._state(), notes=json.dumps(notes))
 
     def load_checkpoint(self) -> dict[str, Any]:
         tensors, texts = load_tensors(self.folder / CHECKPOINT, "The run starts again from its first epoch.")
-        if {name: each.shape for name, each in tensors.items()} != {
-            name: each.shape for name, each in self._state().items()
-        }:
+        state, notes = self._state(), json.loads(texts["notes"])
+        if state.keys() != tensors.keys() or any(each.shape != tensors[name].shape for name, each in state.items()):
             raise PairspaceError(f"{self.folder / CHECKPOINT} does not fit the head. The run starts again.")
-        for name, tensor in self._state().items():
+        for name, tensor in state.items():
             tensor.copy_(tensors[name])
-        notes = json.loads(texts["notes"])
         self.history = notes["history"]
+        counts = notes.get("counts") or [self.epoch * self.plan.steps + notes.get("step", 0)] * len(self.slots)
+        for slot, count in zip(self.slots, counts, strict=True):
+            slot.updates.fill_(count)
         log.info(f"Resuming {self.folder.name} in epoch {self.epoch + 1}.")
         return notes
 
-    def _copy_weights(self) -> dict[str, Tensor]:
-        return {name: tensor.clone() for name, tensor in self.parts.state_dict().items()}
+    def _resume(self) -> dict[str, Any]:
+        try:
+            run = Run(self.folder) if all((self.folder / name).exists() for name in (CHECKPOINT, MANIFEST)) else None
+            if run and run.status == "training" and run.key == self.plan.key:
+                run.warn_of_changed_code()
+                return self.load_checkpoint()
+        except PairspaceError as error:
+            log.warning(error)
+        return {}
+
+    def _keep_weights(self) -> None:
+        self.best = {name: tensor.clone() for name, tensor in self.parts.state_dict().items()}
 
     def _state(self) -> dict[str, Tensor]:
         parts = {
             "now": self.parts.state_dict().items(),
             "best": self.best.items(),
-            "mean": enumerate(self.means),
-            "square": enumerate(self.squares),
+            "mean": enumerate(slot.mean for slot in self.slots),
+            "square": enumerate(slot.square for slot in self.slots),
         }
         return {f"{part}/{name}": tensor for part, items in parts.items() for name, tensor in items}
 

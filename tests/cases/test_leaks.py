@@ -104,7 +104,7 @@ def test_a_cache_that_was_split_anew_is_refused_or_flagged_everywhere(kind, extr
     first, second = (open_cache(f"{seed}.zarr").dataset.splits for seed in (0, 1))
     make_older("r") if kind == "older" else shutil.rmtree("0.zarr")
     count = np.count_nonzero((first == 0) & (second == 2))
-    said = f"trained on {count} of the {np.count_nonzero(second == 2)} test photos"
+    said = f"{count} of the {np.count_nonzero(second == 2)} test photos"
 
     for command in ("evaluate", "report"):
         assert count and said in cli(command, "r", "--cache", "1.zarr", fails=True).stderr
@@ -168,6 +168,6 @@ def test_a_run_on_claims_knows_its_photos(tiny_backbone, monkeypatch):
         cli("entail", "extract", f"{name}.csv", *flags(out=name, size=64, grid=2, **tiny_backbone))
     cli("entail", "train", "a", "--out", "r", "--epochs", 1)
     other = ("entail", "evaluate", "r", "--cache", "b")
-    assert "trained on 4 of the 4 test photos" in cli(*other, fails=True).stderr
+    assert "4 of the 4 test photos" in cli(*other, fails=True).stderr
     assert "trained on 4 of the 4" in words(cli(*other, "--allow-leaks").stdout)
     assert json.loads(cli("entail", "evaluate", "r", "--json").stdout)["warnings"] == []

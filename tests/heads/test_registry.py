@@ -10,11 +10,12 @@ import pytest
 import torch
 
 from pairspace import PairspaceError
+from pairspace.compat.settings import RELEASED_OPTIONS
 from pairspace.features import write_cache
-from pairspace.heads import HEADS, Batch, layers
+from pairspace.heads import HEADS, Batch, base, layers
+from pairspace.heads.declaration import build_options, head_options
 from pairspace.report import write_report
 from pairspace.runs.run import build_head
-from pairspace.settings import HEAD_SETTINGS
 from pairspace.train import baselines, evaluate_run, loop, sweep, train
 from pairspace.train.plan import Planner
 from pairspace.train.trainee import Trainee
@@ -124,19 +125,24 @@ def test_partial_labels_never_show_a_head_the_seen_pairs(name, cache, vectors, t
 
 
 @pytest.mark.parametrize("name", HEADS)
-def test_a_head_reads_only_settings_that_it_declares(name, cache, vectors):
+def test_a_head_reads_only_settings_that_it_declares(name, cache, vectors, monkeypatch):
     plan, used = plan_of(cache, name, vectors), set()
 
     class Spy:
+        def __init__(self, values):
+            self.values = values
+
         def __getattr__(self, setting):
             used.add(setting)
-            return getattr(plan.settings, setting)
+            return getattr(self.values, setting)
 
-    head = build_head(plan.task, Spy())
+    monkeypatch.setattr(base, "build_options", lambda *arguments: Spy(build_options(*arguments)))
+    head = build_head(plan.task, Spy(plan.settings))
     if head.learns:
         head.begin_epoch(1)
         head.loss(Batch(torch.rand(2, 20), torch.tensor([0, 0]), torch.tensor([1, 2])))
-    assert used & set(HEAD_SETTINGS) <= set(head.reads) <= set(HEAD_SETTINGS)
+    assert used and used & RELEASED_OPTIONS.keys() <= set(head.reads)
+    assert all(own.help and own.default == RELEASED_OPTIONS[own.name] for own in head_options(HEADS[name]).values())
 
 
 def test_an_unread_setting_is_reported_and_makes_no_other_run(cache, vectors, tmp_path):
@@ -152,7 +158,7 @@ def test_a_name_with_no_vector_is_an_error_that_an_alias_mends(cache, vectors, t
     with pytest.raises(PairspaceError, match=r"no vector for 'dog'.*--aliases"):
         plan_of(cache, "cge", tmp_path / "v.txt")
     mended = plan_of(cache, "cge", tmp_path / "v.txt", aliases=tmp_path / "aliases.csv")
-    assert np.array_equal(mended.vectors, plan_of(cache, "cge", vectors).vectors)
+    assert np.array_equal(mended.task.vectors, plan_of(cache, "cge", vectors).task.vectors)
 
 
 @pytest.mark.parametrize(
@@ -190,6 +196,7 @@ def test_the_documented_head_registers_from_another_package(cache, vectors, tmp_
         patch.syspath_prepend(tmp_path)
         patch.setitem(HEADS, "sum", HEADS["kgsp"])  # so that it is taken out again afterwards
         del HEADS["sum"]
+        patch.setitem(HEADS, "word-sum", HEADS["kgsp"])
         assert (
             train(cache, tmp_path / "run", head="sum", vectors=vectors, lr=0.01, epochs=20).validation["best_seen"]
             > 0.5

@@ -10,7 +10,7 @@ import click
 import pytest
 
 from pairspace.cli import main
-from pairspace.moved import MOVED
+from pairspace.compat.moved import MOVED
 from tests.helpers import cli
 from tests.release import interface
 from tests.release.interface import command_losses, describe, key_paths, losses, lost_words, settings_losses

@@ -27,8 +27,8 @@ def trained(cache, heads, device="cpu", cuda_graph=True, epochs=3):
     """Each head's weights and losses."""
     trainees, stack = stack_of(cache, heads, device, cuda_graph)
     for _ in range(epochs):
-        for trainee, loss in zip(stack.trainees, stack.train_epoch().tolist(), strict=True):
-            trainee.close_epoch(loss, stack.examples.val_features)
+        for trainee, loss in zip(stack.trainees, stack.train_epoch()["loss"].tolist(), strict=True):
+            trainee.close_epoch({"loss": loss}, stack.examples.val_features)
     return [(dict(each.head.state_dict()), [entry["loss"] for entry in each.history]) for each in trainees]
 
 
@@ -62,7 +62,7 @@ def test_a_step_is_stock_pytorchs(cache, device):
             loss.backward()
             optimiser.step()
             total += loss.item() * len(rows) / len(features)
-        trainee.close_epoch(stack.train_epoch().item(), stack.examples.val_features)
+        stack.close_epoch(stack.train_epoch())
         assert trainee.history[-1]["loss"] == pytest.approx(total, rel=1e-4)
     torch.testing.assert_close(list(trainee.head.parameters()), list(plain.parameters()), atol=1e-4, rtol=1e-3)
 

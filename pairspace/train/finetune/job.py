@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pairspace.backbones.loading import Backbone, load_backbone
 from pairspace.backbones.preprocessing import Preprocessing
@@ -17,6 +18,7 @@ from pairspace.extract.extractor import Extractor
 from pairspace.extract.job import readable_part, update_cache
 from pairspace.extract.new_photos import recorded_backbone
 from pairspace.extract.recipes import recipe_preprocessing
+from pairspace.features import Cache
 from pairspace.features.cache import cache_identity
 from pairspace.features.layers import ALL
 from pairspace.heads import find_head
@@ -27,10 +29,12 @@ from pairspace.runtime.ranks import Ranks, joined_ranks
 from pairspace.settings import parse_setting
 from pairspace.storage.files import FINE_TUNED_FILE, PathLike, local_path, sole_writer
 from pairspace.storage.tensors import save_tensors
+from pairspace.train.config import given_settings, recorded_run, warn_of_other_inputs
 from pairspace.train.finetune.tuner import Tuner
 from pairspace.train.finetune.warm_start import starting_head
 from pairspace.train.plan import Plan, Planner
-from pairspace.train.training import given_settings, needs_training
+from pairspace.train.recording import Epoch, Watch
+from pairspace.train.training import needs_training
 
 
 @dataclass
@@ -40,7 +44,7 @@ class _Photos:
     path: Path
     identity: str
     dataset: Dataset
-    widths: dict[str, int]
+    shapes: dict[str, tuple[int, ...]]
     extraction: dict[str, Any]
     fingerprints: list[str]
 
@@ -57,6 +61,8 @@ def finetune(
     skip_unreadable: bool = False,
     overwrite: bool = False,
     distributed: bool = False,
+    tensorboard: bool = False,
+    callback: Callable[[Epoch], object] | None = None,
     **settings: Any,
 ) -> Run:
     """Train a backbone and a head together. The same call resumes, from within an epoch.
@@ -66,6 +72,14 @@ def finetune(
     `distributed` divides each batch among the ranks of torchrun or srun, all of which must make this call.
     """
     dataset, folder, given = read_dataset(dataset), local_path(out), given_settings(config, settings)
+    if again := recorded_run(config):
+        began = again.record["environment"]
+        recipe, backbone, weights = (
+            began.get("recipe", recipe),
+            backbone or began.get("backbone"),
+            weights or began.get("weights"),
+        )
+    watch = Watch(tensorboard, callback).checked()
     require_run_folder(folder, overwrite, [given.get("start"), backbone, weights])
     start = open_run(given["start"]) if given.get("start") else None
     initial = _initial_extractor(start, recipe, backbone, weights, given)
@@ -73,6 +87,7 @@ def finetune(
         with suppress(PairspaceError):  # `needs_training` says what is wrong with the run
             initial = initial.continuing({"preprocessing": Run(folder).extraction.get("preprocessing")})
     plan = _plan(dataset, folder, initial, start, recipe, given, skip_unreadable)
+    warn_of_other_inputs(config, plan)
     first_head = starting_head(start, plan) if start else None
 
     with joined_ranks(distributed, device, folder) as ranks, sole_writer(folder) if ranks.leads else nullcontext():
@@ -81,12 +96,13 @@ def finetune(
             tuner = Tuner(plan, folder, initial.backbone.model, initial.preprocessing, ranks)
             if first_head:
                 tuner.trainee.head.load_state_dict(first_head.state_dict())
-            tuner.run(*tuner.begin())
+            began = {"recipe": recipe, "backbone": backbone, "weights": weights and str(Path(weights).resolve())}
+            tuner.run(*tuner.begin(watch, **{name: value for name, value in began.items() if value}))
         if not ranks.leads:
             follow(ranks)
             return open_run(folder)
         with leading(ranks) as helpers:
-            update = partial(update_cache, dataset, plan.source.path, skip_unreadable=skip_unreadable, helpers=helpers)
+            update = partial(update_cache, dataset, plan.origin.path, skip_unreadable=skip_unreadable, helpers=helpers)
             if not tuner:  # the run is finished, but its cache may need repair
                 update(_tuned_extractor(folder, initial, ranks), any_precision=True)
             elif tuner.trainee.failure:
@@ -128,14 +144,20 @@ def _plan(
     given: dict[str, Any],
     skip_unreadable: bool,
 ) -> Plan:
+    if start and start.settings.folds:
+        raise PairspaceError(
+            f"{start.path} and this run differ in folds. Start from a run on the whole training split."
+        )
     extraction, (readable, fingerprints) = initial.record(), readable_part(dataset, skip_unreadable)
     decisive = {key: extraction[key] for key in ("weights_sha256", "preprocessing")}
     origin = json.dumps([cache_identity(readable, fingerprints, decisive), start and start.record["checksums"]])
     identity = hashlib.sha256(origin.encode()).hexdigest()
-    photos = _Photos(folder / OWN_CACHE, identity, readable, initial.widths, extraction, fingerprints)
+    photos = _Photos(folder / OWN_CACHE, identity, readable, initial.shapes, extraction, fingerprints)
     kept = ("head", "layers", "standardise", "power", *find_head(start.settings.head).reads) if start else ()
-    inherited = {name: getattr(start.settings, name) for name in kept if start}
-    plan = Planner(photos, recipe, finetuning=True).plan(inherited | given)
+    inherited = {name: start.settings.as_dict()[name] for name in kept if start and name in start.key}
+    if start and given.get("head", start.settings.head) != start.settings.head:
+        inherited = {}
+    plan = Planner(cast(Cache, photos), recipe, finetuning=True).plan(inherited | given)
     if not find_head(plan.settings.head).learns:
         raise PairspaceError(f"The head {plan.settings.head} has no loss to fine-tune with. Choose another --head.")
     if plan.settings.standardise and not start:

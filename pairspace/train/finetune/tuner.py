@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -18,13 +19,16 @@ from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.backbones.stages import pool, run_stages
 from pairspace.errors import PairspaceError
 from pairspace.heads import Batch, Head
+from pairspace.heads.outputs import loss_terms
 from pairspace.runtime.cores import core_count
 from pairspace.runtime.hardware import PRECISIONS, training_precision
 from pairspace.runtime.progress import progress
 from pairspace.runtime.ranks import Ranks
 from pairspace.runtime.seeding import seeded
 from pairspace.train.finetune.batches import PhotoBatch, PhotoBatches
+from pairspace.train.optimiser import Optimiser
 from pairspace.train.plan import Plan
+from pairspace.train.recording import Watch
 from pairspace.train.trainee import Trainee, derive_seeds
 
 CHECKPOINT_SECONDS = 60.0
@@ -37,15 +41,15 @@ class _Loss(nn.Module):
         super().__init__()
         self.model, self.head, self.normalise, self.dtype = model, head, Normalise(preprocessing), dtype
 
-    def forward(self, pixels: Tensor, states: Tensor, objects: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor, states: Tensor, objects: Tensor) -> dict[str, Tensor]:
         features = self.head.standardise(self.features(pixels))
         with self._autocast(pixels.device):
-            return self.head.loss(Batch(features, states, objects))
+            return loss_terms(self.head, Batch(features, states, objects))
 
     def features(self, pixels: Tensor) -> Tensor:
         images = self.normalise(pixels)
         with self._autocast(pixels.device):
-            return torch.cat(pool(run_stages(self.model, images), self.head.settings.layers), dim=1)
+            return torch.cat(pool(run_stages(self.model, images), self.head.settings.layers), dim=-1)
 
     def _autocast(self, device: torch.device) -> torch.autocast:
         return torch.autocast(device.type, self.dtype, self.dtype != torch.float32)
@@ -74,23 +78,24 @@ class Tuner:
                     find_unused_parameters=True,
                 )
 
-    def begin(self) -> tuple[int, float]:
-        """The step to go on from, and the epoch's loss so far."""
-        notes = self.ranks.from_lead(self.ranks.leads and self.trainee.begin(ranks=self.ranks.count))
+    def begin(self, watch: Watch, **environment: Any) -> tuple[int, dict[str, float]]:
+        """The step to go on from, and the epoch's losses so far."""
+        notes = self.ranks.from_lead(
+            self.ranks.leads and self.trainee.begin(watch, ranks=self.ranks.count, **environment)
+        )
         if notes and not self.ranks.leads:
             self.trainee.load_checkpoint()
-        return notes.get("step", 0), notes.get("loss_sum", 0.0)
+        return notes.get("step", 0), notes.get("losses", {"loss": notes.get("loss_sum", 0.0)})
 
-    def run(self, step: int = 0, loss_sum: float = 0.0) -> None:
+    def run(self, step: int = 0, losses: dict[str, Any] | None = None) -> None:
         """Train to the end, from this step of the trainee's coming epoch."""
         trainee, batches, size = self.trainee, self.batches, self.settings.batch_size
-        optimiser = self._optimiser(trainee.epoch * batches.train_steps + step)
+        optimiser, sums = Optimiser(self.settings, [trainee.optimising(step)]), defaultdict(float, losses or {})
         stream = self._stream(trainee.epoch * batches.per_epoch + step)
         images, saved = len(batches.train_rows), time.monotonic()
         done = trainee.epoch * images + min(step * size, images)
         with progress("Fine-tuning", self.settings.epochs * images, "img", done) as bar:
             while not trainee.done:
-                total = torch.tensor(loss_sum, device=self.device)
                 trainee.parts.train()
                 if not step:
                     trainee.begin_epoch()
@@ -98,33 +103,34 @@ class Tuner:
                     module.training = False  # so that frozen batch norms keep their statistics
                 for index in range(step, batches.train_steps):
                     if self.ranks.leads and time.monotonic() - saved >= CHECKPOINT_SECONDS:
-                        trainee.save_checkpoint(step=index, loss_sum=total.item())
+                        trainee.save_checkpoint(step=index, losses={name: float(each) for name, each in sums.items()})
                         saved = time.monotonic()
                     seed = derive_seeds(self.settings.seed, trainee.epoch, index + 1)[1] ^ self.ranks.rank
                     trainee.head.noise.seed([seed], self.device)
                     count = min(size, images - index * size)
                     with seeded(seed, self.device):
-                        total += count * self._step(next(stream), optimiser)
+                        for name, term in self._step(next(stream), optimiser).items():
+                            sums[name] += count * term
                     bar.update(count)
-                self._validate(stream, total.item() / images)
-                bar.set_postfix_str(f"best val {trainee.plan.criterion} {100 * max(trainee.scores, default=0):.1f}")
-                step, loss_sum = 0, 0.0
+                self._validate(stream, {name: float(each) / images for name, each in sums.items()})
+                bar.set_postfix_str(f"best val {trainee.selected_by} {100 * max(trainee.scores, default=0):.1f}")
+                step, sums = 0, defaultdict(float)
         if self.ranks.leads and not trainee.failure:
             trainee.save_checkpoint()  # extraction comes next, and may be interrupted
 
-    def _step(self, batch: PhotoBatch, optimiser: torch.optim.Optimizer) -> Tensor:
-        """Returns the loss of the whole batch."""
-        loss = batch.share * self.shared_loss(*(part.to(self.device, non_blocking=True) for part in batch[:3]))
-        (loss * self.ranks.count).backward()  # the wrapper takes the mean over ranks
-        optimiser.step()
-        optimiser.zero_grad()
-        loss = loss.detach()
+    def _step(self, batch: PhotoBatch, optimiser: Optimiser) -> dict[str, Any]:
+        """Returns the loss of the whole batch, and its terms."""
+        terms = self.shared_loss(*(part.to(self.device, non_blocking=True) for part in batch[:3]))
+        (batch.share * terms["loss"] * self.ranks.count).backward()  # the wrapper takes the mean over ranks
+        optimiser.step([[slot.weight.grad for slot in self.trainee.slots]])
+        self.loss.zero_grad()
+        means = batch.share * torch.stack([term.detach().float().reshape(()) for term in terms.values()])
         if self.ranks.count > 1:
-            dist.all_reduce(loss, group=self.group)
-        return loss
+            dist.all_reduce(means, group=self.group)
+        return dict(zip(terms, means, strict=True))
 
     @torch.no_grad()
-    def _validate(self, stream: Iterator[PhotoBatch], loss: float) -> None:
+    def _validate(self, stream: Iterator[PhotoBatch], losses: dict[str, float]) -> None:
         trainee, ranks, parts = self.trainee, self.ranks, []
         trainee.parts.eval()
         for statistic in self.model.buffers() if ranks.count > 1 else ():
@@ -133,27 +139,8 @@ class Tuner:
             own = self.loss.features(batch.pixels.to(self.device, non_blocking=True))
             parts.append(own if ranks.count == 1 else _interleaved(ranks.gather(own if batch.share else own[:0])))
         if ranks.leads:
-            trainee.close_epoch(loss, torch.cat(parts).to(self.device))
+            trainee.close_epoch(losses, torch.cat(parts).to(self.device))
         trainee.history, trainee.failure = ranks.from_lead([trainee.history, trainee.failure])
-
-    def _optimiser(self, steps_done: int) -> torch.optim.Optimizer:
-        """Adam, with its moments in the trainee, which checkpoints them."""
-        trainee, settings = self.trainee, self.settings
-        groups = [
-            *(
-                {"params": [weight], "lr": rate}
-                for weight, rate in zip(trainee.head.parameters(), trainee.rates(), strict=True)
-            ),
-            {
-                "params": [weight for weight in self.model.parameters() if weight.requires_grad],
-                "lr": settings.backbone_lr,
-            },
-        ]
-        optimiser = torch.optim.Adam(groups, weight_decay=settings.weight_decay, fused=True)
-        for weight, mean, square in zip(trainee.parts.parameters(), trainee.means, trainee.squares, strict=True):
-            step = torch.tensor(float(steps_done), device=self.device)
-            optimiser.state[weight] = {"step": step, "exp_avg": mean, "exp_avg_sq": square}
-        return optimiser
 
     def _stream(self, start: int) -> Iterator[PhotoBatch]:
         cores, indices = core_count(), range(start, len(self.batches))

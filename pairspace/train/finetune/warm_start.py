@@ -2,7 +2,7 @@
 
 from pairspace.errors import PairspaceError
 from pairspace.heads import Head
-from pairspace.runs.run import Run
+from pairspace.runs.run import Run, build_head
 from pairspace.train.plan import Plan
 
 _SHAPE = ("head", "layers", "standardise", "power", "depth", "widths", "embedding", "graph_width", "train_world")
@@ -10,9 +10,9 @@ _SHAPE = ("head", "layers", "standardise", "power", "depth", "widths", "embeddin
 
 def starting_head(start: Run, plan: Plan) -> Head:
     """It must have the plan's shape, and must not have learnt what the plan hides."""
-    differences = [name for name in (*_SHAPE, "folds") if getattr(start.settings, name) != getattr(plan.settings, name)]
+    differences = [name for name in _SHAPE if getattr(start.settings, name) != getattr(plan.settings, name)]
     differences += ["word vectors"] * (start.key["vectors"] != plan.key["vectors"])
-    differences += ["backbone"] * (start.extraction.get("weights_sha256") != plan.source.extraction["weights_sha256"])
+    differences += ["backbone"] * (start.extraction.get("weights_sha256") != plan.origin.extraction["weights_sha256"])
     if start.vocabulary != plan.dataset.vocabulary:
         differences.append("vocabulary")
     elif (start.seen & ~plan.dataset.seen).any():
@@ -27,4 +27,13 @@ def starting_head(start: Run, plan: Plan) -> Head:
             "Start from a run that was trained as this one will be."
         )
     start.warn_of_changed_code()
-    return start.head()
+    head = start.head()
+    shapes = (
+        {name: each.shape for name, each in own.named_parameters()}
+        for own in (head, build_head(plan.task, plan.settings))
+    )
+    if next(shapes) != next(shapes):
+        raise PairspaceError(
+            f"The head of {start.path} has another shape than these options give. Leave them as they were."
+        )
+    return head

@@ -75,4 +75,4 @@ class _Forwarding(MetaPathFinder, Loader):
 
 
 def forward_moved_modules() -> None:
-    sys.meta_path.append(_Forwarding())
+    sys.meta_path.insert(0, _Forwarding())
