@@ -124,7 +124,7 @@ class Cache:
         def copy(part: tuple[int, np.ndarray]) -> bool:
             chunk, places = part
             try:
-                block = self._chunk(layer, chunk)[rows[places] % size].astype(np.float32, copy=False)
+                block = self._chunk(layer, chunk)[_as_slice(rows[places] % size)].astype(np.float32, copy=False)
             except ValueError:  # a wrong length or checksum
                 block = np.full(1, np.nan, np.float32)
             except MemoryError:
@@ -167,6 +167,12 @@ class Cache:
         if found != ((rows, *layout.shape), layout.chunk_shape, layout.dtype, "nan", self.chunk_file(name, 0)):
             raise ValueError(f"{name}/{MARKER} describes another array")
         return array
+
+
+def _as_slice(indices: np.ndarray) -> np.ndarray | slice:
+    """Consecutive rows can be taken without a copy."""
+    first, stop = int(indices[0]), int(indices[-1]) + 1
+    return slice(first, stop) if stop - first == len(indices) and (indices[1:] > indices[:-1]).all() else indices
 
 
 def open_cache(cache: PathLike | Cache) -> Cache:
