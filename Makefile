@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 LOWEST ?= build/lowest
+# The tests' tensors are tiny, so processes of one thread use the cores far better than threads do.
+ONE_THREAD := OMP_NUM_THREADS=1
+IN_PARALLEL := --numprocesses logical --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-lowest lint bench
 
@@ -9,7 +12,7 @@ demo: $(VENV)/.has-core
 	$(BIN)/pairspace demo
 
 test: $(VENV)/.has-dev
-	$(BIN)/pytest
+	$(ONE_THREAD) $(BIN)/pytest $(IN_PARALLEL) $(ARGS)
 
 # The tests again, in an environment of their own, with each dependency at the lowest version that we allow.
 test-lowest:
@@ -17,7 +20,7 @@ test-lowest:
 	$(LOWEST)/bin/python -m pip install --quiet uv
 	$(LOWEST)/bin/python tests/lowest_versions.py > $(LOWEST)/requirements.txt
 	$(LOWEST)/bin/python -m uv pip install --compile-bytecode --python $(LOWEST) --requirements $(LOWEST)/requirements.txt --editable .
-	$(LOWEST)/bin/python -m pytest $(ARGS)
+	$(ONE_THREAD) $(LOWEST)/bin/python -m pytest $(IN_PARALLEL) $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -77,18 +77,23 @@ def extract(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) ->
 @click.argument("dataset", type=options.PATH)
 @click.option("--out", required=True, type=options.PATH, metavar="CSV", help="The table to write.")
 @options.layout
-@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="[0]")
-@click.option("--unseen", default=0.3, metavar="SHARE", help="Of the pairs, for val and test together.  [0.3]")
-@click.option("--held-out", default=0.3, metavar="SHARE", help="Of each seen pair's photos, likewise.  [0.3]")
+@click.option("--seed", type=click.IntRange(0), metavar="N", help="[0]")
+@click.option("--unseen", type=float, metavar="SHARE", help="Of the pairs, for val and test together.  [0.3]")
+@click.option("--held-out", type=float, metavar="SHARE", help="Of each seen pair's photos, likewise.  [0.3]")
+@click.option("--stratified", is_flag=True, help="Hold out a share of every pair's photos, and no whole pair.")
+@click.option("--keep", type=options.FILE, help="An earlier split, whose photos stay where they are.  [that at --out]")
+@click.option("--anew", is_flag=True, help="Keep no earlier split.")
 @click.option("--no-photos", is_flag=True, help="The names need no files, since their features will be imported.")
 @options.overwrite
-def split(dataset: Path, out: Path, layout: dict[str, Any], no_photos: bool, overwrite: bool, **choices: Any) -> None:
-    """Make a seeded compositional split, as a table that other commands take.
+def split(dataset: Path, out: Path, layout: dict[str, Any], no_photos: bool, **choices: Any) -> None:
+    """Make a seeded split, as a table that other commands take.
+
+    Running it again with --overwrite places new photos, and leaves the old ones in their splits.
 
     \b
     Example: pairspace split photos --pattern '{object}/{state}' --out photos.csv
     """
-    from pairspace.data import read_dataset, split_dataset, write_photo_table
+    from pairspace.data import read_dataset, write_split
     from pairspace.data.readers.photo_table import require_photos
     from pairspace.report.checking import split_tables
     from pairspace.report.text import blocks_text
@@ -98,8 +103,7 @@ def split(dataset: Path, out: Path, layout: dict[str, Any], no_photos: bool, ove
     whole = read_dataset(dataset, split=False, **layout)
     if not no_photos:
         require_photos(whole, may_be_names=not layout["images"])
-    result = split_dataset(whole, **choices)
-    write_photo_table(result, out, overwrite)
+    result = write_split(whole, out, **choices)
     click.echo(f"{blocks_text(split_tables(result))}\n\nWritten to {out}.")
 
 

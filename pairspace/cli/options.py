@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import click
 
+from pairspace.compat.settings import RELEASED_SETTINGS
 from pairspace.options import Option
 from pairspace.settings import CACHE_SETTINGS, FIELDS, FILE_SETTINGS, FINETUNE_SETTINGS, KNOWN, show_setting
 from pairspace.storage.files import is_url
@@ -169,7 +170,7 @@ def _flag(setting: Option, many: bool) -> Decorator:
         metavar = {bool: "BOOL", int: "N", float: "X", str: "NAME"}[kinds[0]]
         metavar = "FILE" if name in FILE_SETTINGS else f"{metavar}+{metavar}" if ... in kinds else metavar
     if setting.help and not many and name != "epochs" and setting.default not in (None, ()):
-        text += f"  [paper: {show_setting(setting.default)}]"
+        text += f"  [{'paper: ' * (name in RELEASED_SETTINGS)}{show_setting(setting.default)}]"
     split = many and name not in FILE_SETTINGS
     names = flag, *_OTHER_SPELLINGS.get(flag, ()), name
     metavar = "RUN" if name == "start" else metavar + ",..." * split

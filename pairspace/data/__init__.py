@@ -2,8 +2,10 @@
 
 from pairspace.data.dataset import SPLITS, UNKNOWN, Dataset, Vocabulary
 from pairspace.data.download import download
+from pairspace.data.placing import stratified_split
 from pairspace.data.readers.layouts import read_dataset
 from pairspace.data.readers.photo_table import write_photo_table
+from pairspace.data.split_table import write_split
 from pairspace.data.splitting import split_dataset
 
 __all__ = [
@@ -14,5 +16,7 @@ __all__ = [
     "download",
     "read_dataset",
     "split_dataset",
+    "stratified_split",
     "write_photo_table",
+    "write_split",
 ]

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +48,7 @@ class Dataset:
     groups: tuple[str, ...] | None = None  # photos of one named group belong in one split
     labels_from_rows: bool = False  # whether the vocabulary and the pairs follow the rows; a benchmark lists its own
     default_split: bool = False  # whether the split was drawn for want of one, and so follows the rows too
+    blank_splits: Mapping[int, str] = field(default_factory=dict)  # rows that name no split, and where each stands
 
     def __post_init__(self) -> None:
         for name, labels, count in zip(
@@ -97,11 +99,17 @@ class Dataset:
         return replace(
             self,
             groups=groups,
+            blank_splits={},
             images=images,
             states=self.states[rows],
             objects=self.objects[rows],
             splits=self.splits[rows],
         )
+
+    def with_splits(self, splits: np.ndarray) -> "Dataset":
+        """Split anew, with the pairs that then occur."""
+        pairs = listed_pairs(self.vocabulary, self.states, self.objects, splits)
+        return replace(self, splits=splits, pairs=pairs, default_split=False, blank_splits={})
 
     def digest(self) -> str:
         """A hash of the names, labels and splits, wherever the photos lie."""

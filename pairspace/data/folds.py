@@ -1,11 +1,10 @@
 """Cross-validation over held-out pairs, within the training and validation images."""
 
-from dataclasses import replace
 from itertools import compress
 
 import numpy as np
 
-from pairspace.data.dataset import SPLITS, Dataset, listed_pairs
+from pairspace.data.dataset import SPLITS, Dataset
 from pairspace.data.groups import group_numbers
 from pairspace.errors import PairspaceError
 
@@ -36,7 +35,7 @@ def fold_dataset(dataset: Dataset, folds: int, fold: int, groups: np.ndarray | N
     trained = np.isin(groups, groups[splits == _TRAIN])
     for own in compress(by_pair, unseen_in == fold):
         splits[own[~trained[own]][:most]] = _VAL
-    listed = listed_pairs(dataset.vocabulary, dataset.states, dataset.objects, splits)
+    listed = (result := dataset.with_splits(splits)).pairs
     for kind, found in (("seen", listed[_VAL] & listed[_TRAIN]), ("unseen", listed[_VAL] & ~listed[_TRAIN])):
         if not found.any():
             raise PairspaceError(
@@ -44,7 +43,7 @@ def fold_dataset(dataset: Dataset, folds: int, fold: int, groups: np.ndarray | N
                 f"{len(np.unique(groups[rows])):,} groups, and no fold may divide one. Lower --folds, or use smaller "
                 "groups. Identical files count as one group."
             )
-    return replace(dataset, splits=splits, pairs=listed)
+    return result
 
 
 def _deal_groups(by_pair: list[np.ndarray], groups: np.ndarray, folds: int, most: int) -> np.ndarray:

@@ -2,11 +2,10 @@
 
 import logging
 from collections import Counter, defaultdict
-from dataclasses import replace
 
 import numpy as np
 
-from pairspace.data.dataset import UNKNOWN, Dataset, listed_pairs
+from pairspace.data.dataset import UNKNOWN, Dataset
 from pairspace.data.fingerprints import fingerprint_all
 from pairspace.data.groups import group_numbers
 from pairspace.errors import PairspaceError, some
@@ -41,13 +40,7 @@ def split_dataset(dataset: Dataset, seed: int = 0, unseen: float = 0.3, held_out
         if len(taken) == 1 and (attempt < _ATTEMPTS // 2 or not draw.share(taken[0])):
             continue
         draw.hold_out_photos(held_out)
-        splits = draw.sides[groups]
-        result = replace(
-            dataset,
-            splits=splits,
-            pairs=listed_pairs(dataset.vocabulary, dataset.states, dataset.objects, splits),
-            default_split=False,
-        )
+        result = dataset.with_splits(draw.sides[groups])
         kinds = [set(result.seen.take(result.true_pairs(side)).tolist()) for side in ("val", "test")]
         if all(len(each) == 2 or (dataset.is_partial and each) for each in kinds):
             if len(taken) < target:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from os.path import commonpath
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from pairspace.errors import PairspaceError, some
 from pairspace.extract import extract
 from pairspace.extract.extractor import blank_stages
 from pairspace.extract.recipes import recipe_preprocessing
-from pairspace.features import write_cache
+from pairspace.features import Cache, open_cache, write_cache
 from pairspace.features.claims_folder import MANIFEST, PHOTOS, WORDS, open_parts, write_record
 from pairspace.runtime.extras import import_extra
 from pairspace.storage.files import PathLike, local_path, sole_writer
@@ -107,12 +108,22 @@ def extract_claims(
         vectors = encode(words, text_model, device)
         options: dict[str, Any] = {"backbone": backbone, "weights": weights, "size": size, "overwrite": overwrite}
         photos = extract(_unlabelled(root, split_of), folder / PHOTOS, layers=layers, device=device, **options)
-        texts = write_cache(folder / WORDS, _unlabelled(root, dict.fromkeys(words, "train")), vectors, text_model, True)
+        texts = _store_words(folder / WORDS, _unlabelled(root, dict.fromkeys(words, "train")), vectors, text_model)
         graphs = {elements: number for number, elements in enumerate(dict.fromkeys(claim.elements for claim in claims))}
         rows = [(*claim[:3], graphs[claim.elements], claim.truths) for claim in claims]
         record = {"parts": [photos.identity, texts.identity], "grid": grid, "graphs": list(graphs), "claims": rows}
         write_record(folder, record)
     return ClaimCache(folder)
+
+
+def _store_words(path: Path, words: Dataset, vectors: np.ndarray, text_model: str) -> Cache:
+    """Vectors that another machine rounded differently stay, or runs on this cache would be of another."""
+    with suppress(PairspaceError):
+        held = open_cache(path)
+        same = (held.dataset.images, held.backbone, held.features().shape) == (words.images, text_model, vectors.shape)
+        if same and np.linalg.norm(held.features() - vectors) <= 1e-3 * np.linalg.norm(vectors):
+            return held
+    return write_cache(path, words, vectors, text_model, True)
 
 
 def _unlabelled(root: Path, split_of: dict[str, str]) -> Dataset:

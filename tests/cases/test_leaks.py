@@ -167,6 +167,10 @@ def test_a_run_on_claims_knows_its_photos(tiny_backbone, monkeypatch):
         )
         cli("entail", "extract", f"{name}.csv", *flags(out=name, size=64, grid=2, **tiny_backbone))
     cli("entail", "train", "a", "--out", "r", "--epochs", 1)
+    monkeypatch.setattr(
+        "pairspace.entail.cache.encode", lambda texts, *_: np.eye(len(texts)) * 1.000001
+    )  # another CPU's
+    cli("entail", "extract", "a.csv", *flags(out="a", size=64, grid=2, **tiny_backbone))
     other = ("entail", "evaluate", "r", "--cache", "b")
     assert "4 of the 4 test photos" in cli(*other, fails=True).stderr
     assert "trained on 4 of the 4" in words(cli(*other, "--allow-leaks").stdout)

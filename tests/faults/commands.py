@@ -18,16 +18,23 @@ from pathlib import Path, PurePath
 from typing import NamedTuple
 
 import torch._dynamo  # noqa: F401  (torch's optimisers import it)
-from pairspace.train.photos import PhotoBatches
 
 from pairspace.cli import main
-from pairspace.data import fetch
 from pairspace.data.benchmarks import BENCHMARKS
-from pairspace.extract import filling, job  # noqa: F401
+from pairspace.data.download import fetch
+from pairspace.extract import gaps as filling
+from pairspace.extract import job  # noqa: F401
 from pairspace.features import open_cache
 from pairspace.features.inspection import is_cache
 from pairspace.report import build  # noqa: F401
-from pairspace.train import finetuning, loop, open_run, open_sweep, tuner  # noqa: F401
+from pairspace.train import (
+    loop,
+    open_run,
+    open_sweep,
+)
+from pairspace.train.finetune import job as finetuning  # noqa: F401
+from pairspace.train.finetune import tuner
+from pairspace.train.finetune.batches import PhotoBatches
 
 HANG_SECONDS = 120
 _context = multiprocessing.get_context("forkserver")

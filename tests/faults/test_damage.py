@@ -39,7 +39,7 @@ def test_a_damaged_cache_is_named_and_only_that_is_extracted(
             assert (damage, file.name) == ("flipped", "zarr.json")
         extract(drawn, cache, size=32, device="cpu", **tiny_backbone)
         assert result_in(cache) == expected and verify(cache) == []
-        assert extracted[-1] in (
+        assert extracted.pop() in (
             (256, len(drawn_cache.dataset) % 256) if "stage" in str(file) and "c" in file.parts else (0,)
         )
 

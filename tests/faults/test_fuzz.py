@@ -6,7 +6,6 @@ import json
 import pickle
 import tarfile
 import zipfile
-from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -152,7 +151,11 @@ def test_a_mutated_file_is_read_or_refused(name, tmp_path, rng, how_many):
     (sample, read), path = READERS[name], tmp_path / name
     path.write_bytes(sample)
     read(path)
+    refused = 0
     for _ in range(how_many(100, 3000)):
         path.write_bytes(mutated(sample, rng))
-        with suppress(PairspaceError):
+        try:
             read(path)
+        except PairspaceError:
+            refused += 1
+    assert refused  # so the mutations do reach the reader

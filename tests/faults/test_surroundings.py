@@ -57,6 +57,8 @@ def test_files_that_would_run_code_are_refused(drawn, drawn_cache, frozen_run, t
     ):
         assert "Error: " in cli(*arguments, fails=True).stderr
         assert not (tmp_path / "sprung").exists()
+    pickle.loads(pkl.read_bytes())
+    assert (tmp_path / "sprung").exists()  # as it would have been by an ordinary reader
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

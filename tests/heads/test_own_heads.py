@@ -25,7 +25,8 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from pairspace.heads import HEADS, Head
+from pairspace.heads import HEADS
+from pairspace.heads import Head
 
 
 class Mine(Head):

@@ -71,11 +71,8 @@ def test_an_own_head_trains_as_it_did(written, head):
 
 
 def test_repeating_a_command_finds_it_done(written):
-    """Each cache comes before its runs, which are still done once its command has been repeated.
-
-    A cache of claims comes last: its words are encoded again, and another CPU rounds them into another cache.
-    """
-    for out, output in sorted(written["outputs"].items(), key=lambda item: item[0] == "claims"):
+    """Each cache comes before its runs, which are still done once its command has been repeated."""
+    for out, output in written["outputs"].items():
         before = costly_files(out)
         run(output["command"])
         assert costly_files(out) == before, out

@@ -35,7 +35,7 @@ def fetch(url: str, target: Path, remedy: str) -> Path:
             status = error.response.status_code
             problem, lasting = f"HTTP {status} {error.response.reason}", status not in _WORTH_RETRYING
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-            problem, lasting = first_line(error), False
+            problem, lasting = first_line(Exception(*error.args[:1])), False  # the rest repeat the first
         if lasting or pause is None:
             break
         log.warning(f"Downloading {url} failed ({problem}). Trying again in {pause} s.")

@@ -52,7 +52,7 @@ def read_dataset(
     columns: for a table, its own headers, such as {"state": "condition"}.
     images: for a table, the folder that its paths start from, if not its own.
     missing: for a table, how it spells an empty cell, such as "NA".
-    split: whether data that has no split gets the default one. If not, it is all left in training.
+    split: whether data that has no split gets the default one. If not, it is left in training.
     """
     if isinstance(source, Dataset):
         return source
@@ -69,6 +69,11 @@ def read_dataset(
     request = Location(path, pattern, columns or {}, Path(images).resolve() if images else None, missing)
     dataset = next(read for recognises, read in LAYOUTS if recognises(request))(request)
     dataset = replace(dataset, labels_from_rows=not request.holds_any(METADATA, *PAIR_LISTS))
+    if split and dataset.blank_splits:
+        raise PairspaceError(
+            f"{next(iter(dataset.blank_splits.values()))} has the split ''. Give every row train, val or test, or give "
+            "none. `pairspace split` fills in the empty ones."
+        )
     if split and not dataset.splits.any() and not dataset.pairs[1:].any():
         dataset = replace(split_dataset(dataset), default_split=True)
         log.warning(

@@ -28,9 +28,9 @@ class Entry(NamedTuple):
 
 
 def assemble(root: Path, entries: Sequence[Entry]) -> Dataset:
-    """Rows keep their order. If no entry has a split, all are left in training."""
-    has_splits = any(entry.split for entry in entries)
-    splits = np.array([parse_split(entry.split, entry.where) if has_splits else 0 for entry in entries], np.int8)
+    """Rows keep their order. An entry with no split is left in training."""
+    blank = {row: entry.where for row, entry in enumerate(entries) if not entry.split}
+    splits = np.array([parse_split(entry.split, entry.where) if entry.split else 0 for entry in entries], np.int8)
     for entry, split in zip(entries, splits, strict=True):
         require_utf8(entry.image + entry.state + entry.object + entry.group, entry.where)
         if not tidy(entry.state) and not tidy(entry.object):
@@ -55,9 +55,8 @@ def assemble(root: Path, entries: Sequence[Entry]) -> Dataset:
         )
     vocabulary, images = Vocabulary(state_names, object_names), tuple(entry.image for entry in entries)
     groups = tuple(name_key(entry.group) for entry in entries) if any(entry.group for entry in entries) else None
-    return Dataset(
-        root, vocabulary, images, states, objects, splits, listed_pairs(vocabulary, states, objects, splits), groups
-    )
+    pairs, blank = listed_pairs(vocabulary, states, objects, splits), blank if len(blank) < len(entries) else {}
+    return Dataset(root, vocabulary, images, states, objects, splits, pairs, groups, blank_splits=blank)
 
 
 def require_utf8(name: str, where: str) -> None:

@@ -80,7 +80,7 @@ def warn_of_missing(path: Path, rows: Sequence[Row], remedy: str) -> None:
 def write_photo_table(dataset: Dataset, out: PathLike, overwrite: bool = False) -> None:
     """A CSV that `read_photo_table` reads back as the same data set, wherever it is written."""
     path = Path(out)
-    require_replaceable(path, overwrite, "a split", has_header(PHOTO_COLUMNS, list(PHOTO_COLUMNS)[:-1]))
+    require_split_place(path, overwrite)
     vocabulary, root = dataset.vocabulary, relative_path(dataset.root.resolve(), path.parent)
     columns = {
         "image": [posixpath.normpath(posixpath.join(root, image)) for image in dataset.images],
@@ -90,6 +90,10 @@ def write_photo_table(dataset: Dataset, out: PathLike, overwrite: bool = False) 
     } | ({"group": list(dataset.groups)} if dataset.groups else {})
     require_utf8(root, str(dataset.root))
     write_csv(path, list(columns), zip(*columns.values(), strict=True))
+
+
+def require_split_place(out: Path, overwrite: bool) -> None:
+    require_replaceable(out, overwrite, "a split", has_header(PHOTO_COLUMNS, list(PHOTO_COLUMNS)[:-1]))
 
 
 def require_photos(dataset: Dataset, may_be_names: bool) -> None:
