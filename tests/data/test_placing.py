@@ -14,7 +14,7 @@ from tests.helpers import cli, toy_data
 
 
 def whole(seed, grouped):
-    dataset, rng = toy_data("abcde", "wxyz", images=400, seed=seed)[0], np.random.default_rng(seed)
+    dataset, rng = toy_data("abcde", "wxyz", images=400, seed=seed)[0], np.random.default_rng(100 + seed)
     groups = tuple(f"{s} {o} {rng.integers(6)}" for s, o in zip(dataset.states, dataset.objects, strict=True))
     return replace(dataset, groups=groups if grouped else None)
 
