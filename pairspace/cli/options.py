@@ -81,8 +81,14 @@ skip_unreadable = click.option(
 )
 scoring = together(
     click.option(
-        "--world", type=click.Choice(["open", "closed"]), default="open", help="Every pair, or the listed ones."
+        "--world",
+        type=click.Choice(["open", "closed", "both"]),
+        default="open",
+        help="Every pair, the listed ones, or both side by side, each with any mask and without.",
     ),
+    click.option("--feasibility", metavar="FILE", help="Scores that mask pairs, in place of the run's own; or none."),
+    click.option("--threshold", type=float, metavar="X", help="Mask pairs that score this or less.  [0]"),
+    click.option("--mask-seen/--no-mask-seen", default=None, help="Let the mask remove seen pairs too."),
     click.option("--topk", type=click.IntRange(1), default=1, metavar="K", help="A hit is a true pair in the top K."),
     click.option("--cache", type=CACHE, metavar="CACHE", help="Where the cache is, if it has moved or changed."),
     device,

@@ -1,6 +1,7 @@
 """Commands that show results."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,8 @@ from pairspace.cli import options
 
 if TYPE_CHECKING:
     from pairspace.report import Report
+    from pairspace.report.score_files import FileEvaluation
+    from pairspace.runs import Evaluation
 
 _ON_REAL_PHOTOS = """\
 These figures are on synthetic shapes. To repeat them on UT-Zappos:
@@ -29,42 +32,58 @@ allow_leaks = click.option(
 @click.option("--split", type=click.Choice(["val", "test"]), default="test", help="[test]")
 @options.scoring
 @allow_leaks
-@click.option("--feasibility", metavar="FILE", help="Scores that mask pairs, in place of the run's own; or none.")
-@click.option("--threshold", type=float, metavar="X", help="Mask pairs that score this or less.  [0]")
-@click.option("--mask-seen/--no-mask-seen", default=None, help="Let the mask remove seen pairs too.")
+@click.option("--per-class", is_flag=True, help="Add the accuracy for each state and each object, as JSON always does.")
 @click.option("--biased", is_flag=True, help="For a run on partial labels, add the figures with a bias (table 12).")
 @click.option(
     "--data", type=options.CACHE, metavar="DATASET", help="For a file of scores: a data set or cache with its labels."
 )
 @options.as_json
-def evaluate(run: Path, as_json: bool, biased: bool, data: Path | None, **choices: Any) -> None:
+def evaluate(run: Path, as_json: bool, biased: bool, per_class: bool, data: Path | None, **choices: Any) -> None:
     """Score a run, or any model's .npz or .npy of scores, by the seen/unseen protocol.
 
     Text is in percent, and JSON in fractions.
 
     \b
     Example: pairspace evaluate runs/kgsp --split test --world closed --json
+    Example: pairspace evaluate runs/kgsp --world both --per-class
     Example: pairspace evaluate scores.npy --data data/ut-zappos
     """
+    from pairspace.report.classes import class_tables
+    from pairspace.report.text import blocks_text, evaluation_text, removal_text, worlds_text
+
+    both = choices["world"] == "both"
+    if both:
+        del choices["world"]
+        if biased:
+            raise click.ClickException("--biased is for one world at a time. Give --world open or --world closed.")
     if run.is_file():
-        from pairspace.report import evaluate_file
+        from pairspace.report import evaluate_file, evaluate_file_worlds
 
         del choices["device"], choices["allow_leaks"]
         if choices.pop("cache") or biased:
             raise click.ClickException("--cache and --biased are for a run. A file's labels come from --data.")
-        scored = evaluate_file(run, data, **choices)
-        click.echo(json.dumps(scored.as_dict(), allow_nan=False) if as_json else str(scored))
+        scored = evaluate_file_worlds(run, data, **choices) if both else {"": evaluate_file(run, data, **choices)}
+        results: Mapping[str, Evaluation | FileEvaluation] = scored
+        text = "" if both else str(scored[""])
+    else:
+        from pairspace.runs import evaluate_run
+
+        if data and run.exists():
+            raise click.ClickException("--data is for a file of scores. A run's labels are in its cache: use --cache.")
+        evaluation = evaluate_run(run, **choices)
+        results = evaluation.both_worlds() if both else {"": evaluation}
+        text = "" if as_json else evaluation_text(evaluation, biased)
+        if as_json and evaluation.mask:
+            click.echo(removal_text(evaluation), err=True)
+
+    if as_json:
+        records = {name: each.as_dict() for name, each in results.items()}
+        click.echo(json.dumps(records if both else records[""], allow_nan=False))
         return
-    if data and run.exists():
-        raise click.ClickException("--data is for a file of scores. A run's labels are in its cache: use --cache.")
-
-    from pairspace.report.text import evaluation_text, removal_text
-    from pairspace.runs import evaluate_run
-
-    evaluation = evaluate_run(run, **choices)
-    click.echo(json.dumps(evaluation.as_dict(), allow_nan=False) if as_json else evaluation_text(evaluation, biased))
-    if as_json and evaluation.mask:
-        click.echo(removal_text(evaluation), err=True)
+    click.echo(worlds_text(each.as_dict() for each in results.values()) if both else text)
+    if per_class:
+        columns = {name.replace("_", ", ") or "Accuracy": [each.per_class()] for name, each in results.items()}
+        click.echo(f"\n{blocks_text(class_tables(columns, 'conditions as above'))}")
 
 
 @click.command()

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from pairspace.runs import Sweep
 
 cache_argument = click.argument("cache", type=options.CACHE)
-_NOT_FOR_KGSP = {"head", *RELEASED_OPTIONS} - {"depth", "widths", "dropout", "temperature"}
+_NOT_FOR_KGSP = {*RELEASED_OPTIONS} - {"depth", "widths", "dropout", "temperature"}
 
 
 @click.command()
@@ -115,14 +115,15 @@ def finetune(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -
 def baselines(cache: Path, out: Path, head: tuple[str, ...], seed: tuple[str, ...], **choices: Any) -> None:
     """Train the methods of table 1, or with partial labels of table 4, over seeds 0, 1 and 2.
 
-    Each has its published settings. --head keeps only the methods that it names.
+    Each has its published settings. --head names the methods to train, which may be your own.
 
     \b
     Example: pairspace baselines caches/ut-zappos.zarr --out runs/table1 --vectors glove.txt --once tmn
+    Example: pairspace --plugin mine.py baselines caches/ut-zappos.zarr --out runs/ours --head kgsp,mine
     """
     from pairspace.train import baselines
 
-    _show(baselines(cache, out, **options.given({"heads": head, "seeds": seed, **choices})), choices)
+    _show(baselines(cache, out, **_arguments(choices, heads=head, seeds=seed)), choices)
 
 
 @click.command()
@@ -152,14 +153,14 @@ def ablate() -> None:
 @options.cluster
 @options.settings(several=["depth", "seed"], without=_NOT_FOR_KGSP)
 def depth(cache: Path, out: Path, depth: tuple[str, ...], seed: tuple[str, ...], **choices: Any) -> None:
-    """KG-SP at depths 1 to 5, over seeds 0, 1 and 2 (figure 3).
+    """KG-SP, or another --head, at depths 1 to 5, over seeds 0, 1 and 2 (figure 3).
 
     \b
     Example: pairspace ablate depth caches/ut-zappos.zarr --out runs/depth --seed 0 --patience 5
     """
     from pairspace.train import ablate_depth
 
-    _show(ablate_depth(cache, out, **options.given({"depths": depth, "seeds": seed, **choices})), choices)
+    _show(ablate_depth(cache, out, **_arguments(choices, depths=depth, seeds=seed)), choices)
 
 
 @ablate.command()
@@ -168,16 +169,18 @@ def depth(cache: Path, out: Path, depth: tuple[str, ...], seed: tuple[str, ...],
 @options.training
 @options.stack
 @options.cluster
-@options.settings(several=["feasibility", "seed"], without=_NOT_FOR_KGSP)
-def masking(cache: Path, out: Path, seed: tuple[str, ...], **choices: Any) -> None:
-    """VisProd and KG-SP without and with each --feasibility, over seeds 0, 1 and 2 (tables 3 and 7).
+@options.settings(several=["head", "feasibility", "seed"], without=_NOT_FOR_KGSP)
+def masking(cache: Path, out: Path, head: tuple[str, ...], seed: tuple[str, ...], **choices: Any) -> None:
+    """Heads without and with each --feasibility, over seeds 0, 1 and 2 (tables 3 and 7).
+
+    They are VisProd and KG-SP, unless --head names others.
 
     \b
     Example: pairspace ablate masking caches/ut-zappos.zarr --out runs/masking --feasibility scores.csv
     """
     from pairspace.train import ablate_masking
 
-    _show(ablate_masking(cache, out, **options.given({"seeds": seed, **choices})), choices)
+    _show(ablate_masking(cache, out, **_arguments(choices, heads=head, seeds=seed)), choices)
 
 
 @ablate.command()
@@ -195,7 +198,13 @@ def pseudo_labels(cache: Path, out: Path, seed: tuple[str, ...], **choices: Any)
     """
     from pairspace.train import ablate_pseudo_labels
 
-    _show(ablate_pseudo_labels(cache, out, **options.given({"seeds": seed, **choices})), choices)
+    _show(ablate_pseudo_labels(cache, out, **_arguments(choices, seeds=seed)), choices)
+
+
+def _arguments(choices: dict[str, Any], **grid: tuple[str, ...]) -> dict[str, Any]:
+    """Those of an ablation. A head's option may have the name of one, as `heads` does."""
+    clashing = {name: value for name, value in choices.items() if name in grid}
+    return options.given(choices | grid) | ({"options": clashing} if clashing else {})
 
 
 def _device_here(choices: dict[str, Any]) -> str:

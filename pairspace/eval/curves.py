@@ -65,9 +65,11 @@ class Outcomes:
     thresholds: np.ndarray  # NaN for an image that no bias makes a hit
     wins_tie: np.ndarray  # bool: whether it is a hit at the threshold itself
     gaps: np.ndarray  # of an unseen image: the k-th best seen score minus its own
+    label_hits: np.ndarray | None = None  # [2, images] bool: whether it counts for state, and for object, accuracy
 
     def take(self, rows: np.ndarray) -> "Outcomes":
-        return Outcomes(self.is_seen[rows], self.thresholds[rows], self.wins_tie[rows], self.gaps[rows])
+        label_hits = None if self.label_hits is None else self.label_hits.take(np.arange(len(self.gaps))[rows], axis=1)
+        return Outcomes(self.is_seen[rows], self.thresholds[rows], self.wins_tie[rows], self.gaps[rows], label_hits)
 
     def hits(self, bias: float) -> np.ndarray:
         """[images] bool."""

@@ -47,9 +47,9 @@ def rank(
     labels = (states, objects, is_seen, np.ones(images, bool) if candidates is None else candidates.take(true_pairs))
     bits = (probs[0].view(f"i{probs[0].itemsize}"), probs[1].view(f"i{probs[1].itemsize}"))
     groups = _groups(seen, candidates)
-    outcomes = Outcomes(is_seen, np.full(images, np.nan), np.zeros(images, bool), np.full(images, np.nan))
-    primitive_hits = np.empty((2, images), bool)
-    out = (outcomes.thresholds, outcomes.wins_tie, outcomes.gaps, primitive_hits)
+    label_hits = np.empty((2, images), bool)
+    outcomes = Outcomes(is_seen, np.full(images, np.nan), np.zeros(images, bool), np.full(images, np.nan), label_hits)
+    out = (outcomes.thresholds, outcomes.wins_tie, outcomes.gaps, label_hits)
 
     step = max(1, _VALUES_PER_PART // sum(shape))
 
@@ -62,7 +62,7 @@ def rank(
         inputs.require_valid(*probs)
     if largest > 1.01:
         log.warning(f"A probability is {largest:g}. The published protocol takes probabilities: apply softmax.")
-    return Ranking(outcomes, *primitive_hits.mean(axis=1).tolist())
+    return Ranking(outcomes, *label_hits.mean(axis=1).tolist())
 
 
 def top_pairs(

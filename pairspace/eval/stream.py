@@ -1,5 +1,6 @@
 """Evaluating any model's pair scores, a batch at a time."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -60,8 +61,9 @@ class Stream:
         shortlists, true_pairs = self._gathered(), np.concatenate(self._true_pairs)
         top, truth = shortlists.top(0.0), np.divmod(true_pairs[:, None], self._shape[1])
         parts = zip(np.divmod(top, self._shape[1]), truth, strict=True)
-        accuracies = [float(((guess == true) & (top >= 0)).any(axis=1).mean()) for guess, true in parts]
-        return Ranking(shortlists.outcomes(true_pairs, self._seen.take(true_pairs)), *accuracies)
+        label_hits = np.array([((guess == true) & (top >= 0)).any(axis=1) for guess, true in parts])
+        outcomes = shortlists.outcomes(true_pairs, self._seen.take(true_pairs))
+        return Ranking(replace(outcomes, label_hits=label_hits), *label_hits.mean(axis=1).tolist())
 
     def shortlist(self, scores: Any) -> Shortlists:
         """Those of one batch, which is not added."""

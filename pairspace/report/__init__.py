@@ -8,9 +8,9 @@ if TYPE_CHECKING:
     from pairspace.report.build import Report, write_report
     from pairspace.report.checking import Check, check
     from pairspace.report.feasibility import compare_sources
-    from pairspace.report.score_files import evaluate_file
+    from pairspace.report.score_files import evaluate_file, evaluate_file_worlds
 
-__all__ = ["Check", "Report", "check", "compare_sources", "evaluate_file", "write_report"]
+__all__ = ["Check", "Report", "check", "compare_sources", "evaluate_file", "evaluate_file_worlds", "write_report"]
 __getattr__ = lazy_names(
     __name__,
     Report="build",
@@ -19,4 +19,5 @@ __getattr__ = lazy_names(
     check="checking",
     compare_sources="feasibility",
     evaluate_file="score_files",
+    evaluate_file_worlds="score_files",
 )

@@ -1,38 +1,28 @@
 """The section for each kind of ablation."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from pairspace.feasibility import Mask
-from pairspace.heads import find_head
-from pairspace.heads.registry import unread_settings
 from pairspace.report import plots
 from pairspace.report.document import SPLIT_NAMES, Block, Cell, Note, Plot, Section, Table, figure_cells
-from pairspace.report.groups import Scorer, Setting, difference, group_runs
-from pairspace.report.ranking import INTERVAL, figures_table
+from pairspace.report.groups import Scorer, Setting, differences, group_runs, head_title, method_title, read_settings_of
+from pairspace.report.ranking import INTERVAL, figures_table, worlds_tables
 from pairspace.report.text import conditions_text, protocol_text, removal_notes
 from pairspace.runs import Evaluation, Sweep
 from pairspace.runs.sweep_folder import ablation_masks, read_ablation
-from pairspace.settings import FILE_SETTINGS, STRATEGIES, show_setting
+from pairspace.settings import FILE_SETTINGS, KNOWN, STRATEGIES, show_setting
 from pairspace.train.ablations import scan_thresholds
 
-_HEAD_NAMES = {
-    "tmn": "TMN",
-    "aop": "AoP",
-    "le+": "LE+",
-    "visprod": "VisProd",
-    "symnet": "SymNet",
-    "compcos": "CompCos",
-    "cge": "CGE",
-    "kgsp": "KG-SP",
-}
 _SPREAD = "Mean ± sd, with a small dot for each seed"
 
 
 def depth_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
     ranked = group_runs(ablation.runs, scorer)
-    return _one_setting("depth", "Layers in each classifier", ranked, sorted(ranked, key=_depth), splits)
+    title = "Layers in each classifier" if ranked[0].first.settings.head == "kgsp" else "Depth"
+    return _one_setting("depth", title, ranked, sorted(ranked, key=_depth), splits)
 
 
 def pseudo_labels_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
@@ -42,18 +32,12 @@ def pseudo_labels_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]
 
 
 def baselines_section(table: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
-    ranked, order = group_runs(table.runs, scorer), [run.path for run in table.runs]
-    methods = sorted(ranked, key=lambda setting: order.index(setting.first.path))
+    ranked = group_runs(table.runs, scorer)
+    methods = _in_order(ranked, table)
     for method in methods:
-        settings = method.first.settings
-        additions = {
-            " (closed world)": settings.train_world == "closed",
-            ", marginalised": settings.marginalise,
-            " + pseudo-labels": settings.pseudo_labels != "none",
-            " + entropy": settings.entropy > 0,
-        }
-        method.values = {"Method": _head_name(method) + "".join(text for text, used in additions.items() if used)}
+        method.values = {"Method": method_title(method.first)}
     blocks: list[Block] = [figures_table(f"baselines-{split}", "Methods", methods, split) for split in splits]
+    blocks += _worlds_tables("baselines", methods, splits)
     finished = [method for method in methods if method.runs]
     blocks.append(_training_table(finished, read_ablation(table.path).get("given", [])))
     scores = {SPLIT_NAMES[split]: {each.values["Method"]: each.scores(split) for each in finished} for split in splits}
@@ -66,8 +50,9 @@ def _training_table(methods: Sequence[Setting], given: Sequence[str]) -> Table:
     """Shows a reader whether a low figure may be one of too little training, or of other settings."""
     rows: list[dict[str, Cell]] = []
     for method in methods:
-        settings = method.first.settings
-        names = [name for name in given if name not in {*FILE_SETTINGS, *unread_settings(find_head(settings.head))}]
+        settings, values = method.first.settings, read_settings_of(method.first)
+        names = [name for name in given if name in values and name not in FILE_SETTINGS]
+        own = ", ".join(f"{name}={show_setting(value)}" for name, value in values.items() if name not in KNOWN)
         rows.append(
             {
                 "Method": method.values["Method"],
@@ -76,6 +61,7 @@ def _training_table(methods: Sequence[Setting], given: Sequence[str]) -> Table:
                 "Of": settings.epochs,
                 "Given": ", ".join(f"{name}={show_setting(getattr(settings, name))}" for name in names) or None,
             }
+            | ({"Own options": own} if own else {})
         )
     return Table("baselines-training", "How each method was trained. Settings that were not given are its own.", rows)
 
@@ -87,8 +73,12 @@ def _one_setting(
     for setting in settings:
         setting.values = {name: str(getattr(setting.first.settings, name))}
     stem, best, finished = name.replace("_", "-"), ranked[0], [setting for setting in settings if setting.runs]
-    blocks: list[Block] = [figures_table(f"{stem}-{split}", title, settings, split) for split in splits]
-    blocks.append(Note(f"Validation {best.criterion} is best at {best.label}."))
+    head = head_title(best.first.settings.head)
+    blocks: list[Block] = [figures_table(f"{stem}-{split}", f"{title}, {head}", settings, split) for split in splits]
+    blocks += _worlds_tables(stem, settings, splits)
+    blocks.append(Note(f"{best.ranked_by[0].upper()}{best.ranked_by[1:]} is best at {best.label}."))
+    if len(finished) > 1 and all(each.first.history == best.first.history for each in finished):
+        blocks.append(Note(f"Every value of {name} trained alike. Check that {head} reads it.", urgent=True))
     scores = {SPLIT_NAMES[split]: {each.values[name]: each.scores(split) for each in finished} for split in splits}
     conditions = conditions_text(evaluation for split in splits for evaluation in best.evaluations(split))
     figure = plots.against_setting(scores, title, best.criterion, ordered=name == "depth")
@@ -97,7 +87,7 @@ def _one_setting(
 
 
 def masking_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
-    heads = sorted((each for each in group_runs(ablation.runs, scorer) if each.runs), key=_depth)
+    heads = [each for each in _in_order(group_runs(ablation.runs, scorer), ablation) if each.runs]
     sources = ablation_masks(ablation)
     variants: list[tuple[Setting, Mask | None, str | None]] = []
     scans: dict[str, plots.Scan] = {}
@@ -112,7 +102,7 @@ def masking_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> S
             scan = scans.setdefault(
                 source.feasibility.name, plots.Scan([mask.threshold for mask in masks], removed, {})
             )
-            scan.scores[_head_name(head)] = scores
+            scan.scores[head_title(head.first.settings.head)] = scores
 
     blocks: list[Block] = [_masking_table(variants, split) for split in splits]
     for source in sources:
@@ -148,10 +138,11 @@ def _masking_table(variants: Sequence[tuple[Setting, Mask | None, str | None]], 
         removed = evaluations[0].removed()
         gain: Cell = None
         if mask:
-            gain = difference(evaluations, head.evaluations(split)) if removed["pairs"] else "removes nothing"
+            unmasked = [head.scorer.evaluate(run, split, None) for run in head.runs]
+            gain = differences(evaluations, unmasked)[head.first.criterion] if removed["pairs"] else "removes nothing"
         rows.append(
             {
-                "Head": _head_name(head),
+                "Head": head_title(head.first.settings.head),
                 "Mask": f"{mask}{' (tuned)' if origin == 'tuned' else ''}" if mask else "none",
                 "Removed": removed["pairs"],
                 "True removed": removed["true_pairs"],
@@ -175,5 +166,11 @@ def _depth(setting: Setting) -> int:
     return setting.first.settings.depth
 
 
-def _head_name(setting: Setting) -> str:
-    return _HEAD_NAMES[setting.first.settings.head]
+def _in_order(settings: Sequence[Setting], sweep: Sweep) -> list[Setting]:
+    order = [run.path for run in sweep.runs]
+    return sorted(settings, key=lambda setting: order.index(setting.first.path))
+
+
+def _worlds_tables(stem: str, settings: Sequence[Setting], splits: Sequence[str]) -> list[Table]:
+    tables = (table for split in splits for table in worlds_tables(settings, split))
+    return [replace(table, name=f"{stem}-{table.name}") for table in tables]

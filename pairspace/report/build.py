@@ -8,13 +8,11 @@ import matplotlib
 
 from pairspace.errors import PairspaceError, look_up
 from pairspace.features import Cache, open_cache
-from pairspace.heads import find_head
-from pairspace.heads.registry import unread_settings
 from pairspace.report.ablations import SECTIONS
 from pairspace.report.details import details_section
 from pairspace.report.document import Block, Cell, Note, Section, Table
 from pairspace.report.folds import folds_section
-from pairspace.report.groups import Scorer, Setting, group_runs, select
+from pairspace.report.groups import Scorer, Setting, group_runs, read_settings_of, select
 from pairspace.report.plots import STYLE
 from pairspace.report.ranking import ranking_section
 from pairspace.report.writer import require_report_folder, write_files
@@ -46,12 +44,16 @@ def write_report(
     cache: PathLike | Cache | None = None,
     device: str = "auto",
     allow_leaks: bool = False,
+    feasibility: PathLike | None = None,
+    threshold: float | None = None,
+    mask_seen: bool | None = None,
 ) -> Report:
     """Report on runs, sweeps and ablations of one data set, by default in the first one's `report` folder.
 
     `test` says which settings are scored on the test split: the validation "winner", "all" or "none".
     It is "all" for an ablation's own tables, and "winner" elsewhere. `compare` holds pairs of
-    settings such as ("depth=3", "depth=1").
+    settings such as ("depth=3", "depth=1"). `world` may be "both". `feasibility` replaces each run's own
+    mask, as in `evaluate_run`.
     """
     given = sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
     opened = [_open(source) for source in given]
@@ -61,7 +63,8 @@ def write_report(
     require_report_folder(folder)
     look_up(dict.fromkeys(("winner", "all", "none")), test or "winner", "choice for --test")
 
-    scorer = Scorer(world, topk, open_cache(cache) if cache else None, device, allow_leaks)
+    masking = {"feasibility": feasibility, "threshold": threshold, "mask_seen": mask_seen}
+    scorer = Scorer(world, topk, open_cache(cache) if cache else None, device, allow_leaks, masking)
     runs = [run for source in opened for run in (source.runs if isinstance(source, Sweep) else [source])]
     with matplotlib.rc_context(STYLE):
         if any(run.settings.folds for run in runs):
@@ -108,10 +111,10 @@ def _ablation_sections(sources: Sequence[Run | Sweep], scorer: Scorer, splits: S
 
 def _provenance(setting: Setting) -> Section:
     run = setting.runs[0]
-    values = {name: show_setting(value) for name, value in run.settings.as_dict().items()} | {"seed": setting.seeds}
-    values |= {name: Path(values[name]).name for name in FILE_SETTINGS}
-    unread = unread_settings(find_head(run.settings.head)) | set(() if run.record["finetuned"] else FINETUNE_SETTINGS)
-    values = {name: value for name, value in values.items() if name not in unread}
+    values = {name: show_setting(value) for name, value in read_settings_of(run).items()} | {"seed": setting.seeds}
+    values |= {name: Path(values[name]).name for name in FILE_SETTINGS if name in values}
+    values = {name: value for name, value in values.items() if run.record["finetuned"] or name not in FINETUNE_SETTINGS}
+    values |= {"plugin": Path(run.record["plugin"]).name} if run.record.get("plugin") else {}
     extraction = {key: _plain(value) for key, value in run.extraction.items() if key != "weights_file"}
     sources = {
         "Settings": values | {"epochs kept": ", ".join(str(each.best_epoch) for each in setting.runs)},

@@ -10,12 +10,14 @@ from pairspace.data import Dataset
 from pairspace.data.fingerprints import UnreadablePhoto, fingerprint
 from pairspace.extract.images import open_rgb
 from pairspace.report import maps, plots
+from pairspace.report.classes import class_tables
 from pairspace.report.document import Block, Cell, Gallery, Note, Percent, Plot, Section, Table, Thumbnail
 from pairspace.report.groups import Setting
 from pairspace.report.text import conditions_text
 from pairspace.runs import Evaluation
 
 _CONFUSIONS = 15
+_CLASSES = 20
 _THUMBNAILS = 24
 _THUMBNAIL_SIDE = 144
 
@@ -42,6 +44,8 @@ def details_section(setting: Setting, split: str) -> Section:
     tally = maps.PairAccuracy(dataset.vocabulary, pairs, counts, accuracy.mean(axis=0), seen.take(pairs))
     blocks += [Plot(name, f"{what}, {at_bias}.", figure) for name, what, figure in maps.accuracy_maps(tally)]
     blocks.append(_pairs_table(tally, accuracy, at_bias))
+    classes = {"Accuracy": [each.per_class() for each in evaluations]}
+    blocks += class_tables(classes, f"seeds {setting.seeds}, {conditions}", shown=_CLASSES)
 
     wrong = ~hits & (predicted >= 0)
     confusions = Counter(

@@ -15,6 +15,7 @@ TITLES = {
     "best_unseen": "Unseen",
     "best_hm": "HM",
     "auc": "AUC",
+    "closed_auc": "closed-world AUC",
     "seen": "Seen",
     "unseen": "Unseen",
     "hm": "HM",

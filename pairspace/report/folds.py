@@ -34,9 +34,10 @@ class Folded(NamedTuple):
 def folds_section(runs: Sequence[Run], scorer: Scorer) -> Section:
     if len({run.settings.folds for run in runs}) > 1:
         raise PairspaceError("These runs were not validated on the same folds. Make a report for each sweep.")
-    if (scorer.world, scorer.topk) != ("open", 1):
+    if (scorer.worlds, scorer.topk) != (("open",), 1) or scorer.masking:
         raise PairspaceError(
-            "Folds are ranked as they were validated: open world, top-1. Leave out --world and --topk."
+            "Folds are ranked as they were validated: open world, top-1. Leave out --world and --topk, "
+            "and any other mask."
         )
     groups: dict[tuple[Any, ...], dict[tuple[int, int], Run]] = defaultdict(dict)
     for run in runs:

@@ -3,25 +3,26 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pairspace.errors import PairspaceError, some
-from pairspace.eval import paired_bootstrap
+from pairspace.eval.bootstrap import paired_intervals
+from pairspace.eval.worlds import BOTH, WORLDS
 from pairspace.feasibility import Mask
 from pairspace.features import Cache
-from pairspace.heads import find_head
+from pairspace.heads import HEADS, find_head
 from pairspace.heads.declaration import parse_for
 from pairspace.heads.registry import unread_settings
 from pairspace.report.document import SPLIT_NAMES, TITLES, Difference, Note
 from pairspace.runs import Evaluation, Run
 from pairspace.runs.criteria import figures
-from pairspace.runs.evaluation import Predictions
-from pairspace.settings import FILE_SETTINGS, show_setting
+from pairspace.runs.evaluation import Predictions, choose_mask
+from pairspace.settings import FILE_SETTINGS, KNOWN, show_setting
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,10 @@ _UNREAD = "–"
 
 
 class Scorer:
-    """Evaluates the runs of one data set under one world and k, predicting only once for each."""
+    """Evaluates the runs of one data set under one k, predicting only once for each.
+
+    With the world "both", tables are of the open world unless they say otherwise. `masking` is for `choose_mask`.
+    """
 
     def __init__(
         self,
@@ -39,11 +43,15 @@ class Scorer:
         cache: Cache | None = None,
         device: str = "auto",
         allow_leaks: bool = False,
+        masking: Mapping[str, Any] | None = None,
     ) -> None:
+        self.worlds = WORLDS if world == BOTH else (world,)
+        self.world, self.topk, self._given, self._device = self.worlds[0], topk, cache, device
         self._allow_leaks = allow_leaks
+        self.masking = {name: value for name, value in (masking or {}).items() if value is not None}
         self._runs: list[Run] = []
-        self._evaluations: list[Evaluation] = []
-        self.world, self.topk, self._given, self._device = world, topk, cache, device
+        self._masks: dict[Path, Mask | None] = {}
+        self._evaluations: dict[tuple[Path, str, str, Mask | None], Evaluation] = {}
         self._caches: dict[str, Cache] = {}
         self._predictions: dict[Path, Predictions] = {}
 
@@ -66,23 +74,31 @@ class Scorer:
             self._caches[identity] = cache
         return self._caches[identity]
 
-    def evaluate(self, run: Run, split: str, mask: Mask | None) -> Evaluation:
-        self._evaluations.append(Evaluation(self.predictions(run), split, self.world, mask, self.topk))
-        return self._evaluations[-1]
+    def mask(self, run: Run) -> Mask | None:
+        if run.path not in self._masks:
+            self._masks[run.path] = choose_mask(run, **self.masking)
+        return self._masks[run.path]
 
-    def warn(self) -> list[Note]:
+    def evaluate(self, run: Run, split: str, mask: Mask | None, world: str | None = None) -> Evaluation:
+        """For figures that are shown, or that rank what is shown: `warn` speaks of each."""
+        evaluation = Evaluation(self.predictions(run), split, world or self.world, mask, self.topk)
+        return self._evaluations.setdefault((run.path, split, evaluation.world, mask), evaluation)
+
+    def warn(self, prefix: str = "") -> list[Note]:
         """Log every reason to doubt what was scored. Runs with one reason share the first's note."""
-        found = [(run, "", text) for run in self._runs for text in run.code_warnings()]
-        for each in self._evaluations:
+        found = [(run, "", "", text) for run in self._runs for text in run.code_warnings()]
+        for each in self._evaluations.values():
+            other = f", {each.world} world" * (each.world != self.world)
+            other += (f", mask {each.mask}" if each.mask else ", no mask") * (each.mask is not self.mask(each.run))
             on_split = (text for text in each.warnings() if text not in each.run.code_warnings())
-            found += [(each.run, f", {SPLIT_NAMES[each.split]} split", text) for text in on_split]
+            found += [(each.run, f", {SPLIT_NAMES[each.split]} split", other, text) for text in on_split]
         alike: dict[str, dict[str, str]] = defaultdict(dict)
-        for run, split, text in found:
-            alike[split + re.sub(r"\(.*\)|\d", "", text)].setdefault(run.path.resolve().name, f"{split}: {text}")
+        for run, split, other, text in found:
+            alike[split + re.sub(r"\(.*\)|\d", "", text)].setdefault(run.path.resolve().name, f"{split}{other}: {text}")
         notes = []
         for first, *others in map(list, (texts.items() for texts in alike.values())):
             likewise = f" Likewise {some((name for name, _ in others), 3)}." if others else ""
-            notes.append(Note("".join(first) + likewise, urgent=True))
+            notes.append(Note(prefix + "".join(first) + likewise, urgent=True))
             log.warning(notes[-1].text)
         return notes
 
@@ -93,7 +109,7 @@ class Setting:
     runs: list[Run]  # finished, by seed
     failed: list[Run]
     scorer: Scorer
-    _evaluations: dict[str, list[Evaluation]] = field(default_factory=dict)
+    ranking_world: str  # that of the validation figure which ranks it
 
     @property
     def first(self) -> Run:
@@ -113,18 +129,26 @@ class Setting:
         """The title of the figure that runs are chosen by."""
         return TITLES[self.first.criterion]
 
-    def evaluations(self, split: str) -> list[Evaluation]:
-        if split not in self._evaluations:
-            self._evaluations[split] = [self.scorer.evaluate(run, split, run.mask) for run in self.runs]
-        return self._evaluations[split]
+    @property
+    def ranked_by(self) -> str:
+        return "closed-world " * (self.ranking_world != self.scorer.world) + f"validation {self.criterion}"
 
-    def scores(self, split: str) -> list[float]:
+    def evaluations(self, split: str, world: str | None = None) -> list[Evaluation]:
+        return [self.scorer.evaluate(run, split, self.scorer.mask(run), world) for run in self.runs]
+
+    def scores(self, split: str, world: str | None = None) -> list[float]:
         """Each seed's value of the figure that runs are chosen by."""
-        return [evaluation.score for evaluation in self.evaluations(split)]
+        return [evaluation.score for evaluation in self.evaluations(split, world)]
+
+    def ranking_scores(self) -> list[float]:
+        return self.scores("val", self.ranking_world)
 
 
 def group_runs(runs: Sequence[Run], scorer: Scorer) -> list[Setting]:
-    """The settings, best on validation first. One with a failed seed comes after all that have none."""
+    """The settings, best on validation first. One with a failed seed comes after all that have none.
+
+    Runs whose epochs were all chosen in the closed world are ranked there, whichever world is shown.
+    """
     if all(run.status == "failed" for run in runs):
         raise PairspaceError(f"Every run failed, as {runs[0].path} did: {runs[0].failure}. Try a lower --lr.")
     if len({run.criterion for run in runs}) > 1:
@@ -137,16 +161,18 @@ def group_runs(runs: Sequence[Run], scorer: Scorer) -> list[Setting]:
             run.settings.seed, run
         )
     by_seed = [[group[seed] for seed in sorted(group)] for group in groups.values()]
+    world = "closed" if all(run.settings.select == "closed" for run in runs) else scorer.world
     settings = [
         Setting(
             values,
             [run for run in group if run.status == "finished"],
             [run for run in group if run.status == "failed"],
             scorer,
+            world,
         )
         for group, values in zip(by_seed, distinguishing_values([group[0] for group in by_seed]), strict=True)
     ]
-    return sorted(settings, key=lambda each: (bool(each.failed), -np.mean(each.scores("val") or [-1])))
+    return sorted(settings, key=lambda each: (bool(each.failed), -np.mean(each.ranking_scores() or [-1])))
 
 
 def select(settings: Sequence[Setting], selector: str) -> Setting:
@@ -159,10 +185,17 @@ def select(settings: Sequence[Setting], selector: str) -> Setting:
     def fits(setting: Setting, name: str, text: str) -> bool:
         if setting.values.get(name) == text or name in ("backbone", "source", "code"):
             return setting.values.get(name) == text
-        own = setting.runs[0].settings
-        if name not in own.as_dict() and any(name in each.first.settings.as_dict() for each in settings):
+        readers = [each.first.settings for each in settings if name in read_settings_of(each.first)]
+        if readers and name not in read_settings_of(setting.first):
             return False  # another head's option
-        return parse_for(find_head(own.head), name, text) == getattr(own, name)
+        try:
+            return parse_for(find_head(setting.first.settings.head), name, text) == getattr(
+                setting.first.settings, name
+            )
+        except PairspaceError:
+            if len({each.head for each in readers}) > 1 and name not in KNOWN:
+                return False  # heads may give one name different types
+            raise
 
     found = [each for each in settings if each.runs and all(fits(each, *term) for term in terms)]
     if len(found) != 1:
@@ -173,14 +206,40 @@ def select(settings: Sequence[Setting], selector: str) -> Setting:
     return found[0]
 
 
-def difference(first: Sequence[Evaluation], second: Sequence[Evaluation]) -> Difference | None:
-    """First minus second over the seeds that both have, or None if they share none."""
+def differences(first: Sequence[Evaluation], second: Sequence[Evaluation]) -> dict[str, Difference]:
+    """First minus second in each figure, over the seeds that both have. Nothing if they share none."""
     sides = [{each.run.settings.seed: each.outcomes for each in side} for side in (first, second)]
     seeds = sorted(sides[0].keys() & sides[1].keys())
     if not seeds:
-        return None
+        return {}
     criterion, (ours, theirs) = first[0].run.criterion, ([side[seed] for seed in seeds] for side in sides)
-    return Difference(*paired_bootstrap(ours, theirs, lambda outcomes: figures(outcomes, criterion)[criterion]))
+    intervals = paired_intervals(ours, theirs, lambda outcomes: figures(outcomes, criterion))
+    return {name: Difference(*interval) for name, interval in intervals.items()}
+
+
+def read_settings_of(run: Run) -> dict[str, Any]:
+    """A run's settings and options, less those that its head does not read."""
+    unread = unread_settings(find_head(run.settings.head))
+    return {name: value for name, value in run.settings.as_dict().items() if name not in unread}
+
+
+def head_title(name: str) -> str:
+    """Two heads never look alike: a title belongs to the first that has it."""
+    title = find_head(name).title or name
+    owner = next((other for other, head in HEADS.items() if getattr(head, "title", None) == title), name)
+    return title if owner == name else f"{title} ({name})"
+
+
+def method_title(run: Run) -> str:
+    """Its head's title, with the additions that the paper's tables count as methods of their own."""
+    values = read_settings_of(run)
+    additions = {
+        " (closed world)": values.get("train_world") == "closed",
+        ", marginalised": values.get("marginalise"),
+        " + pseudo-labels": values["pseudo_labels"] != "none",
+        " + entropy": values.get("entropy") and run.is_partial,
+    }
+    return head_title(run.settings.head) + "".join(text for text, used in additions.items() if used)
 
 
 def setting_label(values: dict[str, str], run: Run) -> str:
@@ -210,8 +269,9 @@ def distinguishing_values(runs: Sequence[Run]) -> list[dict[str, str]]:
     shown = [every | values for values in shown]
     varying = [name for name in every if len({values[name] for values in shown}) > 1]
     heads = {values["head"] for values in shown}
-    if len(heads) > 1:  # a head's name stands for its own recipe
+    if len(heads) > 1:  # a head's name stands for its own recipe, but not for options that have no flag
         with_head = {name: {(values["head"], values[name]) for values in shown} for name in varying}
-        varying = [name for name in varying if name in _ALWAYS_SHOWN or len(with_head[name]) > len(heads)]
+        always = {*_ALWAYS_SHOWN, *every.keys() - {*KNOWN, "code"}}
+        varying = [name for name in varying if name in always or len(with_head[name]) > len(heads)]
     unread = {head: unread_settings(find_head(head)) for head in heads}
     return [{name: _UNREAD if name in unread[each["head"]] else each[name] for name in varying} for each in shown]

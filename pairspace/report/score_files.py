@@ -1,6 +1,6 @@
 """The figures of a file of scores, with the conditions that they hold under."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,9 @@ import numpy as np
 
 from pairspace.errors import PairspaceError, look_up
 from pairspace.eval import Result, inputs
+from pairspace.eval.classes import PerClass, per_class, per_class_json
 from pairspace.eval.score_files import LABELS, evaluate_arrays, read_arrays
+from pairspace.eval.worlds import world_variants
 from pairspace.feasibility import Mask, read_feasibility
 from pairspace.feasibility.mask import removed_by
 from pairspace.features.inspection import Data, read_either
@@ -23,6 +25,11 @@ class FileEvaluation:
     result: Result
     conditions: dict[str, Any]  # split, world, mask, topk and backbone; None where the file does not say
     removed: dict[str, int] | None  # by the mask
+    _classes: PerClass = field(default_factory=dict)
+
+    def per_class(self) -> PerClass:
+        """As a run's. Without a data set, states and objects are named by their indices."""
+        return self._classes
 
     def as_dict(self) -> dict[str, Any]:
         result, is_seen = self.result, self.result.outcomes.is_seen
@@ -37,6 +44,7 @@ class FileEvaluation:
             "unseen_images": int((~is_seen).sum()),
             "file": str(self.path),
             "warnings": result.warnings(),
+            **per_class_json(self._classes),
         }
 
     def __str__(self) -> str:
@@ -96,4 +104,18 @@ def evaluate_file(
     true_pairs = arrays["states"].astype(np.int64) * seen.shape[1] + arrays["objects"].astype(np.int64)
     conditions = {"split": split if dataset else None, "world": world, "mask": " and ".join(masks) or None}
     removed = removed_by(unmasked, candidates, true_pairs) if masks else None
-    return FileEvaluation(path, result, conditions | {"topk": topk, "backbone": None}, removed)
+    names = [[*map(str, range(count))] for count in seen.shape]
+    names = [[*dataset.vocabulary.states], [*dataset.vocabulary.objects]] if dataset else names
+    classes = per_class(result.outcomes, np.divmod(true_pairs, seen.shape[1]), names)
+    return FileEvaluation(path, result, conditions | {"topk": topk, "backbone": None}, removed, classes)
+
+
+def evaluate_file_worlds(
+    file: PathLike, data: Data | None = None, split: str = "test", *, topk: int = 1, **masking: Any
+) -> dict[str, FileEvaluation]:
+    """`evaluate_file` in each world, and also without the mask if `masking` has a `feasibility`."""
+    dataset, masked = None if data is None else read_either(data)[0], masking.get("feasibility") not in (None, "none")
+    return {
+        name: evaluate_file(file, dataset, split, world=world, topk=topk, **masking if mask or not masked else {})
+        for name, world, mask in world_variants(masked)
+    }

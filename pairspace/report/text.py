@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from pairspace.report.document import SPLIT_NAMES, Block, Cell, Note, Percent, Table, figure_cells
 
@@ -14,6 +14,8 @@ if TYPE_CHECKING:  # a plain table needs no torch
     from pairspace.runs import Evaluation
 
 _WIDTH = 100
+_PROTOCOLS = {False: "Published protocol", True: "Partial labels, at zero bias"}
+_FIGURES = {"full": ("best_seen", "best_unseen", "best_hm", "auc"), "partial": ("seen", "unseen", "hm", "accuracy")}
 
 
 def blocks_text(blocks: Iterable[Block]) -> str:
@@ -54,6 +56,28 @@ def evaluation_text(evaluation: Evaluation, biased: bool = False) -> str:
     return "\n".join(lines + ([_wrap(removal_text(evaluation))] if evaluation.mask else []))
 
 
+def worlds_text(results: Iterable[Mapping[str, Any]]) -> str:
+    """One table of several evaluations of one run or file, each given by its `as_dict`."""
+    rows: list[dict[str, Cell]] = []
+    for result in results:
+        names = [name for name in _FIGURES[result.get("labels", "full")] if name in result]
+        removed = result["mask_removed"]
+        rows.append(
+            {"World": result["world"], "Mask": result["mask"] or "none"}
+            | figure_cells([{name: result[name] for name in names}])
+            | {kind.title(): Percent([result[f"{kind}_accuracy"]]) for kind in ("state", "object")}
+            | ({"Removed": removed["pairs"], "True removed": removed["true_pairs"]} if removed else {})
+        )
+    source = f"{result['run']}, epoch {result['epoch']}" if "run" in result else result["file"]
+    images = f"{SPLIT_NAMES[result['split']]} split" if result["split"] else "the file's own images"
+    protocol = _PROTOCOLS[result.get("labels") == "partial"]
+    caption = (
+        f"{source}: {images}, top-{result['topk']}, backbone {result['backbone'] or 'unknown'}"
+        f"{_leak_text(result.get('leaked_images'))}. {protocol}, with state and object accuracy, in percent."
+    )
+    return table_text(Table("", caption, rows))
+
+
 def curve_figures(result: Result) -> dict[str, dict[str, float]]:
     return {"published protocol (best)": result.published.figures(), "exact curve (best)": result.exact.figures()}
 
@@ -69,7 +93,7 @@ def figures_text(caption: str, figures: dict[str, dict[str, float]], ranking: Ra
 
 
 def protocol_text(evaluation: Evaluation) -> str:
-    return "Partial labels, at zero bias" if evaluation.run.is_partial else "Published protocol"
+    return _PROTOCOLS[evaluation.run.is_partial]
 
 
 def conditions_text(evaluations: Iterable[Evaluation]) -> str:
@@ -88,7 +112,11 @@ def conditions_text(evaluations: Iterable[Evaluation]) -> str:
     ]
     columns = zip(("split", "world", "mask", "k", "backbone"), zip(*phrases, strict=True), strict=True)
     text = ", ".join(column[0] if len(set(column)) == 1 else f"{name} as shown" for name, column in columns)
-    return f"{text}, with a LEAK of {leaked:,} photos that were trained on" if leaked else text
+    return text + _leak_text(leaked)
+
+
+def _leak_text(leaked: int | None) -> str:
+    return f", with a LEAK of {leaked:,} photos that were trained on" if leaked else ""
 
 
 def removal_text(evaluation: Evaluation, splits: Sequence[str] = ()) -> str:

@@ -12,7 +12,9 @@ from pairspace.data.folds import fold_dataset
 from pairspace.data.groups import group_numbers
 from pairspace.errors import PairspaceError, look_up
 from pairspace.eval import Outcomes, Point, Result
+from pairspace.eval.classes import PerClass, per_class, per_class_json
 from pairspace.eval.result import Ranking
+from pairspace.eval.worlds import world_variants
 from pairspace.feasibility import Mask, read_feasibility
 from pairspace.feasibility.mask import blind_mask, removed_by
 from pairspace.features import Cache
@@ -132,6 +134,21 @@ class Evaluation:
         """[images] the first pair predicted for each image of the split, at the deployed bias."""
         return self.predictions.scores(self.split).top_pairs(self.run.seen, self.candidates, self.bias)[:, 0]
 
+    def per_class(self) -> PerClass:
+        """State accuracy over the images of each state, and object accuracy over those of each object."""
+        dataset = self.predictions.dataset
+        names = dataset.vocabulary.states, dataset.vocabulary.objects
+        return per_class(self.outcomes, dataset.labels(self.split), names)
+
+    def both_worlds(self) -> dict[str, "Evaluation"]:
+        """The same predictions in each world, and without the mask too if there is one. Logs any further warnings."""
+        found = {name: replace(self, world=world, mask=mask) for name, world, mask in world_variants(self.mask)}
+        said = set(self.warnings())
+        for name, evaluation in found.items():
+            for warning in (text for text in evaluation.warnings() if text not in said):
+                log.warning(f"{name}: {warning}")
+        return found
+
     def conditions(self) -> dict[str, Any]:
         """Figures are comparable only where all of these are equal."""
         return {
@@ -180,6 +197,7 @@ class Evaluation:
             "epoch": self.run.best_epoch,
             "leaked_images": self.leaked,
             "warnings": self.warnings(),
+            **per_class_json(self.per_class()),
         }
 
 

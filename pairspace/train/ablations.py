@@ -12,9 +12,11 @@ from pairspace.errors import PairspaceError, look_up
 from pairspace.feasibility import Mask, read_feasibility
 from pairspace.feasibility.table import distinct_names
 from pairspace.features import Cache, open_cache
+from pairspace.heads import find_head
+from pairspace.heads.declaration import settings_of
 from pairspace.runs.evaluation import Evaluation, Predictions
 from pairspace.runs.sweep_folder import ABLATION, ABLATION_SCORES, FORMAT_VERSION, Sweep
-from pairspace.settings import KNOWN, STRATEGIES, parse_setting
+from pairspace.settings import STRATEGIES, Settings, parse_setting
 from pairspace.storage.files import PathLike, write_manifest
 from pairspace.storage.ownership import require_free
 from pairspace.storage.tensors import has_our_checksum, save_tensors
@@ -47,7 +49,10 @@ def ablate_depth(
     seeds: Sequence[int] = SEEDS,
     **options: Any,
 ) -> Sweep:
-    """KG-SP at each depth, as in the paper's figure 3. `options` are those of `sweep`."""
+    """KG-SP, or another `head`, at each depth, as in the paper's figure 3. `options` are those of `sweep`."""
+    head = _given(options).get("head", Settings.head)
+    if "depth" not in find_head(head).reads:
+        raise PairspaceError(f"The head {head} has no option `depth`. Declare one, or sweep another of its options.")
     return _noted(_sweep("depth", cache, out, {"depth": depths, "seed": seeds}, options), kind="depth")
 
 
@@ -59,24 +64,23 @@ def ablate_masking(
     *,
     threshold: float = 0.0,
     mask_seen: bool = False,
+    heads: Sequence[str] = ("visprod", "kgsp"),
     **options: Any,
 ) -> Sweep:
-    """VisProd and KG-SP, trained once with no mask and then scored under each source, as in tables 3 and 7."""
+    """Each head, trained once with no mask and then scored under each source, as in tables 3 and 7."""
     cache = open_cache(cache)
     files = (
         [feasibility] if not isinstance(feasibility, Sequence) or isinstance(feasibility, str) else list(feasibility)
     )
     if not files:
-        log.warning("No scores were given, so both heads are shown unmasked only. Add --feasibility FILE.")
+        log.warning("No scores were given, so the heads are shown unmasked only. Add --feasibility FILE.")
     threshold = parse_setting("threshold", threshold)
     sources = distinct_names([read_feasibility(file, cache.dataset.vocabulary) for file in files])
     names = [source.name for source in sources]
     for source in sources:
         Mask(source, threshold, mask_seen).kept(cache.dataset.seen)  # fail before training, not after
 
-    finished = _sweep(
-        "masking", cache, out, {"head": ("visprod", "kgsp"), "seed": seeds, "feasibility": [None]}, options
-    )
+    finished = _sweep("masking", cache, out, {"head": heads, "seed": seeds, "feasibility": [None]}, options)
     scores = {str(number): torch.tensor(source.scores) for number, source in enumerate(sources)}
     require_free(finished.path, [ABLATION_SCORES], lambda name: has_our_checksum(finished.path / name))
     checksum = save_tensors(finished.path / ABLATION_SCORES, scores)
@@ -87,7 +91,7 @@ def ablate_masking(
 
 def ablate_pseudo_labels(cache: PathLike | Cache, out: PathLike, seeds: Sequence[int] = SEEDS, **options: Any) -> Sweep:
     """Each way of guessing missing labels, as in table 5. `options` are those of `sweep`, `partial` among them."""
-    guided = (read_settings(options.get("config"))[0] | options).get("feasibility") not in (None, "none")
+    guided = _given(options).get("feasibility") not in (None, "none")
     if not guided:
         log.warning("No scores were given, so knowledge-guided sampling is left out. Add --feasibility FILE.")
     grid = {"pseudo_labels": [name for name in STRATEGIES if guided or name != "knowledge"], "seed": seeds}
@@ -104,13 +108,16 @@ def baselines(
 ) -> Sweep:
     """The methods of the paper's table 1, or with partial labels of its table 4, each under its paper recipe.
 
-    `heads` keeps only those methods, and those in `once` get only the first seed. `options` are those of `sweep`.
+    `heads` names the methods, which may be from outside the table. Those in `once` get only the first seed.
+    `options` are those of `sweep`.
     """
     cache = open_cache(cache)
-    given = read_settings(options.get("config"))[0] | options
+    given = _given(options, heads)
     hidden = given.get("partial") not in (None, "none")
     rows = TABLE_4 if hidden or cache.dataset.is_partial else TABLE_1
+    rows = [*rows, *({"head": name} for name in heads if all(row["head"] != name for row in rows))]
     for name in (*heads, *once):
+        find_head(name)
         look_up({row["head"]: row for row in rows}, name, "head in this table named")
     grids: list[Grid] = [
         {name: [value] for name, value in row.items()} | {"seed": list(seeds)[: 1 if row["head"] in once else None]}
@@ -118,7 +125,8 @@ def baselines(
         if row["head"] in heads or not heads
     ]
     finished = _sweep("baselines", cache, out, grids, {"recipe": "paper"} | options)
-    return _noted(finished, kind="baselines", given=[name for name in KNOWN if name in given])
+    known = dict.fromkeys(name for grid in grids for name in settings_of(find_head(grid["head"][0])))
+    return _noted(finished, kind="baselines", given=[name for name in known if name in given])
 
 
 def scan_thresholds(
@@ -140,12 +148,21 @@ def scan_thresholds(
 def _sweep(
     kind: str, cache: PathLike | Cache, out: PathLike, grid: Grid | list[Grid], options: dict[str, Any]
 ) -> Sweep:
-    from_file, file_grid = read_settings(options.get("config"))
-    own = dict.fromkeys(name for each in (grid if isinstance(grid, list) else [grid]) for name in each)
+    grids = grid if isinstance(grid, list) else [grid]
+    heads = [head for each in grids for head in each.get("head", [options["head"]] if "head" in options else [])]
+    from_file, file_grid = read_settings(options.get("config"), heads)
+    options = {name: value for name, value in options.items() if name != "options"} | options.get("options", {})
+    own = dict.fromkeys(name for each in grids for name in each)
     clashes = [name for name in own if name in options or name in from_file] + list(file_grid)
     if clashes:
         raise PairspaceError(f"The {kind} ablation sets its own grid. Leave out {', '.join(clashes)}, or use a sweep.")
     return sweep(cache, out, grid, **options)
+
+
+def _given(options: dict[str, Any], heads: Sequence[str] = ()) -> dict[str, Any]:
+    """With those of the TOML file. A head's option whose name an argument has, such as `heads`, is in `options`."""
+    from_file = read_settings(options.get("config"), [options["head"]] if "head" in options else heads)[0]
+    return from_file | options | options.get("options", {})
 
 
 def _noted(finished: Sweep, **note: Any) -> Sweep:

@@ -57,10 +57,13 @@ def test_settings_are_ranked_by_validation_and_only_the_winner_sees_test(swept, 
 
 
 def test_the_difference_has_an_interval(report):
-    ranked, (row,) = rows(report, "validation"), rows(report, "differences")
-    value, low, high = (float(row[f"A − B, validation{part}"]) for part in ("", " low", " high"))
-    assert value == pytest.approx(float(ranked[0]["AUC"]) - float(ranked[1]["AUC"]))
-    assert 0 < low < value < high
+    ranked, found = rows(report, "validation"), rows(report, "differences")
+    assert [row["Figure"] for row in found] == ["AUC", "HM", "Unseen", "Seen"]
+    for row in found:
+        value, low, high = (float(row[f"A − B, validation{part}"]) for part in ("", " low", " high"))
+        assert value == pytest.approx(float(ranked[0][row["Figure"]]) - float(ranked[1][row["Figure"]]))
+        assert low < value < high
+    assert float(found[0]["A − B, validation low"]) > 0
 
 
 def test_pairs_and_confusions_add_up_to_the_deployed_accuracy(swept, report):
