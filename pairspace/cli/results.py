@@ -87,7 +87,7 @@ def evaluate(run: Path, as_json: bool, biased: bool, per_class: bool, data: Path
 
 
 @click.command()
-@click.argument("sources", nargs=-1, required=True, type=options.PATH, metavar="RUN_OR_SWEEP...")
+@click.argument("sources", nargs=-1, type=options.PATH, metavar="RUN_OR_SWEEP...")
 @click.option("--out", type=options.PATH, metavar="DIR", help="The folder to write.  [report, in the first source]")
 @options.scoring
 @allow_leaks
@@ -99,15 +99,38 @@ def evaluate(run: Path, as_json: bool, biased: bool, per_class: bool, data: Path
 @click.option(
     "--compare", nargs=2, multiple=True, metavar="A B", help="Two settings, such as depth=3 depth=1. Repeatable."
 )
-def report(sources: tuple[Path, ...], out: Path | None, **choices: Any) -> None:
+@click.option("--main-table", is_flag=True, help="Make a paper's main table, even of one data set.")
+@click.option(
+    "--name", "names", multiple=True, metavar="OLD=NEW", help="In it, rename a head, source or data set. Repeatable."
+)
+@click.option(
+    "--scores",
+    nargs=3,
+    multiple=True,
+    metavar="METHOD DATASET FILE",
+    help="In it, another program's scores of the test split. Repeat it, or quote a pattern, for more seeds.",
+)
+def report(sources: tuple[Path, ...], out: Path | None, names: tuple[str, ...], **choices: Any) -> None:
     """Write an HTML page, with Markdown, CSV, LaTeX, PDF and PNG beside it.
+
+    Sources from several data sets give a paper's main table: methods down, data sets across.
 
     \b
     Example: pairspace report runs/lr --compare lr=2e-4 lr=5e-5
+    Example: pairspace report runs/zappos runs/mit --out paper --name mine=Ours --scores CSP data/mit 'csp-*.npz'
     """
     from pairspace.report import write_report
 
-    echo_report(write_report(sources, out, **choices))
+    if not all("=" in name for name in names):
+        raise click.BadParameter("give it as OLD=NEW.", param_hint="--name")
+    echo_report(write_report(sources, out, names=dict(map(_renaming, names)), **choices))
+
+
+def _renaming(text: str) -> tuple[str, str]:
+    """It is split at the first =, unless that is within a path, as in a sweep's runs/001_lr=0.1."""
+    places = [place for place, character in enumerate(text) if character == "="]
+    place = next((place for place in reversed(places) if Path(text[:place]).is_dir()), places[0])
+    return text[:place], text[place + 1 :]
 
 
 @click.command()

@@ -1,18 +1,23 @@
 """Putting a report together, and writing its files."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import matplotlib
 
 from pairspace.errors import PairspaceError, look_up
 from pairspace.features import Cache, open_cache
+from pairspace.features.inspection import Data
 from pairspace.report.ablations import SECTIONS
 from pairspace.report.details import details_section
 from pairspace.report.document import Block, Cell, Note, Section, Table
+from pairspace.report.entries import ScoreFiles
 from pairspace.report.folds import folds_section
 from pairspace.report.groups import Scorer, Setting, group_runs, read_settings_of, select
+from pairspace.report.lineup import line_up, runs_of
+from pairspace.report.main_table import main_sections
 from pairspace.report.plots import STYLE
 from pairspace.report.ranking import ranking_section
 from pairspace.report.writer import require_report_folder, write_files
@@ -30,7 +35,7 @@ Source = PathLike | Run | Sweep
 class Report:
     path: Path  # of the HTML page; the other formats lie beside it
     sections: list[Section]
-    headline: list[Block]  # the ablations if there are any, else the ranking
+    headline: list[Block]  # the main table, or the ablations if there are any, or else the ranking
 
 
 def write_report(
@@ -47,50 +52,79 @@ def write_report(
     feasibility: PathLike | None = None,
     threshold: float | None = None,
     mask_seen: bool | None = None,
+    main_table: bool = False,
+    names: Mapping[str, str] | None = None,
+    scores: Sequence[tuple[str, Data, PathLike | Sequence[PathLike]]] = (),
 ) -> Report:
-    """Report on runs, sweeps and ablations of one data set, by default in the first one's `report` folder.
+    """Report on runs, sweeps and ablations, by default in the first one's `report` folder.
 
     `test` says which settings are scored on the test split: the validation "winner", "all" or "none".
     It is "all" for an ablation's own tables, and "winner" elsewhere. `compare` holds pairs of
     settings such as ("depth=3", "depth=1"). `world` may be "both". `feasibility` replaces each run's own
     mask, as in `evaluate_run`.
+
+    The report is a paper's main table, of methods by data sets, if there are several data sets, `names` or `scores`,
+    or with `main_table`. `names` renames heads, sources and data sets. Each of `scores` is a method's name, a data
+    set or cache, and files that score its test split, one for each seed.
     """
     given = sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
     opened = [_open(source) for source in given]
-    if not opened:
-        raise PairspaceError("There is nothing to report on. Give a run or a sweep.")
+    if not opened and not (scores and out):
+        raise PairspaceError("There is nothing to report on. Give a run or a sweep, or --scores and --out.")
     folder = Path(out) if out else opened[0].path / REPORT_FOLDER
     require_report_folder(folder)
     look_up(dict.fromkeys(("winner", "all", "none")), test or "winner", "choice for --test")
 
     masking = {"feasibility": feasibility, "threshold": threshold, "mask_seen": mask_seen}
-    scorer = Scorer(world, topk, open_cache(cache) if cache else None, device, allow_leaks, masking)
-    runs = [run for source in opened for run in (source.runs if isinstance(source, Sweep) else [source])]
+    new_scorer = partial(Scorer, world, topk, open_cache(cache) if cache else None, device, allow_leaks, masking)
+    methods, columns = line_up(opened, [ScoreFiles(*each) for each in scores], names or {}, new_scorer)
     with matplotlib.rc_context(STYLE):
-        if any(run.settings.folds for run in runs):
-            if test not in (None, "none") or compare:
+        if main_table or names or scores or len(columns) > 1:
+            if test == "all" or compare:
                 raise PairspaceError(
-                    "Folds never see the test split, and are compared with the best. Leave out --test and --compare."
+                    "A main table shows only the settings that validation chose. For --test all and --compare, "
+                    "report on the runs of one data set, without --name, --scores or --main-table."
                 )
-            sections = headline = [folds_section(runs, scorer)]
+            sections = main_sections(methods, columns, "val" if test == "none" else "test")
+            headline = [section for section in sections if section.title == "Main table"][:1]
+            subjects = list(columns)
         else:
-            settings = group_runs(runs, scorer)
-            winner = settings[0]
-            test = test if len(scorer.cache(winner.runs[0]).dataset.rows("test")) else "none"
-            pairs = [(select(settings, first), select(settings, second)) for first, second in compare]
-            ablations = _ablation_sections(opened, scorer, ("val", "test") if test in (None, "all") else ("val",))
-            ranking = ranking_section(settings, test or "winner", pairs)
-            details = details_section(winner, "val" if test == "none" else "test")
-            sections, headline = [*ablations, ranking, details, _provenance(winner)], ablations or [ranking]
-        if notes := scorer.warn():
-            sections = [Section("Warnings", [*notes]), *sections]
-        write_files(folder, f"pairspace report: {', '.join(source.path.resolve().name for source in opened)}", sections)
+            sections, headline = _one_data_set(opened, new_scorer(), test, compare)
+            subjects = [source.path.resolve().name for source in opened]
+        write_files(folder, f"pairspace report: {', '.join(subjects)}", sections)
     return Report(folder / "report.html", sections, [block for part in headline for block in part.blocks])
+
+
+def _one_data_set(
+    sources: Sequence[Run | Sweep], scorer: Scorer, test: str | None, compare: Sequence[tuple[str, str]]
+) -> tuple[list[Section], list[Section]]:
+    """All the sections, and those of the headline."""
+    runs = [run for source in sources for run in runs_of(source)]
+    if any(run.settings.folds for run in runs):
+        if test not in (None, "none") or compare:
+            raise PairspaceError(
+                "Folds never see the test split, and are compared with the best. Leave out --test and --compare."
+            )
+        sections = headline = [folds_section(runs, scorer)]
+    else:
+        settings = group_runs(runs, scorer)
+        winner = settings[0]
+        test = test if len(scorer.cache(winner.runs[0]).dataset.rows("test")) else "none"
+        pairs = [(select(settings, first), select(settings, second)) for first, second in compare]
+        ablations = _ablation_sections(sources, scorer, ("val", "test") if test in (None, "all") else ("val",))
+        ranking = ranking_section(settings, test or "winner", pairs)
+        details = details_section(winner, "val" if test == "none" else "test")
+        sections, headline = [*ablations, ranking, details, _provenance(winner)], ablations or [ranking]
+    if notes := scorer.warn():
+        sections = [Section("Warnings", [*notes]), *sections]
+    return sections, headline
 
 
 def _open(source: Source) -> Run | Sweep:
     if isinstance(source, Sweep):
         return source
+    if not isinstance(source, Run) and Path(source).suffix.lower() in (".npz", ".npy") and Path(source).is_file():
+        raise PairspaceError(f"{source} is a file of scores. Give it as --scores METHOD DATASET FILE, quoting any *.")
     return (
         open_sweep(source)
         if not isinstance(source, Run) and Path(source, SWEEP_MANIFEST).exists()

@@ -1,8 +1,9 @@
 """What a report says, apart from any format. All text is plain: each format does its own escaping."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -30,10 +31,15 @@ class Percent:
 
     values: Sequence[Any]
     decimals: int = 1
+    best: bool = False  # shown in bold
+
+    @property
+    def mean(self) -> float:
+        return 100 * float(np.mean(self.values))
 
     def parts(self) -> dict[str, float | None]:
         sd = 100 * float(np.std(self.values, ddof=1)) if len(self.values) > 1 else None
-        return {"": 100 * float(np.mean(self.values)), " sd": sd}
+        return {"": self.mean, " sd": sd}
 
     def __str__(self) -> str:
         return " ± ".join(f"{part:.{self.decimals}f}" for part in self.parts().values() if part is not None)
@@ -63,16 +69,34 @@ class Table:
     caption: str
     rows: list[dict[str, Cell]]  # column title -> cell
     shown: int | None = None  # how many rows a page shows; the CSV file has all
+    groups: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # column -> its group, and its title there
 
     @cached_property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(title for row in self.rows for title in row))
 
+    @property
+    def titles(self) -> list[str]:
+        """Of the columns, under their groups."""
+        return [self.groups[column][1] if column in self.groups else column for column in self.columns]
+
+    def spans(self) -> list[tuple[str, int]]:
+        """Each run of columns with one group, or with none, and its length."""
+        runs = groupby(self.groups.get(column, [""])[0] for column in self.columns)
+        return [(group, len([*columns])) for group, columns in runs]
+
     def is_numeric(self, column: str) -> bool:
         return any(not isinstance(row.get(column), str | None) for row in self.rows[: self.shown])
 
     def text_rows(self) -> list[list[str]]:
-        return [[_text(row.get(column)) for column in self.columns] for row in self.rows[: self.shown]]
+        return self.styled_rows(str, str)
+
+    def styled_rows(self, escape: Callable[[str], str], bold: Callable[[str], str]) -> list[list[str]]:
+        def styled(cell: Cell) -> str:
+            text = escape(_text(cell))
+            return bold(text) if isinstance(cell, Percent) and cell.best else text
+
+        return [[styled(row.get(column)) for column in self.columns] for row in self.rows[: self.shown]]
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def figures_table(name: str, title: str, settings: Sequence[Setting], split: str
             if split == "val" and setting.ranking_world != setting.scorer.world:
                 row[f"Closed-world {setting.criterion}"] = Percent(setting.ranking_scores())
         rows.append(row)
-    return Table(name, f"{title}: {conditions_text(evaluations)}. {_method_text(settings, split)}", rows)
+    return Table(name, f"{title}: {conditions_text(evaluations)}. {_method_text(settings)}", rows)
 
 
 def worlds_tables(settings: Sequence[Setting], split: str) -> list[Table]:
@@ -57,16 +57,15 @@ def worlds_tables(settings: Sequence[Setting], split: str) -> list[Table]:
             every += evaluations
     if len(rows) == len(finished):
         return []
-    caption = f"Side by side, from the same weights: {conditions_text(every)}. {_method_text(finished, split)}"
+    caption = f"Side by side, from the same weights: {conditions_text(every)}. {_method_text(finished)}"
     return [Table(f"worlds-{split}", caption, rows)]
 
 
-def _method_text(settings: Sequence[Setting], split: str) -> str:
-    first = next(setting for setting in settings if setting.runs).evaluations(split)[0]
+def _method_text(settings: Sequence[Setting]) -> str:
     spread = ", mean ± sd over seeds" if any(len(setting.runs) > 1 for setting in settings) else ""
     closed = [setting.first.settings.select == "closed" for setting in settings]
     chosen = f" Epochs were chosen by closed-world validation AUC{'' if all(closed) else ' where select is closed'}."
-    return f"{protocol_text(first)}, in percent{spread}.{chosen * any(closed)}"
+    return f"{protocol_text(settings[0].first.is_partial)}, in percent{spread}.{chosen * any(closed)}"
 
 
 def ranking_blocks(settings: Sequence[Setting], test: str) -> list[Block]:

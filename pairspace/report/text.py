@@ -14,7 +14,6 @@ if TYPE_CHECKING:  # a plain table needs no torch
     from pairspace.runs import Evaluation
 
 _WIDTH = 100
-_PROTOCOLS = {False: "Published protocol", True: "Partial labels, at zero bias"}
 _FIGURES = {"full": ("best_seen", "best_unseen", "best_hm", "auc"), "partial": ("seen", "unseen", "hm", "accuracy")}
 
 
@@ -30,14 +29,19 @@ def blocks_text(blocks: Iterable[Block]) -> str:
 
 
 def table_text(table: Table) -> str:
-    grid = [table.columns, *table.text_rows()]
+    grid = [table.titles, *table.styled_rows(str, "*{}".format)]
     widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
     aligns = [">" if table.is_numeric(column) else "<" for column in table.columns]
     lines = (
         "  ".join(f"{cell:{align}{width}}" for cell, align, width in zip(row, aligns, widths, strict=True)).rstrip()
         for row in grid
     )
-    return "\n".join([_wrap(table.caption), *lines])
+    above, start = "", 0
+    for group, span in table.spans():
+        above = f"{above:<{sum(widths[:start]) + 2 * start - 1}} {group}" if group else above
+        start += span
+    caption = table.caption + " Here * stands for bold." * (grid[1:] != table.text_rows())
+    return "\n".join([_wrap(caption), *[above] * bool(above), *lines])
 
 
 def evaluation_text(evaluation: Evaluation, biased: bool = False) -> str:
@@ -70,7 +74,7 @@ def worlds_text(results: Iterable[Mapping[str, Any]]) -> str:
         )
     source = f"{result['run']}, epoch {result['epoch']}" if "run" in result else result["file"]
     images = f"{SPLIT_NAMES[result['split']]} split" if result["split"] else "the file's own images"
-    protocol = _PROTOCOLS[result.get("labels") == "partial"]
+    protocol = protocol_text(result.get("labels") == "partial")
     caption = (
         f"{source}: {images}, top-{result['topk']}, backbone {result['backbone'] or 'unknown'}"
         f"{_leak_text(result.get('leaked_images'))}. {protocol}, with state and object accuracy, in percent."
@@ -92,8 +96,8 @@ def figures_text(caption: str, figures: dict[str, dict[str, float]], ranking: Ra
     )
 
 
-def protocol_text(evaluation: Evaluation) -> str:
-    return _PROTOCOLS[evaluation.run.is_partial]
+def protocol_text(partial_labels: bool) -> str:
+    return "Partial labels, at zero bias" if partial_labels else "Published protocol"
 
 
 def conditions_text(evaluations: Iterable[Evaluation]) -> str:

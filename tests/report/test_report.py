@@ -123,7 +123,7 @@ def test_options_are_labelled_and_stale_files_go(swept, tmp_path, monkeypatch):
     assert not (tmp_path / "tables/test.csv").exists()
 
 
-def test_different_masks_are_labelled_and_different_splits_refused(cache, tmp_path):
+def test_different_masks_are_labelled(cache, tmp_path):
     file = write_scores(tmp_path / "s.csv", cache.dataset.vocabulary, np.arange(12).reshape(4, 3))
     runs = [train(cache, tmp_path / "a", **SMALL), train(cache, tmp_path / "b", **SMALL, feasibility=file)]
     report = write_report(runs)
@@ -131,8 +131,6 @@ def test_different_masks_are_labelled_and_different_splits_refused(cache, tmp_pa
     blocks = [block for section in report.sections for block in section.blocks]
     assert not any(isinstance(block, Gallery) for block in blocks)
     assert any(isinstance(block, Note) and "No thumbnails" in block.text for block in blocks)
-    with pytest.raises(PairspaceError, match="cannot share a table"):
-        write_report([runs[0], train(toy_cache(tmp_path / "c", seed=1), tmp_path / "r", **SMALL)])
 
 
 def test_depth_ablation(cache, tmp_path):
