@@ -29,7 +29,7 @@ def main(plugins: tuple[Path, ...]) -> None:
         logging.getLogger("pairspace").setLevel(logging.ERROR)  # these ranks work together, and rank 0 speaks for all
 
 
-main.add_section("First steps", results.demo)
+main.add_section("First steps", results.demo, photos.fit)
 main.add_section("Data", data.download, data.split, data.check, feasibility.feasibility)
 main.add_section("Features", data.extract, data.join, data.import_, data.export, data.verify)
 main.add_section(

@@ -1,4 +1,4 @@
-"""Commands that answer a question about new photos."""
+"""Commands that learn from your own photos, and answer questions about new ones."""
 
 import json
 from collections.abc import Sequence
@@ -20,23 +20,59 @@ _shared = options.together(
 
 
 @click.command()
+@click.argument("dataset", type=options.CACHE)
+@options.out("RUN")
+@options.layout
+@options.backbone
+@click.option("--size", metavar="WxH", help="What the backbone is given, such as 224 or 256x192.  [its own]")
+@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Decides the folds and every draw.  [0]")
+@click.option("--all-photos", is_flag=True, help="Learn from the data set's own test split too.")
+@options.device
+@options.skip_unreadable
+@options.overwrite
+def fit(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -> None:
+    """Make the best model that your photos can give, and say how good it is.
+
+    DATASET is folders with --pattern, a table of photos, or a cache. Running it again resumes.
+
+    \b
+    Example: pairspace fit photos --pattern '{object}/{state}' --out model
+    """
+    from pairspace.fit import fit
+
+    run = fit(dataset, out, **layout, **choices)
+    click.echo(json.dumps(run.record["fit"]["estimate"]))
+
+
+@click.command()
 @click.argument("run", type=options.PATH)
 @_shared
 @click.option("--topk", type=click.IntRange(1), default=3, metavar="K", help="Pairs for each photo.  [3]")
-def predict(run: Path, photos: tuple[Path, ...], as_json: bool, as_csv: bool, **choices: Any) -> None:
+@click.option("--bias", type=float, metavar="X", help="Added to the score of each unseen pair.  [the run's]")
+@click.option(
+    "--world",
+    type=click.Choice(["open", "closed", "seen"]),
+    default="open",
+    help="Name any pair, only those of the run's data set, or only those that it trained on.",
+)
+@click.option("--feasibility", metavar="FILE", help="Scores that mask pairs, or none.  [the run's]")
+@click.option("--threshold", type=float, metavar="X", help="Mask pairs that score this or less.  [the run's]")
+@click.option("--mask-seen/--no-mask-seen", default=None, help="Let the mask remove seen pairs too.  [the run's]")
+def predict(
+    run: Path, photos: tuple[Path, ...], as_json: bool, as_csv: bool, topk: int, skip_unreadable: bool, **choices: Any
+) -> None:
     """Name the state and the object in photos, or in folders of them.
+
+    Each pair has a probability. A photo is unsure if it is unlike the training photos, or too close to call.
 
     \b
     Example: pairspace predict runs/kgsp shoe.jpg more-shoes/ --csv
     """
-    from pairspace.runs import open_run, predict
+    from pairspace.runs import Predictor
 
-    opened = open_run(run)
-    caption = (
-        f"Open world, {f'mask {opened.mask}' if opened.mask else 'no mask'}, backbone {opened.extraction['backbone']}. "
-        f"Pairs are ranked by the head's score, plus {opened.bias:.3g} if unseen."
-    )
-    _echo(predict(opened, photos, **choices), "pairs", caption, as_json, as_csv)
+    predictor = Predictor(run, **choices)
+    results = [each.as_dict() for each in predictor(photos, topk, skip_unreadable)]
+    _echo(results, "pairs", predictor.namer.caption(), as_json, as_csv)
 
 
 @click.command()
@@ -51,29 +87,35 @@ def neighbors(cache: Path, photos: tuple[Path, ...], as_json: bool, as_csv: bool
     """
     from pairspace.extract import neighbors
 
-    _echo(neighbors(cache, photos, **choices), "neighbors", "The nearest training photos.", as_json, as_csv)
+    found = neighbors(cache, photos, **choices)
+    results = [{"image": name, "neighbors": [each._asdict() for each in nearest]} for name, nearest in found]
+    _echo(results, "neighbors", "The nearest training photos.", as_json, as_csv)
 
 
-def _echo(results: Sequence[tuple[str, Sequence[Any]]], key: str, caption: str, as_json: bool, as_csv: bool) -> None:
-    """`results` are each photo's name and its ranked named tuples."""
+def _echo(results: Sequence[dict[str, Any]], key: str, caption: str, as_json: bool, as_csv: bool) -> None:
+    """Each of `results` is a photo's, with its ranked items under `key`."""
     from pairspace.data.readers.tables import csv_text
     from pairspace.report.document import Table
     from pairspace.report.text import table_text
 
     rows = [
-        {"image": name, "rank": rank, **item._asdict()} for name, items in results for rank, item in enumerate(items, 1)
+        {"image": None, "rank": rank, **item} | {name: value for name, value in photo.items() if name != key}
+        for photo in results
+        for rank, item in enumerate(photo[key], 1)
     ]
     if as_json:
-        click.echo(json.dumps([{"image": name, key: [item._asdict() for item in items]} for name, items in results]))
+        click.echo(json.dumps(results))
     elif as_csv:
         click.echo(csv_text(list(rows[0]), (list(row.values()) for row in rows)), nl=False)
     else:
-        shown = [
-            {name.replace("_", " "): _short(value) for name, value in row.items()}
-            | {"image": row["image"] * (row["rank"] == 1)}
-            for row in rows
-        ]
-        click.echo(table_text(Table("", caption, shown)))
+        click.echo(table_text(Table("", caption, [*map(_shown, rows)])))
+
+
+def _shown(row: dict[str, Any]) -> dict[str, Any]:
+    """What is said of the photo as a whole stands on its first row alone."""
+    cells = {name.replace("_", " "): _short(value) for name, value in row.items() if name != "reason"}
+    of_photo = {"image": row["image"]} | ({"unsure": row["reason"] or "no"} if "reason" in row else {})
+    return cells | {name: text * (row["rank"] == 1) for name, text in of_photo.items()}
 
 
 def _short(value: Any) -> Any:

@@ -2,20 +2,18 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from pairspace.backbones.loading import Backbone, load_backbone
 from pairspace.backbones.preprocessing import Preprocessing
-from pairspace.data.readers.folders import find_photos
 from pairspace.errors import PairspaceError, some
 from pairspace.extract.extractor import Extractor
-from pairspace.extract.images import Photo
+from pairspace.extract.given_photos import Photos, list_photos
 from pairspace.features import Cache, open_cache
 from pairspace.features.inspection import vector_layers
 from pairspace.features.layers import joined_shape, part_name
@@ -25,8 +23,6 @@ from pairspace.runtime.progress import progress
 from pairspace.storage.files import PathLike
 
 log = logging.getLogger(__name__)
-
-Photos = PathLike | Image.Image | Iterable[PathLike | Image.Image]
 
 
 class Neighbour(NamedTuple):
@@ -80,22 +76,14 @@ def recorded_extractor(
 def embed(
     extractors: Sequence[Extractor], photos: Photos, layers: Sequence[str], skip_unreadable: bool
 ) -> tuple[list[str], np.ndarray]:
-    """Names and [photos, ..., channels] float32 features of files, folders and PIL images, rounded as stored."""
+    """Names and [photos, ..., channels] float32 features of the photos, rounded as stored."""
 
     def named(layer: str, part: int) -> str:
         return part_name(layer, part) if len(extractors) > 1 else layer
 
     shapes = {named(name, part): row for part, each in enumerate(extractors, 1) for name, row in each.shapes.items()}
     joined_shape(shapes, layers)
-    listed: list[Photo] = []
-    for item in (
-        [photos] if isinstance(photos, str | Path | Image.Image) or not isinstance(photos, Iterable) else photos
-    ):
-        if isinstance(item, Image.Image):
-            listed.append(item)
-        else:
-            listed += [Path(item, name) for name in find_photos(Path(item))] if Path(item).is_dir() else [Path(item)]
-    names = [str(photo) if isinstance(photo, Path) else f"image {place}" for place, photo in enumerate(listed)]
+    names, listed = list_photos(photos)
 
     size, parts = extractors[0].batch_size, defaultdict(list)
     problems: dict[int, str] = {}

@@ -19,11 +19,13 @@ MANIFEST = "run.json"
 WEIGHTS = "weights.safetensors"
 PAIRS = "pairs.safetensors"
 PHOTOS = "photos.safetensors"
+CALIBRATION = "calibration.safetensors"
+ANSWERS = "answers.safetensors"  # of a fitted run: what cross-validation said of each photo
 CHECKPOINT = "checkpoint.safetensors"
 HISTORY = "history.jsonl"  # like the checkpoint, only while it is training
 TENSORBOARD, EVENTS_SUFFIX = "tensorboard", ".pairspace"
 PROBE = "probe.safetensors"  # of a run on claims: a word and its vector, by which to know the text encoder again
-OWN_CACHE = "cache"  # of a fine-tuned run
+OWN_CACHE = "cache"  # of a fine-tuned run, or of one that was fitted to photos
 _COMMANDS = {"pairs": "evaluate and predict", "entail": "entail evaluate and entail predict"}
 
 
@@ -46,6 +48,10 @@ class RunFolder:
         if task not in (None, own := self.record["task"]):
             raise PairspaceError(f"{path} is a run of another kind, for the commands {_COMMANDS.get(own, own)}.")
 
+    @property
+    def has_own_cache(self) -> bool:
+        return bool(self.record.get("finetuned") or self.record.get("fit", {}).get("own_cache"))
+
     def require_finished(self) -> None:
         if self.status == "failed":
             raise PairspaceError(
@@ -67,7 +73,9 @@ def write_run(folder: Path, record: Mapping[str, Any], files: Mapping[str, Mappi
     versions |= {name: metadata.version(name) for name in ("torch", "numpy", "numba", "zarr")}
     whole = {**record, "versions": versions, "checksums": checksums | record.get("checksums", {})}
     tensors = (name for each in (files or {}).values() for name in each)
-    newer = record["task"] == "pairs" and (record["settings"].keys() - set(RELEASED_SETTINGS) or "positions" in record)
+    newer = record["task"] == "pairs" and (
+        record["settings"].keys() - set(RELEASED_SETTINGS) or record.keys() & {"positions", "fit"}
+    )
     write_manifest(folder / MANIFEST, "run", 2 if newer or "standardise.gain" in tensors else 1, whole)
 
 

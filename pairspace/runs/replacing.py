@@ -8,6 +8,8 @@ from pathlib import Path
 from pairspace.errors import PairspaceError
 from pairspace.features.contents import discard_cache, drafts, is_cache_folder
 from pairspace.runs.folder import (
+    ANSWERS,
+    CALIBRATION,
     CHECKPOINT,
     EVENTS_SUFFIX,
     FORMAT_VERSION,
@@ -40,23 +42,26 @@ def require_run_folder(folder: Path, overwrite: bool = False, inputs: Iterable[P
     if not (overwrite and _lost_its_record(folder)):
         require_ours(folder, MANIFEST, "run", FORMAT_VERSION)
     inputs = list(inputs)
-    for place in (folder, *([folder / FINE_TUNED_FILE, folder / OWN_CACHE] if _is_fine_tuned(folder) else [])):
+    own = [FINE_TUNED_FILE] * _is_fine_tuned(folder) + [OWN_CACHE] * has_own_cache(folder)
+    for place in (folder, *(folder / name for name in own)):
         require_apart(place, inputs)
 
 
-def discard_run(folder: Path, needed: Iterable[str]) -> None:
+def discard_run(folder: Path, needed: Iterable[str], keep_cache: bool = False) -> None:
     """Delete all of a run but its manifest, with its report and its own cache. The next run will write `needed`."""
-    names = {name for name in (CHECKPOINT, HISTORY, WEIGHTS, PAIRS, PHOTOS, PROBE) if _is_of_run(folder, name)}
+    usual = (CHECKPOINT, HISTORY, WEIGHTS, PAIRS, PHOTOS, PROBE, CALIBRATION, ANSWERS)
+    names = {name for name in usual if _is_of_run(folder, name)}
     caches = []
     if _is_fine_tuned(folder):
         names.add(FINE_TUNED_FILE)
+    if has_own_cache(folder):
         caches = [cache for cache in (*drafts(folder / OWN_CACHE), folder / OWN_CACHE) if is_cache_folder(cache)]
     require_free(folder, needed, lambda name: name in names or folder / name in caches or is_vacant(folder / name))
     discard_report(folder)
     if is_record((sweep := folder.resolve().parent.parent) / "sweep.json", "sweep"):
         discard_report(sweep)
     discard_events(folder)
-    for cache in caches:
+    for cache in [] if keep_cache else caches:
         discard_cache(cache)
     for name in names:
         (folder / name).unlink(missing_ok=True)
@@ -66,6 +71,14 @@ def discard_events(folder: Path) -> None:
     """TensorBoard's files, where they are ours."""
     remove(folder / TENSORBOARD, lambda name: name.startswith("events.out.tfevents.") and name.endswith(EVENTS_SUFFIX))
     remove_if_vacant(folder / TENSORBOARD)
+
+
+def has_own_cache(folder: Path) -> bool:
+    """Whether a cache in the folder is part of its run."""
+    with suppress(PairspaceError):
+        if RunFolder(folder).has_own_cache:
+            return True
+    return _is_fine_tuned(folder)
 
 
 def _is_fine_tuned(folder: Path) -> bool:

@@ -19,6 +19,7 @@ from pairspace.feasibility import Feasibility, Mask
 from pairspace.features import Cache, open_cache
 from pairspace.features.layers import joined_shape
 from pairspace.heads import Head, Task, find_head
+from pairspace.heads.blend import Blend
 from pairspace.heads.code_hash import code_hash, has_changed
 from pairspace.heads.registry import head_names
 from pairspace.runs.folder import (
@@ -72,8 +73,13 @@ class Run(RunFolder):
         return selected_by(self.settings, self.criterion)
 
     @property
+    def is_fitted(self) -> bool:
+        """Whether `fit` made it. It then has no epochs, and was judged by cross-validation."""
+        return "fit" in self.record
+
+    @property
     def is_partial(self) -> bool:
-        return self.criterion != "auc"
+        return self.record["fit"]["partial"] if self.is_fitted else self.criterion != "auc"
 
     @property
     def seen(self) -> np.ndarray:
@@ -94,7 +100,7 @@ class Run(RunFolder):
         shape, seen = (*self.record.get("positions", ()), self.width), None if self.is_partial else self.seen
         task = Task.of(self.vocabulary.states, self.vocabulary.objects, shape, scores, seen, vectors)
         self._head_class()
-        head = build_head(task, self.settings)
+        head = Blend(task, self.settings) if self.is_fitted else build_head(task, self.settings)
         try:
             head.load_state_dict(self.tensors(WEIGHTS))
         except RuntimeError as error:
@@ -131,8 +137,8 @@ class Run(RunFolder):
 
     @property
     def bias(self) -> float:
-        """The bias to deploy: that of the best harmonic mean on validation, or zero with partial labels."""
-        return self.validation["bias"]
+        """The bias to deploy: that of the best harmonic mean on validation; zero if fitted or on partial labels."""
+        return 0.0 if self.is_fitted else self.validation["bias"]
 
     def cache(self, given: PathLike | Cache | None = None) -> Cache:
         """The cache that the run was trained on, or another that was made in the same way."""
@@ -158,6 +164,8 @@ class Run(RunFolder):
 
     def _head_class(self) -> type[Head]:
         """A plugin is imported only when the user names it."""
+        if self.is_fitted:
+            return Blend
         if (plugin := self.record.get("plugin")) and self.settings.head not in head_names():
             raise PairspaceError(f"The head of {self.path} is in a plugin. Put --plugin {plugin} before the command.")
         return find_head(self.settings.head)

@@ -54,7 +54,7 @@ def _run(folder: Path) -> list[str]:
     if run.status == "training":
         run.require_finished()
     problems = [problem for name in run.record["checksums"] for problem in _problems_of(run.tensors, name)]
-    return problems + (_problems_of(_cache, folder / runs.OWN_CACHE) if run.record.get("finetuned") else [])
+    return problems + (_problems_of(_cache, folder / runs.OWN_CACHE) if run.has_own_cache else [])
 
 
 def _sweep(folder: Path) -> list[str]:

@@ -20,6 +20,8 @@ from pairspace.settings import FIELDS, Settings
 from pairspace.storage.files import write_text
 from pairspace.train.plan import Plan
 
+_FILES = (files.CHECKPOINT, files.HISTORY, files.WEIGHTS, files.PAIRS, files.PHOTOS, files.CALIBRATION)
+
 
 class Epoch(NamedTuple):
     """What a callback is given when an epoch has been validated."""
@@ -48,7 +50,7 @@ class Recorder:
     def begin(self, needed: Sequence[str] = (), **more: Any) -> None:
         """Mark the folder as an unfinished run of the plan, in place of any run that was there."""
         plan, plugin = self.plan, PLUGINS.get(find_head(self.plan.settings.head).__module__)
-        discard_run(self.folder, [files.CHECKPOINT, files.HISTORY, files.WEIGHTS, files.PAIRS, files.PHOTOS, *needed])
+        discard_run(self.folder, [*_FILES, *needed])
         # A later setting is left out at its default, so that a run which uses none stays in format 1.
         unused = {name for name, own in FIELDS.items() if getattr(plan.settings, name) == own.default} - {
             *RELEASED_SETTINGS
@@ -91,13 +93,14 @@ class Recorder:
         for watcher in filter(None, (self.board and self._draw, self.watch.callback)):
             watcher(self._epoch(entry))
 
-    def end(self, weights: Mapping[str, Tensor] | None, **outcome: Any) -> None:
+    def end(self, weights: Mapping[str, Tensor] | None, calibration: Mapping[str, Tensor], **outcome: Any) -> None:
         """Store the kept weights, or None for a failed run."""
         record = Run(self.folder).record | outcome | {"status": "failed" if weights is None else "finished"}
         task = self.plan.task
         known = {"seen": self.plan.dataset.seen, "feasibility": task.feasibility, "vectors": task.vectors}
         pairs = {name: torch.tensor(values) for name, values in known.items() if values is not None}
         kept = {files.WEIGHTS: weights or {}, files.PAIRS: pairs, files.PHOTOS: self.plan.photos.tensors()}
+        kept |= {files.CALIBRATION: calibration} if calibration else {}
         files.write_run(self.folder, record, {} if weights is None else kept)
         for name in (files.CHECKPOINT, files.HISTORY):
             (self.folder / name).unlink(missing_ok=True)

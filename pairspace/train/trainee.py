@@ -22,6 +22,7 @@ from pairspace.runtime.hardware import training_precision
 from pairspace.runtime.seeding import seeded
 from pairspace.storage.files import FINE_TUNED_FILE
 from pairspace.storage.tensors import load_tensors, save_tensors
+from pairspace.train.calibrating import calibration_of
 from pairspace.train.optimiser import Schedule, Slot, new_slots
 from pairspace.train.plan import Plan
 from pairspace.train.recording import Recorder, Watch
@@ -119,9 +120,12 @@ class Trainee:
     def finish(self, **record: Any) -> None:
         assert self.recorder is not None
         if self.failure:
-            self.recorder.end(None, history=self.history, failure=self.failure)
+            self.recorder.end(None, {}, history=self.history, failure=self.failure)
         else:
-            self.recorder.end(self.best_weights("head"), history=self.history, best_epoch=self.best_epoch, **record)
+            weights, kept = self.best_weights("head"), build_head(self.plan.task, self.settings).to(self.device)
+            kept.load_state_dict(weights)  # as the run will be opened. Its stack may still hold the head in training.
+            calibration = calibration_of(kept, self.plan, self.device)
+            self.recorder.end(weights, calibration, history=self.history, best_epoch=self.best_epoch, **record)
 
     def save_checkpoint(self, **notes: Any) -> None:
         notes |= {"history": self.history, "counts": [slot.updates.item() for slot in self.slots]}
