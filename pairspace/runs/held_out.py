@@ -21,7 +21,7 @@ class StoredRows:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, block: slice) -> Tensor:
+    def __getitem__(self, block: slice | np.ndarray) -> Tensor:
         return torch.from_numpy(self.cache.features(self.layers, self.rows[block])).to(self.device)
 
 

@@ -1,6 +1,6 @@
 """A rising curve from a trained run's biased scores to calibrated logits. Since it rises, no pair changes rank."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -18,21 +18,25 @@ class ScoreSample(NamedTuple):
 
     scores: Tensor  # [photos, columns]: the true pair's, and then those at certain ranks among the candidates
     unseen: Tensor  # [photos, columns] bool
-    counts: Tensor  # [photos, columns]: how many pairs each stands for, and 0 for the true pair's
+    counts: Tensor  # [columns]: how many pairs each stands for, and 0 for the true pair's
 
     @classmethod
     def of(cls, scores: np.ndarray, truth: np.ndarray, seen: np.ndarray, candidates: np.ndarray) -> Self:
         """From [photos, pairs] scores, each photo's true pair, and [pairs] bool."""
-        parts = [(scores[np.arange(len(truth)), truth, None], ~seen[truth, None], np.zeros(1))]
+        values, flags, counts = [scores[np.arange(len(truth)), truth, None]], [~seen[truth, None]], [0]
         for unseen in (False, True):
             if size := np.count_nonzero(own := candidates & (seen != unseen)):
                 edges = np.unique([0, *np.geomspace(1, size, _RANKS).round().astype(int), *range(min(size, 4))])
-                ranked = np.sort(scores[:, own], axis=1)[:, size - 1 - (edges[:-1] + edges[1:] - 1) // 2]
-                parts.append((ranked, np.array(unseen), np.diff(edges)))
-        values, flags, counts = (
-            np.hstack(each) for each in zip(*(np.broadcast_arrays(*p) for p in parts), strict=True)
-        )
-        return cls(torch.tensor(values).float(), torch.tensor(flags), torch.tensor(counts).float())
+                ranked = np.sort(scores.compress(own, axis=1), axis=1)
+                values.append(ranked.take(size - 1 - (edges[:-1] + edges[1:] - 1) // 2, axis=1))
+                flags.append(np.full(values[-1].shape, unseen))
+                counts += np.diff(edges).tolist()
+        return cls(torch.from_numpy(np.hstack(values)), torch.from_numpy(np.hstack(flags)), torch.tensor(counts))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        scores, unseen, counts = zip(*parts, strict=True)
+        return cls(torch.cat(scores), torch.cat(unseen), counts[0])
 
     @classmethod
     def stored(cls, tensors: Mapping[str, Tensor]) -> Self:

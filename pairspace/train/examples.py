@@ -16,6 +16,7 @@ from pairspace.heads.standardise import Standardise, layer_gains
 from pairspace.runs.held_out import held_out_features
 from pairspace.runtime.cores import core_count, read_ahead
 from pairspace.storage.files import is_url
+from pairspace.train.calibrating import Reference
 from pairspace.train.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class Examples:
         self.val_features = held_out_features(cache, layers, plan.dataset.rows("val"), device)
         self.shape = plan.task.shape
         first, widths = self._first_load(), [cache.shapes[layer][-1] for layer in layers]
+        self.reference = Reference.of(plan, first.features[: len(self)], self.val_features)
         self.train, self.standardise = Batch(*(column.to(device) for column in first)), None
         if plan.settings.standardise:
             self.standardise = Standardise(plan.task.width, plan.settings.power).fit(

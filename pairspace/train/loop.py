@@ -80,7 +80,7 @@ def _train(trainees: list[Trainee], examples: Examples, manner: Manner, bar: tqd
         bar.set_postfix_str(f"best val {first.selected_by} {100 * best:.1f}", refresh=False)
         bar.update(len(trainees))
         for trainee in [trainee for trainee in trainees if trainee.done]:
-            trainee.finish()
+            trainee.finish(examples.reference)
             trainees.remove(trainee)
             _shorten(bar, trainee.settings.epochs - trainee.epoch - bool(trainee.failure))
             stack = None  # the others go on in a smaller one

@@ -22,7 +22,7 @@ from pairspace.runtime.hardware import training_precision
 from pairspace.runtime.seeding import seeded
 from pairspace.storage.files import FINE_TUNED_FILE
 from pairspace.storage.tensors import load_tensors, save_tensors
-from pairspace.train.calibrating import calibration_of
+from pairspace.train.calibrating import Reference, calibration_of
 from pairspace.train.optimiser import Schedule, Slot, new_slots
 from pairspace.train.plan import Plan
 from pairspace.train.recording import Recorder, Watch
@@ -117,14 +117,15 @@ class Trainee:
     def best_weights(self, part: str) -> dict[str, Tensor]:
         return {name.removeprefix(f"{part}."): tensor for name, tensor in self.best.items() if name.startswith(part)}
 
-    def finish(self, **record: Any) -> None:
+    def finish(self, reference: Reference | None = None, **record: Any) -> None:
+        """Only a failed run needs no `reference`."""
         assert self.recorder is not None
-        if self.failure:
+        if self.failure or not reference:
             self.recorder.end(None, {}, history=self.history, failure=self.failure)
         else:
             weights, kept = self.best_weights("head"), build_head(self.plan.task, self.settings).to(self.device)
             kept.load_state_dict(weights)  # as the run will be opened. Its stack may still hold the head in training.
-            calibration = calibration_of(kept, self.plan, self.device)
+            calibration = calibration_of(kept, self.plan, reference)
             self.recorder.end(weights, calibration, history=self.history, best_epoch=self.best_epoch, **record)
 
     def save_checkpoint(self, **notes: Any) -> None:

@@ -29,6 +29,7 @@ from pairspace.runtime.ranks import Ranks, joined_ranks
 from pairspace.settings import parse_setting
 from pairspace.storage.files import FINE_TUNED_FILE, PathLike, local_path, sole_writer
 from pairspace.storage.tensors import save_tensors
+from pairspace.train.calibrating import Reference
 from pairspace.train.config import given_settings, recorded_run, warn_of_other_inputs
 from pairspace.train.finetune.tuner import Tuner
 from pairspace.train.finetune.warm_start import starting_head
@@ -110,7 +111,8 @@ def finetune(
             else:
                 checksums = {FINE_TUNED_FILE: _store_backbone(tuner, initial.backbone, folder)}
                 cache = update(_tuned_extractor(folder, initial, ranks), overwrite=True)
-                tuner.trainee.finish(cache=cache_record(cache, folder), finetuned=True, checksums=checksums)
+                reference = Reference.read(plan, cache, ranks.device)
+                tuner.trainee.finish(reference, cache=cache_record(cache, folder), finetuned=True, checksums=checksums)
     return open_run(folder)
 
 
