@@ -15,7 +15,6 @@ from pairspace.train.optimiser import Optimiser, Schedule, new_slots
 
 _HIDDEN = 512
 _DROPOUT = 0.1, 0.3  # of the features, and of the hidden units
-_RECIPE = {"optimizer": "adamw", "lr": 1.5e-3, "weight_decay": 0.3, "schedule": "cosine", "warmup": 0.5, "epochs": 10}
 
 
 class Network(Head):
@@ -32,7 +31,7 @@ class Network(Head):
 
 @torch.enable_grad()
 def learn_network(examples: Examples, seed: int) -> Learnt:
-    settings = Settings(**_RECIPE)
+    settings = Settings(optimizer="adamw", lr=1.5e-3, weight_decay=0.3, schedule="cosine", warmup=0.5, epochs=10)
     steps = -(-len(examples) // settings.batch_size)
     with seeded(seed):
         network = Network(Task(examples.features.shape[1], *examples.shape), settings)

@@ -25,7 +25,7 @@ class ScoreSample(NamedTuple):
         """From [photos, pairs] scores, each photo's true pair, and [pairs] bool."""
         values, flags, counts = [scores[np.arange(len(truth)), truth, None]], [~seen[truth, None]], [0]
         for unseen in (False, True):
-            if size := np.count_nonzero(own := candidates & (seen != unseen)):
+            if size := int(np.count_nonzero(own := candidates & (seen != unseen))):
                 edges = np.unique([0, *np.geomspace(1, size, _RANKS).round().astype(int), *range(min(size, 4))])
                 ranked = np.sort(scores.compress(own, axis=1), axis=1)
                 values.append(ranked.take(size - 1 - (edges[:-1] + edges[1:] - 1) // 2, axis=1))
