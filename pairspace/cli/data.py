@@ -1,5 +1,6 @@
 """Commands that lead from photos to a cache."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -111,21 +112,28 @@ def split(dataset: Path, out: Path, layout: dict[str, Any], no_photos: bool, **c
 @click.argument("data", type=options.CACHE)
 @options.layout
 @click.option("--near", default=0.98, metavar="COSINE", help="In a cache, what counts as a near-duplicate.  [0.98]")
-def check(data: Path, layout: dict[str, Any], near: float) -> None:
+@click.option("--labels", is_flag=True, help="In a cache, rank the likely labelling mistakes.")
+@options.as_json
+def check(data: Path, layout: dict[str, Any], near: float, labels: bool, as_json: bool) -> None:
     """Show the counts of a data set or a cache, and look for leaks and gaps.
 
     It fails if it finds what would stop extraction or training.
 
     \b
     Example: pairspace check photos.csv
+    Example: pairspace check photos.zarr --labels
     """
     from pairspace.report import check
     from pairspace.report.document import Note
     from pairspace.report.text import blocks_text
 
-    result = check(data, near=near, **layout)
+    if labels:
+        from pairspace.fit import check_labels
+
+    result = (check_labels if labels else check)(data, near=near, **layout)
     lines = [*(f"Problem: {text}" for text in result.errors), *(f"Warning: {text}" for text in result.warnings)]
-    click.echo(blocks_text([*result.tables, *map(Note, [*(lines or ["No problem found."]), *result.notes])]))
+    notes = map(Note, [*(lines or ["No problem found."] * (not result.suspects)), *result.notes])
+    click.echo(json.dumps(result.as_dict()) if as_json else blocks_text([*result.tables, *notes]))
     if result.errors:
         raise click.ClickException("Mend the problems above before training.")
 

@@ -30,7 +30,8 @@ _shared = options.together(
 @options.device
 @options.skip_unreadable
 @options.overwrite
-def fit(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -> None:
+@options.as_json
+def fit(dataset: Path, out: Path, layout: dict[str, Any], as_json: bool, **choices: Any) -> None:
     """Make the best model that your photos can give, and say how good it is.
 
     DATASET is folders with --pattern, a table of photos, or a cache. Running it again resumes.
@@ -39,9 +40,16 @@ def fit(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -> Non
     Example: pairspace fit photos --pattern '{object}/{state}' --out model
     """
     from pairspace.fit import fit
+    from pairspace.report.fitted import summary
+    from pairspace.report.text import blocks_text
+    from pairspace.runs import Estimate
+    from pairspace.storage.ownership import REPORT_FOLDER
 
-    run = fit(dataset, out, **layout, **choices)
-    click.echo(json.dumps(run.record["fit"]["estimate"]))
+    estimate, page = Estimate(fit(dataset, out, **layout, **choices)), out / REPORT_FOLDER / "report.html"
+    if as_json:
+        click.echo(json.dumps(estimate.as_dict() | {"report": str(page)}, allow_nan=False))
+    else:
+        click.echo(f"{blocks_text(summary(estimate))}\n\nReport, with each label and the suspect ones: {page}")
 
 
 @click.command()

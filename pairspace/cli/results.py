@@ -23,13 +23,13 @@ These figures are on synthetic shapes. To repeat them on UT-Zappos:
   pairspace ablate depth caches/ut-zappos.zarr --out runs/depth --recipe paper"""
 
 allow_leaks = click.option(
-    "--allow-leaks", is_flag=True, help="Score photos of --cache that the run was trained on, and say so."
+    "--allow-leaks", is_flag=True, help="Score photos that the run was trained on too, and say so."
 )
 
 
 @click.command()
 @click.argument("run", type=options.PATH, metavar="RUN_OR_FILE")
-@click.option("--split", type=click.Choice(["val", "test"]), default="test", help="[test]")
+@click.option("--split", type=click.Choice(["val", "test"]), default="test", help="[test; with --photos, every photo]")
 @options.scoring
 @allow_leaks
 @click.option("--per-class", is_flag=True, help="Add the accuracy for each state and each object, as JSON always does.")
@@ -37,17 +37,65 @@ allow_leaks = click.option(
 @click.option(
     "--data", type=options.CACHE, metavar="DATASET", help="For a file of scores: a data set or cache with its labels."
 )
+@click.option(
+    "--photos", type=options.CACHE, metavar="DATASET", help="Labelled folders, a table or a cache to score the run on."
+)
+@options.layout
+@options.weights
+@options.skip_unreadable
 @options.as_json
-def evaluate(run: Path, as_json: bool, biased: bool, per_class: bool, data: Path | None, **choices: Any) -> None:
+def evaluate(run: Path, as_json: bool, per_class: bool, layout: dict[str, Any], **choices: Any) -> None:
     """Score a run, or any model's .npz or .npy of scores, by the seen/unseen protocol.
 
+    With --photos, and for a run that `fit` made, it gives the plain accuracy of what `predict` names.
     Text is in percent, and JSON in fractions.
 
     \b
+    Example: pairspace evaluate model --photos new-photos --pattern '{object}/{state}'
     Example: pairspace evaluate runs/kgsp --split test --world closed --json
     Example: pairspace evaluate runs/kgsp --world both --per-class
     Example: pairspace evaluate scores.npy --data data/ut-zappos
     """
+    reading = {name: choices.pop(name) for name in ("photos", "weights", "skip_unreadable")}
+    if not reading["photos"]:
+        _refuse("describes the photos of --photos", "pattern", "column", "images", "missing", *reading)
+    if reading["photos"] or _is_fitted(run):
+        _by_accuracy(run, as_json, per_class, **layout, **reading, **choices)
+    else:
+        _by_protocol(run, as_json, per_class, **choices)
+
+
+def _is_fitted(path: Path) -> bool:
+    if path.is_file():  # of scores, which need no torch
+        return False
+    from pairspace.runs import Run
+
+    return Run(path).is_fitted
+
+
+def _is_given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) != click.core.ParameterSource.DEFAULT
+
+
+def _refuse(why: str, *names: str) -> None:
+    for name in filter(_is_given, names):
+        raise click.ClickException(f"--{name.replace('_', '-')} {why}. Leave it out.")
+
+
+def _by_accuracy(run: Path, as_json: bool, per_class: bool, photos: Path | None, split: str, **choices: Any) -> None:
+    from pairspace.report.answer_tables import photo_evaluation_blocks
+    from pairspace.report.text import blocks_text
+    from pairspace.runs import evaluate_photos
+
+    unread = ("topk", "biased", "data", *["cache"] * bool(photos))
+    _refuse("is for the seen/unseen protocol, and not for --photos or a fitted run", *unread)
+    *_, cache = map(choices.pop, ("topk", "biased", "data", "cache"))
+    result = evaluate_photos(run, photos or cache, split if _is_given("split") or not photos else None, **choices)
+    blocks = photo_evaluation_blocks(result, per_class)
+    click.echo(json.dumps(result.as_dict(), allow_nan=False) if as_json else blocks_text(blocks))
+
+
+def _by_protocol(run: Path, as_json: bool, per_class: bool, biased: bool, data: Path | None, **choices: Any) -> None:
     from pairspace.report.classes import class_tables
     from pairspace.report.text import blocks_text, evaluation_text, removal_text, worlds_text
 

@@ -53,7 +53,8 @@ class Cache:
             vocabulary = Vocabulary(tuple(states), tuple(objects))
             labels = columns["state"], columns["object"], columns["split"], columns["pairs"]
             groups = tuple(columns[GROUPS].tolist()) if GROUPS in columns else None
-            self.dataset = Dataset(Path(record["image_root"]), vocabulary, tuple(images), *labels, groups)
+            root, drawn = Path(record["image_root"]), bool(record.get("default_split"))
+            self.dataset = Dataset(root, vocabulary, tuple(images), *labels, groups, default_split=drawn)
             found = tuple(splits), cache_identity(self.dataset, fingerprints, self.extraction), groups_hash(groups)
             if found != (SPLITS, self.identity, record.get("groups")):
                 raise ValueError("they differ from those it was written with")

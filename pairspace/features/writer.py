@@ -52,6 +52,7 @@ class CacheFolder:
         self.path, self.overwrite = path, overwrite
         self.current: Cache | None = None
         self.damage: DamagedCache | None = None
+        self.default_split = False  # of the data set that was begun
         if not is_vacant(path):
             if not is_cache_folder(path):
                 raise not_ours(path, "cache")
@@ -84,7 +85,7 @@ class CacheFolder:
         `widths` has each layer's layout, or for float32 vectors just their width.
         """
         layouts = {layer: each if isinstance(each, Layout) else Layout((each,)) for layer, each in widths.items()}
-        identity = cache_identity(dataset, fingerprints, extraction)
+        identity, self.default_split = cache_identity(dataset, fingerprints, extraction), dataset.default_split
         repairable = self.damage and identity in _claimed_identities(self.path)
         ours = cache_files(self.path)
         arrays = [*COLUMNS, *widths, *([GROUPS] if dataset.groups else [])]
@@ -114,7 +115,8 @@ class CacheFolder:
 
     def finish(self, cache: Cache, root: Path, skipped: Mapping[str, Mapping[str, str]]) -> Cache:
         """Set the completion mark, last of all, and put the cache in its place."""
-        amend_record(cache, complete=True, image_root=str(root), skipped=dict(skipped))
+        drawn = {"default_split": self.default_split} if self.default_split != cache.dataset.default_split else {}
+        amend_record(cache, complete=True, image_root=str(root), skipped=dict(skipped), **drawn)
         if cache.path != self.path:
             self._install(Path(cache.path))
         for draft in drafts(self.path):

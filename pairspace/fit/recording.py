@@ -21,7 +21,11 @@ from pairspace.settings import Settings
 log = logging.getLogger(__name__)
 
 _FILES = (files.CHECKPOINT, files.WEIGHTS, files.PAIRS, files.PHOTOS, files.CALIBRATION, files.ANSWERS)
-_CHANGES = {"source": "its photos, labels or backbone differ", "seed": "its seed differs", "all_photos": "--all-photos"}
+_CHANGES = {
+    "source": "its photos, labels or backbone differ",
+    "seed": "its seed differs",
+    "all_photos": "it differs in --all-photos",
+}
 
 
 def settings_of(seed: int, layers: tuple[str, ...] = ()) -> Settings:

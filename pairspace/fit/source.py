@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from pairspace.data import SPLITS, Dataset, read_dataset
+from pairspace.data import SPLITS, Dataset
+from pairspace.data.one_kind import read_labelled
 from pairspace.errors import PairspaceError
 from pairspace.features import Cache, open_cache
 from pairspace.features.cache import cache_identity, groups_hash
 from pairspace.features.inspection import Data, is_cache
 from pairspace.runs.folder import OWN_CACHE
-
-log = logging.getLogger(__name__)
 
 LAYOUT = ("pattern", "columns", "images", "missing")
 EXTRACTION = ("backbone", "weights", "size", "view", "layers", "skip_unreadable")
@@ -54,7 +52,7 @@ def read_source(data: Data, options: Mapping[str, Any]) -> Source:
     from pairspace.extract.recipes import recipe_preprocessing
 
     layout, extraction = ({name: options[name] for name in names if name in options} for names in (LAYOUT, EXTRACTION))
-    dataset = read_dataset(data, split=False, **layout)  # type: ignore[arg-type]
+    dataset = read_labelled(data, **layout)  # type: ignore[arg-type]
     backbone = load_backbone(options.get("backbone"), options.get("weights"))
     preprocessing = recipe_preprocessing(
         "default", backbone.model.pretrained_cfg, options.get("view"), options.get("size")
@@ -65,15 +63,9 @@ def read_source(data: Data, options: Mapping[str, Any]) -> Source:
     return Source(dataset, identity, None, extraction)
 
 
-def as_learnt(cache: Cache, all_photos: bool) -> Dataset:
-    """The data set with validation in training. Test photos stay out, unless their split was drawn for want of one."""
-    dataset = cache.dataset
-    stays_out = (dataset.splits == _TEST) & (not (all_photos or cache.record.get("default_split")))
-    if stays_out.all():
-        raise PairspaceError("Every photo is in the test split. Mark some as train, or pass --all-photos.")
-    if stays_out.any():
-        log.info(f"The {stays_out.sum():,} photos of the test split stay out. --all-photos learns from them too.")
-    return replace(dataset, splits=np.where(stays_out, _TEST, 0).astype(np.int8))
+def as_learnt(dataset: Dataset, all_photos: bool) -> Dataset:
+    """The data set with its validation photos in training, and with `all_photos` its test photos too."""
+    return replace(dataset, splits=np.where((dataset.splits == _TEST) & (not all_photos), _TEST, 0).astype(np.int8))
 
 
 def _hash(*parts: str | None) -> str:

@@ -60,14 +60,16 @@ def cross_validate(
     scored = _score(names, [*by_photo, *by_pair], examples, seed, checkpoint)
     of_photos, of_pairs = scored[: len(by_photo)], scored[len(by_photo) :]
 
-    def answers(weights: Weights, rounds: Sequence[Round], scores: Sequence[Scored]) -> FoldAnswers:
+    def answers(weights: Weights, rounds: Sequence[Round], scores: Sequence[Scored], groups: np.ndarray) -> FoldAnswers:
         places = np.concatenate([each.held_out for each in rounds])
         return judge(weights, scores, examples, rows[places], groups[places])
 
     blends = [weigh(own, of_photos, of_pairs, examples) for own in (*([name] for name in names), names)]
-    trials = [Trial(weights, answers(weights, by_photo, of_photos)) for weights in blends]
+    trials = [Trial(weights, answers(weights, by_photo, of_photos, groups)) for weights in blends]
     chosen = min(trials, key=lambda trial: trial.weights.loss)
-    return Validation(by_photo, trials, chosen, answers(chosen.weights, by_pair, of_pairs) if by_pair else None)
+    # The photos of a pair that was never seen fail or succeed together.
+    of_new = answers(chosen.weights, by_pair, of_pairs, examples.pairs.numpy()) if by_pair else None
+    return Validation(by_photo, trials, chosen, of_new)
 
 
 def _score(

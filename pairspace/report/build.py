@@ -14,6 +14,7 @@ from pairspace.report.ablations import SECTIONS
 from pairspace.report.details import details_section
 from pairspace.report.document import Block, Cell, Note, Section, Table
 from pairspace.report.entries import ScoreFiles
+from pairspace.report.fitted import summary, write_fitted_report
 from pairspace.report.folds import folds_section
 from pairspace.report.groups import Scorer, Setting, group_runs, read_settings_of, select
 from pairspace.report.lineup import line_up, runs_of
@@ -21,7 +22,7 @@ from pairspace.report.main_table import main_sections
 from pairspace.report.plots import STYLE
 from pairspace.report.ranking import ranking_section
 from pairspace.report.writer import require_report_folder, write_files
-from pairspace.runs import Run, Sweep, open_run, open_sweep
+from pairspace.runs import Estimate, Run, Sweep, open_run, open_sweep
 from pairspace.runs.sweep_folder import MANIFEST as SWEEP_MANIFEST
 from pairspace.runs.sweep_folder import read_ablation
 from pairspace.settings import FILE_SETTINGS, FINETUNE_SETTINGS, show_setting
@@ -66,6 +67,8 @@ def write_report(
     The report is a paper's main table, of methods by data sets, if there are several data sets, `names` or `scores`,
     or with `main_table`. `names` renames heads, sources and data sets. Each of `scores` is a method's name, a data
     set or cache, and files that score its test split, one for each seed.
+
+    A run that `fit` made has a report of its own, on its cross-validation.
     """
     given = sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
     opened = [_open(source) for source in given]
@@ -76,6 +79,12 @@ def write_report(
     look_up(dict.fromkeys(("winner", "all", "none")), test or "winner", "choice for --test")
 
     masking = {"feasibility": feasibility, "threshold": threshold, "mask_seen": mask_seen}
+    for run in (run for source in opened for run in runs_of(source) if run.is_fitted):
+        others = (opened[1:], world != "open", topk != 1, test, compare, main_table, names, scores, allow_leaks)
+        if any(others) or any(value is not None for value in masking.values()):
+            run.require_trained("Its report stands alone, and takes only --out and --cache. Leave out the rest.")
+        sections = write_fitted_report(Estimate(run), folder, cache)
+        return Report(folder / "report.html", sections, summary(Estimate(run)))
     new_scorer = partial(Scorer, world, topk, open_cache(cache) if cache else None, device, allow_leaks, masking)
     methods, columns = line_up(opened, [ScoreFiles(*each) for each in scores], names or {}, new_scorer)
     with matplotlib.rc_context(STYLE):

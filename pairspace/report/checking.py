@@ -4,20 +4,24 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pairspace.data import SPLITS, UNKNOWN, Dataset
 from pairspace.data.fingerprints import fingerprint_all
 from pairspace.data.leaks import divided_groups, leaked_copies, leaked_paths
+from pairspace.data.one_kind import read_labelled
 from pairspace.data.readers.photo_table import MISSING
 from pairspace.errors import PairspaceError, some
 from pairspace.extract.images import try_decoding
 from pairspace.features import Cache
-from pairspace.features.inspection import Data, near_duplicates, read_either
+from pairspace.features.inspection import Data, is_cache, near_duplicates, read_either
 from pairspace.report.document import Cell, Table
 from pairspace.runtime.extras import MissingExtra
+
+if TYPE_CHECKING:
+    from pairspace.report.suspects import Suspect
 
 _GRID_MOST = (30, 8)  # states and objects that a terminal can show
 
@@ -28,12 +32,17 @@ class Check:
     errors: list[str]  # these stop extraction or training
     warnings: list[str]
     notes: list[str]
+    suspects: list["Suspect"] | None = None  # if the labels were checked
+
+    def as_dict(self) -> dict[str, Any]:
+        suspects = {} if self.suspects is None else {"suspects": [each._asdict() for each in self.suspects]}
+        return {"errors": self.errors, "warnings": self.warnings, "notes": self.notes} | suspects
 
 
 def check(data: Data, *, near: float = 0.98, **layout: Any) -> Check:
     """Check a data set and decode its photos, or check a cache and search it for photos with cosine ≥ `near`."""
-    dataset, cache = read_either(data, **layout)
-    result = Check(split_tables(dataset), [], _label_warnings(dataset), [])
+    dataset, cache, only_fit = _read(data, layout)
+    result = Check(split_tables(dataset), [], _label_warnings(dataset) + only_fit, [])
     fingerprints, unreadable = (
         (cache.fingerprints, {}) if cache else fingerprint_all(dataset, try_decoding, result.warnings.append)
     )
@@ -48,19 +57,30 @@ def check(data: Data, *, near: float = 0.98, **layout: Any) -> Check:
     paths, trained_on = leaked_paths(dataset)
     (result.errors if trained_on else result.warnings).extend(filter(None, [paths]))
     result.warnings.extend(filter(None, [leaked_copies(dataset, fingerprints), divided_groups(dataset)]))
-    for split in SPLITS[1:]:
+    for split in () if only_fit else SPLITS[1:]:
         kinds = set(dataset.seen.take(dataset.true_pairs(split)).tolist())
         if len(kinds) < 2 and not dataset.is_partial:
             lacking = " and no ".join(kind for kind, seen in (("seen", True), ("unseen", False)) if seen not in kinds)
-            message = (
-                f"The {split} split has no {lacking} photos, so it has no seen/unseen curve. Try `pairspace split`."
+            needs = "`train`" if split == "val" else "the seen/unseen figures"
+            result.warnings.append(
+                f"The {split} split has no {lacking} photos, so it has no seen/unseen curve. `fit` needs none. "
+                f"For {needs}, make a split with `pairspace split`."
             )
-            (result.errors if split == "val" else result.warnings).append(message)
     if cache:
         _search(cache, near, result)
     else:
         result.notes.append("To look for near-duplicates across splits, check the cache once it is extracted.")
     return result
+
+
+def _read(data: Data, layout: dict[str, Any]) -> tuple[Dataset, Cache | None, list[str]]:
+    """With a warning for data that only `fit` takes: too few photos to split, or labels of one kind."""
+    try:
+        return *read_either(data, **layout), []
+    except PairspaceError as error:
+        if is_cache(data) or (dataset := read_labelled(data, **layout)).blank_splits:  # type: ignore[arg-type]
+            raise
+        return dataset, None, [f"`fit` takes these photos, but `extract` and `train` do not. {error}"]
 
 
 def split_tables(dataset: Dataset) -> list[Table]:

@@ -100,7 +100,7 @@ def _gallery(
     thumbnails = [
         Thumbnail(jpeg, dataset.images[by_confusion[pair]], *map(dataset.vocabulary.pair_name, pair))
         for pair in commonest
-        if (jpeg := _thumbnail(dataset, by_confusion[pair], cache.fingerprints))
+        if (jpeg := thumbnail_of(dataset, by_confusion[pair], cache.fingerprints))
     ]
     if commonest and not thumbnails:
         return Note(f"No thumbnails: the photos that were extracted are not in {dataset.root}.")
@@ -111,7 +111,7 @@ def _gallery(
     return Gallery(f"One mistake of seed {seed} for each of the commonest confusions.{absent}", thumbnails)
 
 
-def _thumbnail(dataset: Dataset, row: int, fingerprints: Sequence[str]) -> bytes | None:
+def thumbnail_of(dataset: Dataset, row: int, fingerprints: Sequence[str]) -> bytes | None:
     path, jpeg = dataset.root / dataset.images[row], io.BytesIO()
     try:
         if fingerprints[row] not in ("", fingerprint(path)):

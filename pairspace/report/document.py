@@ -60,7 +60,21 @@ class Difference:
         return "{:+.2f} [{:+.2f}, {:+.2f}]".format(*self.parts().values())
 
 
-Cell = str | int | float | Percent | Difference | None
+@dataclass(frozen=True)
+class Range:
+    """An interval of fractions, shown times 100."""
+
+    low: float
+    high: float
+
+    def parts(self) -> dict[str, float | None]:
+        return {" low": 100 * self.low, " high": 100 * self.high}
+
+    def __str__(self) -> str:
+        return "{:.1f} to {:.1f}".format(*self.parts().values())
+
+
+Cell = str | int | float | Percent | Difference | Range | None
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from importlib import resources
 import jinja2
 
 from pairspace.data.readers.tables import csv_text
-from pairspace.report.document import Cell, Difference, Note, Percent, Plot, Section, Table
+from pairspace.report.document import Cell, Difference, Note, Percent, Plot, Range, Section, Table
 
 DPI = 200
 _GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"  # in methods' names, and unknown to pdflatex outside of maths
@@ -127,7 +127,7 @@ def table_to_csv(table: Table) -> str:
 
 
 def _parts(cell: Cell) -> Mapping[str, object]:
-    if isinstance(cell, Percent | Difference):
+    if isinstance(cell, Percent | Difference | Range):
         return cell.parts()
     return {"": cell}
 

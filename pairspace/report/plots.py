@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -10,6 +10,9 @@ from matplotlib.ticker import MaxNLocator
 
 from pairspace.eval import Point, Result
 from pairspace.report.document import TITLES
+
+if TYPE_CHECKING:
+    from pairspace.runs.answers import Bin
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -124,6 +127,21 @@ def trade_off(curves: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> Figure:
     axes.plot([0, 100], [100, 0], ":", color=COLOURS[-1], lw=1)
     axes.set(xlabel="Real pairs accepted (%)", ylabel="Other pairs rejected (%)")
     axes.legend(lines, list(curves), loc="lower left")
+    return figure
+
+
+def reliability(bins: Sequence["Bin"]) -> Figure:
+    figure = new_figure(4.8, 4.8)
+    above, below = figure.subplots(2, sharex=True, height_ratios=(4, 1))
+    chances = 100 * np.array([each.probability for each in bins])
+    right, low, high, photos = np.array([each.accuracy for each in bins]).T
+    above.plot([0, 100], [0, 100], ":", color=COLOURS[-1], lw=1)
+    spans = 100 * np.stack([right - low, high - right])
+    above.errorbar(chances, 100 * right, spans, color=COLOURS[0], marker="o", ms=4, lw=1.2, elinewidth=0.7)
+    above.set(ylabel="Right (%)", xlim=(0, 102), ylim=(0, 102))
+    bars = below.bar(np.minimum(chances // 10, 9) * 10 + 5, photos, 9, color=COLOURS[-1])
+    below.bar_label(bars, fmt="{:,.0f}", size=7)
+    below.set(xlabel="Probability of the first answer (%)", ylabel="Photos", yticks=[], ylim=(0, 1.3 * photos.max()))
     return figure
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pairspace.data.dataset import UNKNOWN
+from pairspace.data.dataset import UNKNOWN, Vocabulary
 
 KINDS = ("pair", "state", "object")
 _BINS = 10
@@ -27,8 +27,7 @@ class Share(NamedTuple):
 
 class Bin(NamedTuple):
     probability: float  # the mean of its photos
-    accuracy: float
-    photos: int
+    accuracy: Share
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +50,10 @@ class Answers:
     def hits(self, kind: str) -> np.ndarray:
         return (self.labels == self.named)[:, _columns(kind)].all(1)
 
+    def contradicted(self) -> np.ndarray:
+        """[photos] bool: whether its first pair differs from a label that it has."""
+        return ((self.labels != self.named) & (self.labels != UNKNOWN)).any(1)
+
     def accuracy(self, kind: str = "pair", among: np.ndarray | bool = True) -> Share | None:
         """None if no photo has that label."""
         counted = self.known(kind) & among
@@ -58,16 +61,38 @@ class Answers:
 
     def reliability(self) -> list[Bin]:
         """The fully labelled photos, in ten bins of equal width by the probability of their first pair."""
-        chances, hits = self.probabilities[self.known("pair")], self.hits("pair")[self.known("pair")]
-        bins = np.minimum((chances * _BINS).astype(int), _BINS - 1)
-        members = (bins == number for number in np.unique(bins))
-        return [Bin(float(chances[own].mean()), float(hits[own].mean()), int(own.sum())) for own in members]
+        bins = np.minimum((self.probabilities * _BINS).astype(int), _BINS - 1)
+        members = (self.known("pair") & (bins == number) for number in range(_BINS))
+        return [
+            Bin(float(self.probabilities[own].mean()), share)
+            for own in members
+            if (share := self.accuracy("pair", own))
+        ]
 
     def calibration_error(self) -> float | None:
         """The expected calibration error: how far a bin's probability is from its accuracy, on average."""
         bins = self.reliability()
-        errors = [abs(each.probability - each.accuracy) for each in bins]
-        return float(np.average(errors, weights=[each.photos for each in bins])) if bins else None
+        errors = [abs(each.probability - each.accuracy.value) for each in bins]
+        return float(np.average(errors, weights=[each.accuracy.photos for each in bins])) if bins else None
+
+    def class_shares(self, vocabulary: Vocabulary) -> dict[str, dict[str, Share]]:
+        """By kind and by name: how often the photos of each state, and of each object, were given it."""
+        shares: dict[str, dict[str, Share]] = {}
+        for kind, names, labels in zip(KINDS[1:], (vocabulary.states, vocabulary.objects), self.labels.T, strict=True):
+            order, hits = np.argsort(labels, kind="stable"), self.hits(kind)
+            found, starts = np.unique(labels[order], return_index=True)
+            parts = zip(found, np.split(order, starts[1:]), strict=True)
+            shares[kind] = {names[n]: share_of(hits[own], self.groups[own]) for n, own in parts if n != UNKNOWN}
+        return shares
+
+    def per_class(self, vocabulary: Vocabulary) -> dict[str, list[dict[str, Any]]]:
+        return {
+            f"per_{kind}": [
+                {"name": name, "images": own.photos, "accuracy": own.value, "accuracy_interval": [own.low, own.high]}
+                for name, own in shares.items()
+            ]
+            for kind, shares in self.class_shares(vocabulary).items()
+        }
 
     def figures(self) -> dict[str, Any]:
         pair, state, object_ = map(self.accuracy, KINDS)
@@ -98,11 +123,21 @@ class FoldAnswers(Answers):
     leads: np.ndarray  # of the best seen pair's score over the best unseen pair's: the bias at which they swap
     best_of_kind: np.ndarray  # [photos, 2] bool: whether the best seen pair fits its labels; and the best unseen
 
+    def accuracy_at(self, bias: float) -> float:
+        """Of the pair, had unseen pairs been given this bias."""
+        return float(np.where(self.leads >= bias, *self.best_of_kind.T)[self.known("pair")].mean())
+
     def suspects(self) -> np.ndarray:
         """The places of the photos whose first pair contradicts their labels, likeliest mistake first."""
         places = np.flatnonzero(self.label_ranks > 0)
         odds = self.label_probabilities[places] / self.probabilities[places]
         return places[np.argsort(odds, kind="stable")]
+
+
+def told_apart(vocabulary: Vocabulary) -> list[str]:
+    """The kinds that a figure says something of. With one state or one object, a pair is the other kind."""
+    several = [kind for kind, count in zip(KINDS[1:], vocabulary.shape, strict=True) if count > 1]
+    return [*KINDS] if len(several) > 1 else several
 
 
 def share_of(hits: np.ndarray, groups: np.ndarray) -> Share:

@@ -219,6 +219,7 @@ def evaluate_run(
     A `cache` whose split holds photos that the run was trained on is refused, unless `allow_leaks`.
     """
     run = open_run(run)
+    run.require_trained("It has no seen/unseen curve. Use `evaluate_photos`, or `pairspace evaluate RUN --photos`.")
     if split == "train":
         raise PairspaceError("The training split has no unseen images. Evaluate val or test.")
     mask = choose_mask(run, feasibility, threshold, mask_seen)

@@ -77,6 +77,11 @@ class Run(RunFolder):
         """Whether `fit` made it. It then has no epochs, and was judged by cross-validation."""
         return "fit" in self.record
 
+    def require_trained(self, remedy: str) -> None:
+        """For what needs epochs, a validation split or a head that `train` knows."""
+        if self.is_fitted:
+            raise PairspaceError(f"{self.path} was made by `fit`, and not by `train`. {remedy}")
+
     @property
     def is_partial(self) -> bool:
         return self.record["fit"]["partial"] if self.is_fitted else self.criterion != "auc"
@@ -140,7 +145,7 @@ class Run(RunFolder):
         """The bias to deploy: that of the best harmonic mean on validation; zero if fitted or on partial labels."""
         return 0.0 if self.is_fitted else self.validation["bias"]
 
-    def cache(self, given: PathLike | Cache | None = None) -> Cache:
+    def cache(self, given: PathLike | Cache | None = None, any_labels: bool = False) -> Cache:
         """The cache that the run was trained on, or another that was made in the same way."""
         cache = open_cache(find_cache(self) if given is None else given)
         if cache.identity == self.record["cache"]["identity"]:
@@ -152,7 +157,7 @@ class Run(RunFolder):
             )
         compared = _DECISIVE if "weights_sha256" in self.extraction else ("backbone", "parts")
         differences = [key for key in compared if cache.extraction.get(key) != self.extraction.get(key)]
-        differences += ["vocabulary"] * (cache.dataset.vocabulary != self.vocabulary)
+        differences += ["vocabulary"] * (not any_labels and cache.dataset.vocabulary != self.vocabulary)
         held = cache.shapes.keys() >= set(self.settings.layers) and joined_shape(cache.shapes, self.settings.layers)
         differences += ["width"] * (held != (*self.record.get("positions", ()), self.width))
         if differences:

@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 
 
 def recorded_run(file: object) -> Run | None:
-    return Run(file) if isinstance(file, str | Path) and str(file).lower().endswith(Path(MANIFEST).suffix) else None
+    if not isinstance(file, str | Path) or not str(file).lower().endswith(Path(MANIFEST).suffix):
+        return None
+    (run := Run(file)).require_trained("It has no settings to train with. Repeat `pairspace fit` to make it again.")
+    return run
 
 
 def read_settings(config: PathLike | None, heads: Sequence[Any] = ()) -> tuple[dict[str, Any], dict[str, list[Any]]]:

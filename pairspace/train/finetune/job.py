@@ -83,6 +83,8 @@ def finetune(
     watch = Watch(tensorboard, callback).checked()
     require_run_folder(folder, overwrite, [given.get("start"), backbone, weights])
     start = open_run(given["start"]) if given.get("start") else None
+    if start:
+        start.require_trained("Its head has no loss to fine-tune with. Start from a run of `train`, or from none.")
     initial = _initial_extractor(start, recipe, backbone, weights, given)
     if not overwrite and not start and (folder / MANIFEST).exists():  # an older release may have begun it
         with suppress(PairspaceError):  # `needs_training` says what is wrong with the run
