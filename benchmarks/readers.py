@@ -23,7 +23,7 @@ from pairspace.extract.images import open_rgb
 from pairspace.feasibility import read_feasibility
 from pairspace.words.vector_files import read_vectors
 
-_ROWS, _WORDS, _PHOTOS, _CAP = 50_000, 400_000, 5_000, 500 * 2**20
+_ROWS, _WORDS, _PHOTOS, _CAP = 30_000, 400_000, 5_000, 500 * 2**20
 _TABLES = {  # how pandas writes and reads each
     "csv": (partial(pd.DataFrame.to_csv, index=False), pd.read_csv),
     "csv.gz": (partial(pd.DataFrame.to_csv, index=False), pd.read_csv),
@@ -34,11 +34,19 @@ _TABLES = {  # how pandas writes and reads each
 Maker = Callable[[Path, int], tuple[Job, Job]]  # writes a multiple of the usual size; gives our read and a bare one
 
 
+class _OnTheProcessor(Bench):
+    def seconds(self, job: Job) -> float:
+        start = time.process_time()
+        job()
+        return time.process_time() - start
+
+
 def tenfold(bench: Bench) -> None:
-    """The bare read only parses: it checks nothing, and looks for no photo."""
+    """A bare read only parses, and sees that each photo exists. Times are the processor's, which one thread uses."""
+    bench = _OnTheProcessor(bench.device, bench.repeats, bench.scratch)
     for photo in range(_PHOTOS):
         (bench.scratch / f"{photo}.jpg").touch()
-    makers: dict[str, Maker] = {f"{_ROWS:,} photos, .{ending}": partial(_photo_table, ending) for ending in _TABLES}
+    makers: dict[str, Maker] = {f"{_rows(it):,} photos, .{it}": partial(_photo_table, it) for it in _TABLES}
     makers[f"{_ROWS:,} feasibility scores, .csv"] = _scores
     makers[f"{_WORDS:,} word vectors of 50 numbers, .txt.gz"] = _vectors
     makers["A JPEG of 12 megapixels, decoded in full"] = _photo
@@ -52,11 +60,16 @@ def tenfold(bench: Bench) -> None:
         print(f"| {name} | {' | '.join(figures)} | {ratios} |", flush=True)
 
 
+def _rows(ending: str) -> int:
+    """UT-Zappos has about 30,000 photos. A workbook is kept by hand, and so is smaller."""
+    return 5_000 if ending == "xlsx" else _ROWS
+
+
 def _photo_table(ending: str, folder: Path, times: int) -> tuple[Job, Job]:
-    rows, path, (write, read) = range(_ROWS * times), folder / f"photos.{ending}", _TABLES[ending]
+    rows, path, (write, read) = range(_rows(ending) * times), folder / f"photos.{ending}", _TABLES[ending]
     cells = [(f"{row % _PHOTOS}.jpg", f"state {row % 115}", f"object {row % 244}", "train") for row in rows]
     write(pd.DataFrame(cells, columns=["image", "state", "object", "split"]), path)
-    return partial(read_dataset, path, split=False), partial(read, path)
+    return partial(read_dataset, path, split=False), lambda: all((folder / it).is_file() for it in read(path)["image"])
 
 
 def _scores(folder: Path, times: int) -> tuple[Job, Job]:
