@@ -110,7 +110,8 @@ def _read_weights(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         if path.suffix == ".safetensors" or first_bytes(path)[8:9] == b"{":
             with safe_open(path, "pt") as file:
                 notes = file.metadata() or {}
-            ours = path.name == FINE_TUNED_FILE or {"sha256", "architecture"} <= notes.keys()
+            in_a_run = path.name == FINE_TUNED_FILE and path.with_name("run.json").exists()
+            ours = in_a_run or {"sha256", "architecture"} <= notes.keys()
             return load_tensors(path, "Restore it, or fine-tune again.") if ours else (load_file(path), notes)
     state = load_torch(path)
     if isinstance(state, dict):

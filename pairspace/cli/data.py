@@ -103,7 +103,7 @@ def split(dataset: Path, out: Path, layout: dict[str, Any], no_photos: bool, **c
     require_apart(out, [dataset])
     whole = read_dataset(dataset, split=False, **layout)
     if not no_photos:
-        require_photos(whole, may_be_names=not layout["images"])
+        require_photos(whole, out)
     result = write_split(whole, out, **choices)
     click.echo(f"{blocks_text(split_tables(result))}\n\nWritten to {out}.")
 

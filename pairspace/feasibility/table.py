@@ -16,7 +16,7 @@ from pairspace.data.readers.tables import OBJECT_HEADERS, STATE_HEADERS, parse_n
 from pairspace.data.readers.text import name_key, tidy
 from pairspace.errors import PairspaceError, some
 from pairspace.storage.files import PathLike
-from pairspace.storage.opening import first_bytes, reading
+from pairspace.storage.opening import first_bytes, reading, why_absent
 from pairspace.storage.ownership import has_header, require_replaceable
 from pairspace.storage.pickles import load_pickle
 
@@ -59,7 +59,7 @@ def read_feasibility(file: PathLike, vocabulary: Vocabulary | None = None) -> Fe
     Without a vocabulary, the file's own names make one.
     """
     path = Path(file)
-    if not path.exists() and not path.is_symlink():
+    if why_absent(path) == "missing":
         raise PairspaceError(f"There is no feasibility file {path}. Check the path.")
     with reading(path):
         is_array = first_bytes(path).startswith(np.lib.format.MAGIC_PREFIX) or path.suffix.lower() == ".npy"

@@ -53,3 +53,15 @@ def test_a_reply_that_does_not_complete_the_file_is_not_taken_for_the_rest(get, 
 def test_a_chunked_reply_that_is_cut_is_not_taken_for_whole(get):
     cut = {"body": b"1f4\r\n" + OLD[:500] + b"\r\n", "Content-Length": None, "Transfer-Encoding": "chunked"}
     assert get(lambda _: cut) == OLD
+
+
+def test_a_server_that_names_no_version_is_resumed_where_it_agrees_with_the_part(get, server):
+    assert get(lambda _: {"body": OLD[:500], "ETag": None}, lambda _: {"ETag": None}) == OLD
+    assert [asked for _, asked in server.requests] == [None, "bytes=250-"]
+
+
+@pytest.mark.parametrize(("part", "requests"), [(OLD[:600], 1), (NEW[:600], 2)], ids=["same", "other"])
+def test_so_is_a_part_that_the_first_release_left(get, server, tmp_path, part, requests):
+    (tmp_path / "f.part").write_bytes(part)
+    assert get() == OLD
+    assert [asked for _, asked in server.requests] == ["bytes=300-", None][:requests]

@@ -2,7 +2,6 @@
 
 import csv
 import os
-import shutil
 import sys
 
 import numpy as np
@@ -10,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 from pairspace import PairspaceError
 from pairspace.backbones.loading import load_backbone
@@ -61,6 +61,10 @@ def with_state(cell):
         "['dry' 'wet']",
         "{'choices': ['dry', 'wet']}",
         'c("dry", "wet")',
+        "('dry', 'wet')",
+        "array(['dry', 'wet'], dtype=object)",
+        "[dry, wet]",
+        "{dry,wet}",
     ],
 )
 def test_a_cell_of_several_labels_is_an_error(cell):
@@ -102,6 +106,7 @@ def test_a_spelling_of_missing_is_a_label_until_it_is_named(spelling, caplog):
         "my%20photos/%C3%A9%20{}.png".format,
         "/data/local-files/?d=my%20photos/%C3%A9%20{}.png".format,
         "http://localhost:8080/data/local-files/?d=home/ann/my%20photos/%C3%A9%20{}.png".format,
+        "/data/local-files/?d=Users%5Cann%5Cmy%20photos%5C%C3%A9%20{}.png".format,
         "s3://bucket/set/my photos/é {}.png".format,
         "https://example.com/my%20photos/%C3%A9%20{}.png?token=a/b".format,
         lambda n: f"file://{os.getcwd()}/my%20photos/%C3%A9%20{n}.png",  # noqa: PTH109
@@ -137,12 +142,20 @@ def test_split_writes_only_paths_that_exist(tmp_path):
     assert [row[0] for row in read("s.csv")] == [f"é {n}" for n in range(36)]
 
 
-def test_split_takes_bare_names_where_there_is_no_photo_at_all(tmp_path):
-    shutil.rmtree("my photos")
-    cli("split", write(ROWS), "--out", "s.csv", fails=True)
-    write([n, *row[1:]] for n, row in enumerate(ROWS))
-    cli("split", "t.csv", "--images", ".", "--out", "s.csv", fails=True)
-    assert "only names" in cli("split", "t.csv", "--out", "s.csv").stderr
+def test_split_refuses_ids_whose_photos_lie_elsewhere(tmp_path):
+    (tmp_path / "labels").mkdir()
+    table = write(([f"é {n}", *row[1:]] for n, row in enumerate(ROWS)), "labels/t.csv")
+    for out in ("s.csv", "labels/s.csv"):
+        assert "pass --no-photos" in cli("split", table, "--out", out, fails=True).stderr
+        assert not (tmp_path / out).exists()
+
+
+def test_split_repeats_the_names_of_features_but_makes_no_path_of_them(tmp_path):
+    (tmp_path / "labels").mkdir()
+    table = write(([f"{n}.png", *row[1:]] for n, row in enumerate(ROWS)), "labels/t.csv")
+    cli("split", table, "--out", "s.csv", fails=True)
+    assert "only names" in cli("split", table, "--out", "labels/s.csv").stderr
+    assert read_dataset("labels/s.csv").images == tuple(f"{n}.png" for n in range(36))
 
 
 def test_an_id_of_two_photos_names_both(tmp_path):
@@ -205,6 +218,12 @@ def test_the_formats_that_pandas_writes(name, tmp_path):
         read(name)
 
 
+def test_a_column_of_photos_from_the_datasets_library_gives_their_paths():
+    rows = [[{"bytes": b"\x89PNG", "path": image}, *labels] for image, *labels in ROWS]
+    pd.DataFrame(rows, columns=["image", "state", "object"]).to_parquet("t")
+    assert read("t") == ROWS
+
+
 def test_parquets_extra_is_named(monkeypatch):
     pd.DataFrame(ROWS, columns=["image", "state", "object"]).to_parquet("t")
     monkeypatch.setitem(sys.modules, "pyarrow.dataset", None)
@@ -262,6 +281,15 @@ def test_links_keep_the_name_that_was_given(tmp_path, tiny_backbone):
     stored_away(tmp_path / ROWS[0][0])
     (claim,) = read_claims(write([[*ROWS[0], "test", "e"]], header=("image", "state", "object", "split", "label")))
     assert claim.image == str(tmp_path / ROWS[0][0])
+
+
+def test_ones_own_weights_may_have_the_name_of_a_runs(tmp_path, tiny_backbone):
+    plain = load_backbone(*tiny_backbone.values())
+    save_file(plain.model.state_dict(), "backbone.safetensors")
+    assert load_backbone("test_resnet", "backbone.safetensors").weights_hash() == plain.weights_hash()
+    (tmp_path / "run.json").touch()
+    with pytest.raises(PairspaceError, match="its checksum is wrong"):
+        load_backbone("test_resnet", "backbone.safetensors")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ from pairspace.storage.opening import first_bytes
 log = logging.getLogger(__name__)
 
 PAUSES = (1, 3, 9)  # seconds before each retry
-_WORTH_RETRYING = {408, 416, 425, 429, 500, 502, 503, 504}
+_OVERLAP = 1 << 20  # bytes
+_WORTH_RETRYING = {408, 425, 429, 500, 502, 503, 504}
 
 
 def fetch(url: str, target: Path, remedy: str) -> Path:
@@ -27,15 +28,14 @@ def fetch(url: str, target: Path, remedy: str) -> Path:
     for pause in (*PAUSES, None):
         try:
             _continue_download(url, part, tag)
-            tag.unlink()
+            tag.unlink(missing_ok=True)
             if not re.match(rb"(?i)\s*<(!doctype|html|\?xml)", first_bytes(part)):
                 return part.replace(target)
             problem, lasting = "the server answered with a web page", True
-        except requests.HTTPError as error:
-            status = error.response.status_code
-            problem, lasting = f"HTTP {status} {error.response.reason}", status not in _WORTH_RETRYING
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
             problem, lasting = first_line(Exception(*error.args[:1])), False  # the rest repeat the first
+            if isinstance(error, requests.HTTPError) and (reply := error.response) is not None:
+                problem, lasting = f"HTTP {reply.status_code} {reply.reason}", reply.status_code not in _WORTH_RETRYING
         if lasting or pause is None:
             break
         log.warning(f"Downloading {url} failed ({problem}). Trying again in {pause} s.")
@@ -44,20 +44,25 @@ def fetch(url: str, target: Path, remedy: str) -> Path:
 
 
 def _continue_download(url: str, part: Path, tag: Path) -> None:
-    """`tag` holds the server's name for the version in `part`. Without one, a download starts anew."""
+    """`tag` holds the server's name for the version in `part`. Without one, the part's end is fetched and compared."""
     import requests
 
-    version = tag.read_text("latin-1") if tag.exists() and part.exists() else ""
-    held = part.stat().st_size if version else 0
-    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={held}-", "If-Range": version} if held else {})
-    with requests.get(url, headers=headers, stream=True, timeout=30) as reply:
-        span = re.fullmatch(rf"bytes {held}-\d+/(\d+)", reply.headers.get("Content-Range", ""))
+    held = part.stat().st_size if part.exists() else 0
+    version = tag.read_text("latin-1") if tag.exists() else ""
+    start = held if version else max(held // 2, held - _OVERLAP)
+    resuming = {"Range": f"bytes={start}-"} | ({"If-Range": version} if version else {}) if start else {}
+    with requests.get(url, headers={"Accept-Encoding": "identity", **resuming}, stream=True, timeout=30) as reply:
+        span = re.fullmatch(rf"bytes {start}-\d+/(\d+)", reply.headers.get("Content-Range", ""))
         served = re.sub("^W/.*", "", reply.headers.get("ETag", "")) or reply.headers.get("Last-Modified", "")
-        if reply.status_code == 416 or (reply.status_code == 206 and (not span or served not in ("", version))):
-            tag.unlink(missing_ok=True)
-            raise requests.ConnectionError("what the server sent does not continue the part at hand")
-        reply.raise_for_status()
-        if reply.status_code != 206:
+        if reply.status_code in (206, 416):
+            with part.open("a+b") as file:
+                file.seek(start)
+                same = served in ("", version) if version else file.read() == reply.raw.read(held - start)
+                if not span or not same:
+                    file.truncate(0)
+                    raise requests.ConnectionError("what the server sent does not continue the part at hand")
+        else:
+            reply.raise_for_status()
             held = part.write_bytes(b"")
             tag.write_text(served, "latin-1")
         total = int(span[1]) if span else reply.raw.length_remaining

@@ -10,14 +10,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pairspace.data.readers.text import parse_json, read_text
+from pairspace.data.readers.text import SEPARATORS, parse_json, read_text
 from pairspace.errors import PairspaceError
 from pairspace.runtime.extras import import_extra
 from pairspace.storage.limits import LIMITS, require_plausible, require_within
 from pairspace.storage.opening import ZIP, first_bytes, reading, zip_members
 
 Grid = Iterator[tuple[int, list[str]]]  # each row's line or row number, counting from 1, and its cells
-SEPARATORS = ",;\t|"
 
 csv.field_size_limit(LIMITS["bytes of text"])  # labelling tools put whole masks in a cell
 
@@ -40,7 +39,6 @@ def readings(path: Path, is_read: Callable[[str], bool]) -> dict[str, Grid]:
     text = read_text(path)
     if re.match(r"(\s*(```|//).*\n)?\s*(\[\s*)?\{", text):  # after a fence or a comment, to be named as the fault
         return {"JSON": _records(path, text)}
-    require_within("cells", max(map(text.count, SEPARATORS)), path)
     lines = [*io.StringIO(text, newline=None), "\n"]  # so that a quote left open in the last row spans lines too
     return {f"the separator {separator!r}": _delimited(path, lines, separator) for separator in SEPARATORS}
 
@@ -127,6 +125,8 @@ def _sheet_rows(path: Path, sheet: Any) -> Grid:
 def _text(value: Any) -> str:
     if isinstance(value, str | None) or value != value:
         return value if isinstance(value, str) else ""
+    if isinstance(value, dict) and value.keys() == {"bytes", "path"}:  # as the `datasets` library stores a photo
+        return value["path"] or Unusable("a photo's bytes")
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return str(value).removesuffix(".0") if isinstance(value, int | float) else Unusable(value)

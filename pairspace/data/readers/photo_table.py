@@ -96,11 +96,11 @@ def require_split_place(out: Path, overwrite: bool) -> None:
     require_replaceable(out, overwrite, "a split", has_header(PHOTO_COLUMNS, list(PHOTO_COLUMNS)[:-1]))
 
 
-def require_photos(dataset: Dataset, may_be_names: bool) -> None:
-    """Bare names in a folder with no photo at all are no paths, but the names of features to import."""
+def require_photos(dataset: Dataset, out: Path) -> None:
+    """Where there is no photo at all, bare file names that `out` repeats unchanged are those of features to import."""
     absent = [image for image in dataset.images if not (dataset.root / image).is_file()]
-    bare = may_be_names and len(absent) == len(dataset) and not any("/" in image for image in absent)
-    if bare and not any(PHOTO_ENDING.search(path.name) for path in dataset.root.rglob("*")):
+    bare = out.parent.resolve() == dataset.root and all("/" not in it and PHOTO_ENDING.search(it) for it in absent)
+    if absent and bare and not any(PHOTO_ENDING.search(path.name) for path in dataset.root.rglob("*")):
         log.warning(f"{dataset.root} holds no photos, so these are only names, for `import`. For paths, give --images.")
     elif absent:
         raise PairspaceError(
@@ -131,7 +131,7 @@ def plain_path(name: str) -> str:
     """Without a URL's host, query and %-escapes, also as Label Studio writes one for a local file."""
     name = re.sub(r"^.*/local-files/\?d=/?", "/", name.replace("\\", "/"))
     name = re.sub(r"^\w+://[^/]*([^?]*).*", r"\1", name)
-    return posixpath.normpath(unquote(name))
+    return posixpath.normpath(unquote(name).replace("\\", "/"))
 
 
 def loose_name(name: str) -> str:

@@ -19,9 +19,7 @@ log = logging.getLogger(__name__)
 METADATA = "metadata_compositional-split-natural.t7"
 PAIR_LISTS = tuple(f"compositional-split-natural/{split}_pairs.txt" for split in SPLITS)
 _FIELDS = ("image", "attr", "obj", "set")
-_JOINERS = [
-    re.compile(it) for it in (r"(?<=\S)\+(?=\S)", r"\s*[,;]\s*", r"\s+", r"\s*[+\t]\s*")
-]  # the first that fits best
+_JOINERS = [*map(re.compile, (r"(?<=\S)\+(?=\S)", r"\s*[,;]\s*", r"\s+", r"\s*[+\t]\s*"))]  # the first that fits best
 
 
 def read_standard(root: Path) -> Dataset:
@@ -102,9 +100,10 @@ def read_pair_lists(paths: list[Path]) -> tuple[Vocabulary, np.ndarray]:
         entries.append((index, *names))
     states, state_ids = np.unique([entry[1] for entry in entries], return_inverse=True)
     objects, object_ids = np.unique([entry[2] for entry in entries], return_inverse=True)
-    pairs = np.zeros((len(paths), len(states), len(objects)), bool)
+    vocabulary = Vocabulary(tuple(states.tolist()), tuple(objects.tolist()))  # within the limits
+    pairs = np.zeros((len(paths), *vocabulary.shape), bool)
     pairs[np.array([entry[0] for entry in entries], int), state_ids, object_ids] = True
-    return Vocabulary(tuple(states.tolist()), tuple(objects.tolist())), pairs
+    return vocabulary, pairs
 
 
 def write_standard(root: Path, rows: list[dict[str, str]]) -> None:

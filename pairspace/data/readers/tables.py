@@ -11,8 +11,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pairspace.data.readers.grids import SEPARATORS, Unusable, readings
-from pairspace.data.readers.text import name_key, parse_json
+from pairspace.data.readers.grids import Unusable, readings
+from pairspace.data.readers.text import SEPARATORS, name_key, parse_json
 from pairspace.errors import PairspaceError, some
 from pairspace.storage.files import write_text
 
@@ -23,6 +23,7 @@ STATE_HEADERS = ("state", "attr", "attribute", "states", "attributes", "adjectiv
 OBJECT_HEADERS = ("object", "obj", "objects", "noun")
 _LABELS = ("state", "object", "label", "split")  # the columns that labelling tools fill with lists
 _FORMULA = re.compile(r"['\s]*[=+@-]")
+_LIST = re.compile(r"""[\[{]|(c|list|array)?\(["'\[]""")
 _HEADER_WITHIN = 30  # rows
 
 
@@ -106,7 +107,7 @@ def _rows(
             notes["The lines of one cell look like rows, which are not read. Look for a stray quote"].append(number)
         row = {name: _unguarded(cells[place].strip()) for name, place in places.items()}
         for name, cell in row.items():
-            if name in _LABELS and cell.startswith(("[", "{", "c(")):
+            if name in _LABELS and _LIST.match(cell):
                 row[name] = _one_label(cell, f"{path}, row {number}: the {name}")
             elif isinstance(cells[places[name]], Unusable) or ("\n" in cell and name not in long):
                 raise PairspaceError(
@@ -141,7 +142,7 @@ def _is_shifted(cells: list[str], width: int, last: int, forms: list[set[str]]) 
 
 
 def _one_label(cell: str, subject: str) -> str:
-    """The label in a list or an object, as JSON, Python or R writes one."""
+    """The label in a list or an object, as JSON, Python, R or a database writes one."""
 
     def leaves(value: Any) -> set[str]:
         if isinstance(value, dict):  # {"choices": ["dry"]}, or {"dry": true}
@@ -152,7 +153,8 @@ def _one_label(cell: str, subject: str) -> str:
         labels = leaves(parse_json(cell, subject))
     except (PairspaceError, RecursionError):
         quoted = re.findall(r"""(["'])(.*?)\1(:(?! True))?""", cell)
-        labels = {label for _, label, is_key in quoted if not is_key} or {cell}
+        labels = {label for _, label, is_key in quoted if not is_key}
+        labels = labels or {*re.split(r", *", cell[1:-1] if "," in cell else cell)}
     if len(labels) > 1:
         raise PairspaceError(f"{subject} has several labels: {some(map(repr, sorted(labels)))}. Keep one.")
     return "".join(labels)

@@ -15,6 +15,7 @@ from pairspace.storage.unpacking import unpacked
 
 log = logging.getLogger(__name__)
 
+SEPARATORS = ",;\t|"
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # as East Asian keyboards type ASCII
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
@@ -23,17 +24,16 @@ def read_text(path: Path) -> str:
     """Unicode in any of its encodings, or else Windows-1252 with a warning. The file may be compressed."""
     import chardet
 
-    size = lines = 0
+    size = lines = cells = 0
     for block in unpacked(path):  # measured first, so that a refusal takes no memory
         size, lines = size + len(block), lines + max(block.count(b"\n"), block.count(b"\r"))
         require_within("bytes of text", max(size, path.stat().st_size), path)
         require_within("rows", lines, path)
+        require_within("cells", cells := cells + max(map(block.count, SEPARATORS.encode())), path)
     raw = b"".join(unpacked(path))
     with reading(path, "is not text in a known encoding", "Save it as plain UTF-8 text."):
-        encoding = chardet.detect(raw.removesuffix(b"\x1a"), max_bytes=size + 1, include_encodings=_ENCODINGS)[
-            "encoding"
-        ]
-        if not encoding or "\0" in (text := raw.decode(encoding)):
+        guess = chardet.detect(raw.removesuffix(b"\x1a"), max_bytes=size + 1, include_encodings=_ENCODINGS)
+        if not (encoding := guess["encoding"]) or "\0" in (text := raw.decode(encoding)):
             raise ValueError("it holds NUL or other control characters")
     if "1252" in encoding and not raw.isascii():
         log.warning(f"{path} is not UTF-8, and is read as Windows-1252. If accents look wrong, save it as UTF-8.")
