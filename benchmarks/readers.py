@@ -97,7 +97,7 @@ def _photo(folder: Path, times: int) -> tuple[Job, Job]:
 
 
 def refusals(bench: Bench) -> None:
-    """Each file in a process of its own, which may take 500 MB more than its imports did."""
+    """Each file in a process of its own, which may take 500 MB more than its imports did. Times are the processor's."""
     random = np.random.default_rng(0).bytes
     files = {
         "A gzip of 10 GB of one letter": ("t.csv.gz", gzip.compress(b"a" * 10**7) * 1000),
@@ -108,6 +108,7 @@ def refusals(bench: Bench) -> None:
         ),
         "A gzip of a billion empty lines": ("t.csv.gz", gzip.compress(b"\n" * 10**7) * 100),
         "The same, after one word vector": ("v.gz", gzip.compress(b"a 1 2\n") + gzip.compress(b"\n" * 10**7) * 100),
+        "A gzip of 240 million commas": ("t.csv.gz", gzip.compress(b"," * 10**7) * 24),
         "A workbook that unpacks to 300 MB of spaces": ("t.xlsx", _workbook(b" " * 3 * 10**8)),
         "A workbook with E1:XFD1048576 merged": (
             "t.xlsx",
@@ -147,9 +148,9 @@ def _read_under_a_cap(path: Path) -> tuple[float, str]:
     cap = int(Path("/proc/self/status").read_text().split("VmData:")[1].split()[0]) * 1024 + _CAP
     resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     read = {"t": partial(read_dataset, split=False), "v": partial(read_vectors, wanted={"a"}), "p": open_rgb}
-    start, outcome = time.perf_counter(), "read"
+    start, outcome = time.process_time(), "read"
     try:
         read[path.name[0]](path)
     except PairspaceError as error:
         outcome = str(error).replace(str(path), "It").split(". ")[0]
-    return time.perf_counter() - start, outcome
+    return time.process_time() - start, outcome

@@ -11,6 +11,7 @@ from pairspace.compat.settings import RELEASED_SETTINGS
 from pairspace.options import Option
 from pairspace.settings import CACHE_SETTINGS, FIELDS, FILE_SETTINGS, FINETUNE_SETTINGS, KNOWN, show_setting
 from pairspace.storage.files import is_url
+from pairspace.storage.opening import why_absent
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _OTHER_SPELLINGS = {"--start": ("--start-from",)}  # torchrun takes --start for a prefix of its own flags
@@ -32,9 +33,16 @@ class _LocalPath(click.Path):
         return super().convert(value, param, ctx)
 
 
+class _File(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not Path(value).exists() and (reason := why_absent(Path(value))) != "missing":
+            self.fail(f"{value} is {reason}.", param, ctx)
+        return super().convert(value, param, ctx)
+
+
 PATH = _LocalPath(path_type=Path)
 CACHE = _PathOrUrl(path_type=Path)
-FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+FILE = _File(exists=True, dir_okay=False, path_type=Path)
 
 
 def out(what: str) -> Decorator:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache as remembered
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,6 +29,7 @@ from pairspace.runs.known_photos import KnownPhotos, sketch
 from pairspace.runs.provenance import backbone_runs, inherit
 from pairspace.runs.run import array_hash, run_key
 from pairspace.settings import Settings, names_a_file
+from pairspace.storage.opening import as_given
 from pairspace.train.recipes import resolve
 from pairspace.words.names import plain_vocabulary
 from pairspace.words.vectors import word_vectors
@@ -71,7 +71,7 @@ class Planner:
     def plan(self, given: Mapping[str, Any]) -> Plan:
         cache, once = self.cache, self._once
         values = resolve(given, self.recipe, cache.dataset, self.finetuning, partial(once, log.log))
-        values |= {name: str(Path(value).resolve()) for name, value in values.items() if names_a_file(name, value)}
+        values |= {name: str(as_given(value)) for name, value in values.items() if names_a_file(name, value)}
         head, inputs = find_head(values["head"]), {"source": cache.identity}
 
         if self.recipe == "paper" and cache.extraction.get("preprocessing", {}).get("whole"):

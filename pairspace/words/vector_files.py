@@ -29,6 +29,8 @@ def read_vectors(path: Path, wanted: Collection[str]) -> dict[str, np.ndarray]:
     """`wanted` holds lower-case words, with _ in phrases. Another spelling serves if the file lacks that one."""
     blocks = unpacked(path)
     start = next(blocks, b"").removeprefix(codecs.BOM_UTF8)
+    if not start.strip():
+        raise PairspaceError(f"{path} is empty. Get it again.")
     for marks, problem in _NOT_VECTORS.items():
         if start.startswith(marks):
             raise PairspaceError(f"{path} is {problem}.")

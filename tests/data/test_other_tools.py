@@ -283,6 +283,26 @@ def test_links_keep_the_name_that_was_given(tmp_path, tiny_backbone):
     assert claim.image == str(tmp_path / ROWS[0][0])
 
 
+def test_a_mask_is_named_after_its_link(tmp_path, cache):
+    write(
+        [[cache.dataset.vocabulary.states[0], cache.dataset.vocabulary.objects[0], 1]],
+        header=("state", "object", "score"),
+    )
+    quick = "--epochs", 1, "--widths", 8, "--feasibility", stored_away(tmp_path / "t.csv")
+    assert "mask t.csv > 0" in cli("train", cache.path, "--out", "r", *quick).stdout
+
+
+def test_a_flag_says_how_to_fetch_its_file(tmp_path):
+    (tmp_path / "link").symlink_to(".git/annex/objects/a")
+    assert "git annex get" in cli("feasibility", "show", "link", fails=True).stderr
+
+
+def test_an_empty_file_of_vectors_is_called_so(tmp_path):
+    (tmp_path / "v").touch()
+    with pytest.raises(PairspaceError, match="v is empty"):
+        read_vectors(tmp_path / "v", {"a"})
+
+
 def test_ones_own_weights_may_have_the_name_of_a_runs(tmp_path, tiny_backbone):
     plain = load_backbone(*tiny_backbone.values())
     save_file(plain.model.state_dict(), "backbone.safetensors")

@@ -10,6 +10,7 @@ from xopen import xopen
 
 from pairspace import PairspaceError
 from pairspace.data.readers.text import read_text
+from pairspace.storage.limits import LIMITS
 
 WESTERN = "dry NA pâle Größe é à ñandú œuf 13°C µm €5 Ærø ÉTÉ ½ ™ a+AGE-b".split()  # noqa: SIM905
 OTHERS = "काला केला 担黑 쉭적 Зари 👩‍🎨 ℃ น้ำ".split()  # noqa: SIM905
@@ -64,4 +65,12 @@ def test_zstandard(tmp_path):
 def test_what_is_not_one_text_is_named(tmp_path, content, message):
     (tmp_path / "t").write_bytes(content)
     with pytest.raises(PairspaceError, match=message):
+        read_text(tmp_path / "t")
+
+
+@pytest.mark.parametrize(("limit", "content"), [("cells", b"a;b,c;d;e"), ("rows", b"a\rb\rc\r")])
+def test_a_text_is_measured_before_it_is_held(tmp_path, monkeypatch, limit, content):
+    (tmp_path / "t").write_bytes(gzip.compress(content))
+    monkeypatch.setitem(LIMITS, limit, 2)
+    with pytest.raises(PairspaceError, match=f"at least 3 {limit}, and the limit is 2"):
         read_text(tmp_path / "t")

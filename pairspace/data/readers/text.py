@@ -8,6 +8,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pairspace.errors import PairspaceError
 from pairspace.storage.limits import require_within
 from pairspace.storage.opening import reading
@@ -26,10 +28,9 @@ def read_text(path: Path) -> str:
 
     size = lines = cells = 0
     for block in unpacked(path):  # measured first, so that a refusal takes no memory
-        size, lines = size + len(block), lines + max(block.count(b"\n"), block.count(b"\r"))
-        require_within("bytes of text", max(size, path.stat().st_size), path)
-        require_within("rows", lines, path)
-        require_within("cells", cells := cells + max(map(block.count, SEPARATORS.encode())), path)
+        size, lines, cells = size + len(block), lines + _most(block, "\r\n"), cells + _most(block, SEPARATORS)
+        for limit, count in (("bytes of text", max(size, path.stat().st_size)), ("rows", lines), ("cells", cells)):
+            require_within(limit, count, path)
     raw = b"".join(unpacked(path))
     with reading(path, "is not text in a known encoding", "Save it as plain UTF-8 text."):
         guess = chardet.detect(raw.removesuffix(b"\x1a"), max_bytes=size + 1, include_encodings=_ENCODINGS)
@@ -38,6 +39,11 @@ def read_text(path: Path) -> str:
     if "1252" in encoding and not raw.isascii():
         log.warning(f"{path} is not UTF-8, and is read as Windows-1252. If accents look wrong, save it as UTF-8.")
     return text.removesuffix("\x1a")
+
+
+def _most(block: bytes, marks: str) -> int:
+    """The count of the commonest mark. NumPy counts several times faster than `bytes.count`."""
+    return max(int(np.count_nonzero(np.frombuffer(block, np.uint8) == mark)) for mark in marks.encode())
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
