@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 import torch
 
-from benchmarks import evaluation, extraction, finetuning, heads, large_cache, readers, scaling, training
+from benchmarks import evaluation, extraction, finetuning, fitting, heads, large_cache, readers, scaling, training
 from benchmarks.harness import Bench
 from pairspace.runtime.cores import core_count
 from pairspace.runtime.hardware import choose_device, cpu_name, has_bfloat16
@@ -36,6 +36,9 @@ ON_THE_CPU = {
     "readers": readers.tenfold,
     "refusals": readers.refusals,
     "large": large_cache.under_a_cap,
+    "fit-vegnet": fitting.vegnet,
+    "fit-myntra": fitting.myntra,
+    "fit-time": fitting.against_train,
 }
 
 
