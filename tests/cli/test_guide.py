@@ -1,12 +1,13 @@
 """The guide's own commands, on a part of VegNet, and what a user does next."""
 
 import csv
+import io
 import json
 import re
 import shlex
 import shutil
 import zipfile
-from contextlib import chdir
+from contextlib import chdir, redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -31,18 +32,30 @@ def folder(tmp_path_factory):
         photos = sorted(name for name in archive.namelist() if name.lower().endswith(".jpg"))
         archive.extractall(folder, photos[::5])
         (folder / "new.jpg").write_bytes(archive.read(photos[1]))
-    commands = re.findall(r"^pairspace (.*)", GUIDE.read_text(encoding="utf-8").split("```")[1], re.MULTILINE)
-    assert 1 < len(commands) <= 5
-    with chdir(folder):
-        (folder / "printed.txt").write_text("".join(cli(*shlex.split(line)).stdout for line in commands), "utf-8")
+        archive.extractall(folder / "more", photos[2::50])
+    (folder / "more/vegnet").rename(folder / "later")
+    blocks, printed = (
+        re.findall(r"```(sh|python)\n(.*?)```", GUIDE.read_text(encoding="utf-8"), re.DOTALL),
+        io.StringIO(),
+    )
+    with chdir(folder), redirect_stdout(printed):
+        for language, code in blocks:
+            if language == "python":
+                exec(code, {})
+            else:
+                print(*(cli(*shlex.split(line)[1:]).stdout for line in code.splitlines()))
+        shutil.copytree("model/cache", "vegnet.zarr")  # which lends its rows
+        cli("extract", "vegnet", "--pattern", "{object}/{state}", "--out", "vegnet.zarr")
+    (folder / "printed.txt").write_text(printed.getvalue(), "utf-8")
     return folder
 
 
 def test_the_guide_ends_in_a_report_and_a_prediction(folder):
-    assert "data:image/jpeg" in (folder / "run/report/report.html").read_text(encoding="utf-8")
-    assert re.search(
-        r"new\.jpg +1 (.|\n)*Bell Pepper +0\.\d+ +0\.[5-9]", (folder / "printed.txt").read_text(encoding="utf-8")
-    )
+    page, printed = ((folder / name).read_text("utf-8") for name in ("model/report/report.html", "printed.txt"))
+    assert "data:image/jpeg" in page and 'alt="reliability"' in page and "data:image/png;base64,iVBOR" in page
+    assert re.search(r"new\.jpg +1 .*Bell Pepper +0\.\d+ +(0\.[5-9]|1\.0)", printed)
+    accuracies = [*map(float, re.findall(r"the pair +([\d.]+)", printed))]  # of each `fit` and each `evaluate`
+    assert len(accuracies) == 4 and min(accuracies) > 70 and "likeliest labelling mistakes" in printed
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -62,7 +75,7 @@ def test_predict_agrees_with_evaluate_with_no_cache_at_hand(folder, tmp_path, ma
 
 def test_folders_pil_images_and_unreadable_files(folder, tmp_path):
     shutil.copy(folder / "new.jpg", tmp_path / "=a.jpg")
-    predictor = Predictor(folder / "run")
+    predictor = Predictor(folder / "model")
     (from_file,), (from_image,) = predictor(tmp_path), predictor(Image.open(folder / "new.jpg"))
     assert from_file.pairs == from_image.pairs
     (tmp_path / "b.png").write_text("no picture")
@@ -70,7 +83,7 @@ def test_folders_pil_images_and_unreadable_files(folder, tmp_path):
         predictor([tmp_path, tmp_path / "c.jpg"])
     with chdir(tmp_path):
         rows = list(
-            csv.DictReader(cli("predict", folder / "run", ".", "--csv", "--skip-unreadable").stdout.splitlines())
+            csv.DictReader(cli("predict", folder / "model", ".", "--csv", "--skip-unreadable").stdout.splitlines())
         )
     assert [(row["image"], row["state"]) for row in rows] == [("'=a.jpg", guess.state) for guess in from_file.pairs]
 
@@ -97,8 +110,7 @@ def test_a_corrected_label_extracts_nothing_and_a_copy_is_a_warning(folder, tmp_
     rows[1][1] = "Ripe"
     with (tmp_path / "t.csv").open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([*rows, ["copy.jpg", *trained[1:3], "test"]])
-    for name in ("vegnet.zarr", "run"):
-        shutil.copytree(folder / name, tmp_path / name)
+    train(shutil.copytree(folder / "vegnet.zarr", tmp_path / "vegnet.zarr"), tmp_path / "run", epochs=1, depth=1)
     assert "nothing to extract" in cli("extract", tmp_path / "t.csv", "--out", tmp_path / "vegnet.zarr").stderr
     assert "has changed since" in cli("evaluate", tmp_path / "run", fails=True).stderr
     assert "Warning: Photos with an identical copy" in cli("check", tmp_path / "t.csv").stdout
