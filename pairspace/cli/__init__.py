@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from pairspace import __version__
-from pairspace.cli import data, entail, feasibility, photos, results, training
+from pairspace.cli import data, entail, export, feasibility, photos, results, training
 from pairspace.cli.group import Commands
 from pairspace.cli.options import FILE
 from pairspace.runtime.launch import current_launch
@@ -31,7 +31,7 @@ def main(plugins: tuple[Path, ...]) -> None:
 
 main.add_section("First steps", results.demo, photos.fit)
 main.add_section("Data", data.download, data.split, data.check, feasibility.feasibility)
-main.add_section("Features", data.extract, data.join, data.import_, data.export, data.verify)
+main.add_section("Features", data.extract, data.join, data.import_, export.export, data.verify)
 main.add_section(
     "Training", training.train, training.sweep, training.ablate, training.baselines, training.finetune, training.heads
 )

@@ -181,22 +181,6 @@ def import_(features: Path, dataset: Path, out: Path, layout: dict[str, Any], **
 
 
 @click.command()
-@click.argument("cache", type=options.CACHE)
-@click.option("--out", required=True, type=options.PATH, metavar="NPZ", help="The file to write.")
-@options.overwrite
-def export(cache: Path, out: Path, overwrite: bool) -> None:
-    """Write a cache's features and labels as a .npz.
-
-    \b
-    Example: pairspace export caches/ut-zappos.zarr --out ut-zappos.npz
-    """
-    from pairspace.features import export_features
-
-    export_features(cache, out, overwrite)
-    click.echo(f"Written to {out}.")
-
-
-@click.command()
 @click.argument("path", type=options.CACHE, metavar="CACHE_OR_RUN")
 def verify(path: Path) -> None:
     """Read every byte of a cache, a run or a sweep, and name what is damaged.

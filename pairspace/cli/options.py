@@ -87,6 +87,20 @@ backbone = together(
 skip_unreadable = click.option(
     "--skip-unreadable", is_flag=True, help="Leave out missing and unreadable photos, and say so."
 )
+masking = together(
+    click.option("--feasibility", metavar="FILE", help="Scores that mask pairs, in place of the run's own; or none."),
+    click.option("--threshold", type=float, metavar="X", help="Mask pairs that score this or less.  [the run's, or 0]"),
+    click.option("--mask-seen/--no-mask-seen", default=None, help="Let the mask remove seen pairs too."),
+)
+naming = together(
+    click.option("--bias", type=float, metavar="X", help="Added to the score of each unseen pair.  [the run's]"),
+    click.option(
+        "--world",
+        type=click.Choice(["open", "closed", "seen"]),
+        help="Name any pair, only those of the run's data set, or only those that it trained on.  [open]",
+    ),
+    masking,
+)
 scoring = together(
     click.option(
         "--world",
@@ -94,9 +108,7 @@ scoring = together(
         default="open",
         help="Every pair, the listed ones, or both side by side, each with any mask and without.",
     ),
-    click.option("--feasibility", metavar="FILE", help="Scores that mask pairs, in place of the run's own; or none."),
-    click.option("--threshold", type=float, metavar="X", help="Mask pairs that score this or less.  [0]"),
-    click.option("--mask-seen/--no-mask-seen", default=None, help="Let the mask remove seen pairs too."),
+    masking,
     click.option("--topk", type=click.IntRange(1), default=1, metavar="K", help="A hit is a true pair in the top K."),
     click.option("--cache", type=CACHE, metavar="CACHE", help="Where the cache is, if it has moved or changed."),
     device,

@@ -56,16 +56,7 @@ def fit(dataset: Path, out: Path, layout: dict[str, Any], as_json: bool, **choic
 @click.argument("run", type=options.PATH)
 @_shared
 @click.option("--topk", type=click.IntRange(1), default=3, metavar="K", help="Pairs for each photo.  [3]")
-@click.option("--bias", type=float, metavar="X", help="Added to the score of each unseen pair.  [the run's]")
-@click.option(
-    "--world",
-    type=click.Choice(["open", "closed", "seen"]),
-    default="open",
-    help="Name any pair, only those of the run's data set, or only those that it trained on.",
-)
-@click.option("--feasibility", metavar="FILE", help="Scores that mask pairs, or none.  [the run's]")
-@click.option("--threshold", type=float, metavar="X", help="Mask pairs that score this or less.  [the run's]")
-@click.option("--mask-seen/--no-mask-seen", default=None, help="Let the mask remove seen pairs too.  [the run's]")
+@options.naming
 def predict(
     run: Path, photos: tuple[Path, ...], as_json: bool, as_csv: bool, topk: int, skip_unreadable: bool, **choices: Any
 ) -> None:
@@ -78,7 +69,7 @@ def predict(
     """
     from pairspace.runs import Predictor
 
-    predictor = Predictor(run, **choices)
+    predictor = Predictor(run, **options.given(choices))
     results = [each.as_dict() for each in predictor(photos, topk, skip_unreadable)]
     _echo(results, "pairs", predictor.namer.caption(), as_json, as_csv)
 

@@ -27,7 +27,8 @@ class Linear(nn.Linear):
 
     def _gains_from_onednn(self) -> bool:
         large = self.weight.numel() >= 100_000  # under this, oneDNN's cost per call outweighs the gain
-        return large and default_products_are_slow() and not torch.is_autocast_enabled("cpu")
+        plain = torch.is_autocast_enabled("cpu") or torch.compiler.is_exporting()
+        return large and not plain and default_products_are_slow()
 
 
 class LayerNorm(nn.LayerNorm):

@@ -72,11 +72,19 @@ def write_run(folder: Path, record: Mapping[str, Any], files: Mapping[str, Mappi
     versions = {"pairspace": __version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("torch", "numpy", "numba", "zarr")}
     whole = {**record, "versions": versions, "checksums": checksums | record.get("checksums", {})}
-    tensors = (name for each in (files or {}).values() for name in each)
-    newer = record["task"] == "pairs" and (
-        record["settings"].keys() - set(RELEASED_SETTINGS) or record.keys() & {"positions", "fit"}
+    newer = record["task"] == "pairs" and _needs_format_2(record, files or {})
+    write_manifest(folder / MANIFEST, "run", 2 if newer else 1, whole)
+
+
+def _needs_format_2(record: Mapping[str, Any], files: Mapping[str, Mapping[str, Tensor]]) -> bool:
+    """Whether the first release would misread the run."""
+    extraction = record["cache"]["extraction"]
+    return bool(
+        record["settings"].keys() - set(RELEASED_SETTINGS)
+        or record.keys() & {"positions", "fit"}
+        or "standardise.gain" in files.get(WEIGHTS, ())
+        or any({"dtype", "revision"} & part.keys() for part in extraction.get("parts", [extraction]))
     )
-    write_manifest(folder / MANIFEST, "run", 2 if newer or "standardise.gain" in tensors else 1, whole)
 
 
 def cache_record(cache: Any, folder: Path) -> dict[str, Any]:
