@@ -1,6 +1,5 @@
 """Functions that take either a data set or a cache of one."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,6 @@ from pairspace.features.layers import choose_layers
 from pairspace.features.record import MARKER
 from pairspace.runtime.nearest import Index
 from pairspace.storage.files import PathLike, is_url
-
-log = logging.getLogger(__name__)
 
 Data = PathLike | Dataset | Cache
 
@@ -55,11 +52,7 @@ def vector_layers(cache: Cache) -> list[str]:
 
 def near_duplicates(cache: Cache, least_cosine: float) -> list[tuple[int, int, float]]:
     """(row, row, cosine), closest first: each held-out photo whose nearest in an earlier split is this close."""
-    try:
-        dataset, layers = cache.dataset, vector_layers(cache)
-    except PairspaceError as error:
-        log.warning(f"Near-duplicates were not looked for. {error}")
-        return []
+    dataset, layers = cache.dataset, vector_layers(cache)
     found: list[tuple[int, int, float]] = []
     for split in (1, 2):
         own, earlier = np.flatnonzero(dataset.splits == split), np.flatnonzero(dataset.splits < split)

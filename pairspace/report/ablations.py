@@ -54,8 +54,8 @@ def _training_table(methods: Sequence[Setting], given: Sequence[str]) -> Table:
         names = [name for name in given if name in values and name not in FILE_SETTINGS]
         own = ", ".join(f"{name}={show_setting(value)}" for name, value in values.items() if name not in KNOWN)
         rows.append(
-            {
-                "Method": method.values["Method"],
+            dict[str, Cell](Method=method.values["Method"])
+            | {
                 "Epoch kept": ", ".join(str(run.best_epoch) for run in method.runs),
                 "Epochs run": ", ".join(str(len(run.history)) for run in method.runs),
                 "Of": settings.epochs,

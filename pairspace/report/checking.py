@@ -18,7 +18,6 @@ from pairspace.extract.images import try_decoding
 from pairspace.features import Cache
 from pairspace.features.inspection import Data, is_cache, near_duplicates, read_either
 from pairspace.report.document import Cell, Table
-from pairspace.runtime.extras import MissingExtra
 
 if TYPE_CHECKING:
     from pairspace.report.suspects import Suspect
@@ -168,7 +167,7 @@ def _search(cache: Cache, near: float, result: Check) -> None:
         result.warnings.append(f"Photos skipped as unreadable: {len(cache.skipped):,}: {some(cache.skipped)}.")
     try:
         matches = near_duplicates(cache, near)
-    except MissingExtra as error:
+    except PairspaceError as error:  # faiss is absent, or no layer is a vector
         result.warnings.append(f"Near-duplicates were not looked for. {error}")
         return
     dataset = cache.dataset

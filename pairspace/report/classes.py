@@ -13,8 +13,11 @@ def class_tables(
     tables = []
     for kind, classes in next(iter(columns.values()))[0].items():
         rows: list[dict[str, Cell]] = [
-            {kind.title(): own.name, "Images": own.images}
-            | {title: Percent([seed[kind][index].accuracy for seed in seeds]) for title, seeds in columns.items()}
+            {
+                kind.title(): own.name,
+                "Images": own.images,
+                **{title: Percent([seed[kind][index].accuracy for seed in seeds]) for title, seeds in columns.items()},
+            }
             for index, own in sorted(enumerate(classes), key=lambda item: -item[1].images)
             if own.images
         ]

@@ -82,8 +82,8 @@ def line_up(
             raise PairspaceError(f"{source.path} holds several methods, so it cannot have one name. Name its heads.")
         for run in runs_of(source):
             if (identity := run.record["cache"]["identity"]) not in by_cache:
-                cache = new_scorer().cache(run)
-                by_cache[identity] = column_of(cache.dataset, Path(str(cache.path)))
+                own = new_scorer().cache(run)
+                by_cache[identity] = column_of(own.dataset, Path(str(own.path)))
             methods.append(named or _method(run, names))
             by_cache[identity].runs.setdefault(methods[-1], []).append(run)
     for entry in scores:
