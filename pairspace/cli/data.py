@@ -86,7 +86,7 @@ def extract(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) ->
 @click.option("--anew", is_flag=True, help="Keep no earlier split.")
 @click.option("--no-photos", is_flag=True, help="The names need no files, since their features will be imported.")
 @options.overwrite
-def split(dataset: Path, out: Path, layout: dict[str, Any], no_photos: bool, **choices: Any) -> None:
+def split(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -> None:
     """Make a seeded split, as a table that other commands take.
 
     Running it again with --overwrite places new photos, and leaves the old ones in their splits.
@@ -95,16 +95,12 @@ def split(dataset: Path, out: Path, layout: dict[str, Any], no_photos: bool, **c
     Example: pairspace split photos --pattern '{object}/{state}' --out photos.csv
     """
     from pairspace.data import read_dataset, write_split
-    from pairspace.data.readers.photo_table import require_photos
     from pairspace.report.checking import split_tables
     from pairspace.report.text import blocks_text
     from pairspace.storage.ownership import require_apart
 
     require_apart(out, [dataset])
-    whole = read_dataset(dataset, split=False, **layout)
-    if not no_photos:
-        require_photos(whole, out)
-    result = write_split(whole, out, **choices)
+    result = write_split(read_dataset(dataset, split=False, **layout), out, **choices)
     click.echo(f"{blocks_text(split_tables(result))}\n\nWritten to {out}.")
 
 

@@ -34,11 +34,12 @@ def fingerprint(path: Path, dark: list[str] | None = None) -> str:
     if kind == "TIFF" or (kind == "PNG" and start[24:25] == b"\x10"):  # the byte that gives a PNG's depth
         with opened(path) as image:
             grey = image.mode.startswith(("I", "F"))
-            if grey and black_and_white(image) not in ((0, 65535), (0, 1)):
+            black, white = black_and_white(image) if grey else (0, 65535)
+            if white not in (65535, 1):
                 digest.update(b"rescaled")  # release 0.1 misread these, and its rows must not pass for theirs
-            elif dark is not None and (image.mode[0] == "I" or ";16" in str(getattr(image, "tile", ""))):
+            if dark is not None and not black and (image.mode[0] == "I" or ";16" in str(getattr(image, "tile", ""))):
                 values = np.asarray(image) if grey else np.asarray(image.convert("RGB")) * np.uint16(257)
-                dark += [f"{path} ({values.min()} to {values.max()})"] * int(values.max() < 1 << 14)
+                dark += [f"{path} ({values.min()} to {values.max()})"] * int(values.max() < white / 4)
     return digest.hexdigest()
 
 

@@ -72,7 +72,8 @@ def unreadable(photo: Path | Image.Image, error: Exception) -> UnreadablePhoto:
 
 
 def black_and_white(image: Image.Image) -> tuple[int, int]:
-    """For a grey image of over 8 bits. A TIFF says how many it has, and may count from white."""
+    """For a grey image of over 8 bits. A TIFF says how many it has, whether one is a sign, and which is white."""
     tags = getattr(image, "tag_v2", {})
-    top = 1 if image.mode == "F" else 4095 if tags.get(Tag.BitsPerSample) == (12,) else 65535
+    bits = min(tags.get(Tag.BitsPerSample, (16,))[0] - (tags.get(Tag.SampleFormat) == (2,)), 16)
+    top = 1 if image.mode == "F" else 2**bits - 1
     return (top, 0) if tags.get(Tag.PhotometricInterpretation) == 0 else (0, top)

@@ -9,7 +9,7 @@ import numpy as np
 from pairspace.data.dataset import UNKNOWN, Dataset
 from pairspace.data.placing import UNPLACED, extend_split, stratified_split
 from pairspace.data.readers.layouts import read_dataset
-from pairspace.data.readers.photo_table import require_split_place, write_photo_table
+from pairspace.data.readers.photo_table import require_photos, require_split_place, write_photo_table
 from pairspace.data.splitting import split_dataset
 from pairspace.errors import PairspaceError
 from pairspace.storage.files import PathLike
@@ -27,17 +27,20 @@ def write_split(
     stratified: bool = False,
     keep: PathLike | None = None,
     anew: bool = False,
+    no_photos: bool = False,
     overwrite: bool = False,
 ) -> Dataset:
     """Split a data set that was read with `split=False`, and write its table.
 
     Old photos keep their splits: those of the table `keep`, of a data set in which only some rows have one, or of the
     table at `out`. That last is drawn again if no photo is new and a seed or a share asks for a draw.
-    `anew` keeps none.
+    `anew` keeps none. Every photo must exist, unless `no_photos` says that the names are of features to import.
     """
     if (stratified and unseen is not None) or (keep and anew):
         raise PairspaceError("--stratified holds out no pair, and --anew keeps nothing. Leave out --unseen or --keep.")
     require_split_place(out := Path(out), overwrite)
+    if not no_photos:
+        require_photos(dataset, out)
     earlier = _splits_in(keep or out, dataset) if keep or (out.exists() and out.stat().st_size) else None
     old = np.full(len(dataset), UNPLACED) if earlier is None else earlier.copy()
     if keep and (old == UNPLACED).all():

@@ -17,10 +17,10 @@ _LINKS = {"a", "an", "and", "of", "or", "the", "with"}  # they say nothing, and 
 
 def plain_words(name: str) -> str:
     """`1. Bell Pepper`, `bell_pepper` and `BellPepper` all give `bell pepper`."""
-    name = re.sub(r"^\d+[.)]\s+", "", tidy(name))
+    name = re.sub(r"^\d+[.)]\s+", "", tidy(name)).replace("’", "'")
     name = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name)
     marks = "".join(it for it in set(name.lower()) if unicodedata.category(it).startswith("M"))
-    word = rf"[^\W_](?:[^\W_]|[{marks}\u200c\u200d])*"  # combining marks and joiners are part of their word
+    word = rf"[^\W_](?:[^\W_]|[{marks}\u200c\u200d]|[·་](?=\w))*"  # marks, joiners and syllables' dots are within it
     return " ".join(re.findall(rf"{word}(?:'{word})?", name.lower())) or name
 
 

@@ -161,7 +161,11 @@ def test_exif_that_cannot_be_read_does_not_matter(tmp_path, name):
     assert distance(open_rgb(tmp_path / name), picture(32, 24)).mean() < 8
 
 
-@pytest.mark.parametrize("content", [grey_tiff(in_bits(12), 12), grey_tiff(65535 - in_bits(16), 16, {262: 0})], ids=len)
+@pytest.mark.parametrize(
+    "content",
+    [grey_tiff(in_bits(12), 12), grey_tiff(in_bits(15), 16, {339: 2}), grey_tiff(65535 - in_bits(16), 16, {262: 0})],
+    ids=len,
+)
 def test_a_tiff_says_which_value_is_white(tmp_path, content):
     (tmp_path / "a.tif").write_bytes(content)
     assert (np.asarray(open_rgb(tmp_path / "a.tif")) == GREY[..., None]).all()

@@ -195,13 +195,18 @@ def test_building_from_the_real_pair_lists(tmp_path):
     assert " 1,000 " in cli("feasibility", "compare", lists, tmp_path / "s.csv").stdout
 
 
+def test_a_typeset_apostrophe_is_a_plain_one():
+    assert plain_words("Women’s boots") == "women's boots"
+
+
 def test_a_label_of_many_words_finds_its_own_vector(tmp_path):
     (tmp_path / "v.txt").write_text("Shoes.Sneakers.and.Athletic.Shoes 1 2\nshoes 5 5\n")
     assert embeddings.from_file(tmp_path / "v.txt", ["shoes sneakers and athletic shoes"]).tolist() == [[1, 2]]
 
 
 @pytest.mark.parametrize(
-    "word", ["काला", "சிவப்பு", "น้ำแข็ง", "أَحْمَر", "שָׁחוֹר", "ọ̀gẹ̀dẹ̀", "نیم\u200cپز", "\u095bर्द", "cre\u0300me"]
+    "word",
+    ["काला", "சிவப்பு", "น้ำแข็ง", "أَحْمَر", "שָׁחוֹר", "ọ̀gẹ̀dẹ̀", "نیم\u200cپز", "\u095bर्द", "cre\u0300me", "col·liri", "དམར་པོ"],
 )
 def test_combining_marks_and_joiners_are_part_of_their_word(tmp_path, word):
     (tmp_path / "v").write_text(f"{word[0]} 9 9\n{word} 1 2\nwet 3 4\n", "utf-8")
