@@ -37,7 +37,7 @@ def make_older(run):
 def test_folds_divide_no_group():
     rows, features = specimens()
     imported(rows, features=features)
-    cli("sweep", "c.zarr", "--out", "cv", "--folds", 3, "--widths", 64, "--epochs", 20)
+    cli("sweep", "c.zarr", "--out", "cv", "--folds", 3, "--widths", 64, "--epochs", 20, "--lr", 0.02)
     runs = open_sweep("cv").runs
     assert np.mean([run.history[-1]["best_seen"] for run in runs]) < 0.4
     assert evaluate_run(runs[0], "val").score == pytest.approx(runs[0].validation["auc"])

@@ -30,7 +30,7 @@ from pairspace.runtime.launch import Launch, current_launch
 from pairspace.runtime.ranks import Ranks
 from pairspace.train import evaluate_run, finetune, open_run, sweep, train, verify
 from tests.faults.commands import Command, become_slurm_task, result_in
-from tests.helpers import SMALL, cli, flags, write_backbone
+from tests.helpers import SMALL, cli, flags, snapshot, write_backbone
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="gloo is told Linux's name for loopback")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -119,8 +119,8 @@ def test_two_ranks_fine_tune_as_one_does_where_nothing_is_random(drawn, tmp_path
     lead, other = as_under_srun(arguments, dies_at="_validate")
     assert other.wait().status == -signal.SIGKILL
     lead.fails("lost touch with another rank")
-    for command in as_under_srun(arguments):
-        command.succeeds()
+    lead, other = (command.succeeds() for command in as_under_srun(arguments))
+    assert "Resuming two" in lead.output
     shared = open_run(tmp_path / "two")
     assert shared.record["environment"]["ranks"] == 2 and verify(shared.path) == []
     for ours, theirs in zip(shared.history, alone.history, strict=True):
@@ -139,11 +139,12 @@ def test_a_job_array_extracts_what_one_process_does(drawn, drawn_cache, tiny_bac
 
 
 def test_a_sweep_of_jobs_survives_pre_emption(cache, tmp_path, monkeypatch):
-    submit, grid, options = Cluster._submit, {"depth": [1, 2]}, SMALL | {"epochs": 150}
+    submit, grid, options, done = Cluster._submit, [{"epochs": [2]}, {"epochs": [150], "depth": [2]}], SMALL, {}
 
     def pre_empt(job):
-        while not list(tmp_path.glob("shared/runs/001*/run.json")):
+        while not list(tmp_path.glob("shared/runs/002*/run.json")):
             time.sleep(0.005)
+        done.update(snapshot(next(tmp_path.glob("shared/runs/001*"))))
         controller = Path(f"/proc/{job.job_id}/task/{job.job_id}/children")
         os.kill(int(controller.read_text()), signal.SIGUSR2)  # as Slurm warns of pre-emption
 
@@ -155,6 +156,8 @@ def test_a_sweep_of_jobs_survives_pre_emption(cache, tmp_path, monkeypatch):
     monkeypatch.setattr(Cluster, "_submit", submit_and_pre_empt)
     sweep(cache, tmp_path / "shared", grid, cluster=Cluster(1, "local"), **options)
     assert "this job is preempted" in "".join(path.read_text() for path in tmp_path.glob("shared/jobs/*.out"))
+    assert any(path.name == "weights.safetensors" for path in done)
+    assert done.items() <= snapshot(tmp_path / "shared").items()  # the run that had finished was not trained again
     assert result_in(tmp_path / "shared") == result_in(sweep(cache, tmp_path / "alone", grid, **options).path)
 
 
