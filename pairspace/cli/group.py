@@ -60,6 +60,10 @@ class Commands(click.Group):
                 raise  # click ends quietly when the reader of stdout has gone
             cause = ": ".join(str(part) for part in (error.filename, error.strerror or first_line(error)) if part)
             raise click.ClickException(f"{cause}. {_REMEDIES.get(error.errno or 0, 'Check the path.')}") from error
+        except click.NoSuchOption as error:
+            if error.option_name == "--plugin":
+                raise click.UsageError("Put --plugin before the command: pairspace --plugin FILE COMMAND.") from error
+            raise
         except (click.ClickException, click.exceptions.Exit, click.Abort):
             raise
         except Exception as error:

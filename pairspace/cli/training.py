@@ -68,10 +68,12 @@ def sweep(cache: Path, out: Path, **choices: Any) -> None:
     scorer = Scorer(
         "closed" if all(run.settings.select == "closed" for run in runs) else "open", device=_device_here(choices)
     )
-    folded = runs[0].settings.folds
-    click.echo(
-        blocks_text(folds_section(runs, scorer).blocks if folded else ranking_blocks(group_runs(runs, scorer), "none"))
-    )
+    if runs[0].settings.folds:
+        click.echo(blocks_text(folds_section(runs, scorer).blocks))
+    else:
+        ranked = group_runs(runs, scorer)
+        click.echo(blocks_text(ranking_blocks(ranked, "none")))
+        click.echo("\nThe best setting's runs:\n" + "\n".join(f"  {run.path}" for run in ranked[0].runs), err=True)
     scorer.warn()
 
 

@@ -22,8 +22,9 @@ def head_options(head: Any) -> dict[str, Option]:
 
 
 def settings_of(head: Any) -> dict[str, Option]:
-    """All that can be given for a run of this head."""
-    return KNOWN | head_options(head)
+    """All that can be given for a run of this head. Its own options come first, for a message that lists them."""
+    own = head_options(head)
+    return own | {name: setting for name, setting in KNOWN.items() if name not in own}
 
 
 def build_options(head: Any, given: Mapping[str, Any]) -> Any:

@@ -10,13 +10,16 @@ from typing import NamedTuple
 from pairspace.data import Dataset
 from pairspace.errors import PairspaceError
 from pairspace.eval.classes import PerClass
+from pairspace.eval.curves import Curve
 from pairspace.features.inspection import Data
 from pairspace.report.document import Note, Percent
 from pairspace.report.groups import Scorer, group_runs, setting_label
 from pairspace.report.score_files import evaluate_file
 from pairspace.runs import Run
-from pairspace.settings import KNOWN, show_setting
+from pairspace.settings import FIELDS, FILE_SETTINGS, KNOWN, show_setting
 from pairspace.storage.files import PathLike
+
+_SAID_ELSEWHERE = ("head", "seed", "threshold", "mask_seen", *FILE_SETTINGS)
 
 
 class ScoreFiles(NamedTuple):
@@ -41,11 +44,13 @@ class ScoreFiles(NamedTuple):
 class Entry:
     figures: list[dict[str, float]]  # for each seed
     classes: list[PerClass]
+    curves: list[Curve]  # exact
     conditions: dict[str, str]  # in words; entries are comparable where these are equal
     origin: str  # the setting, or the files
     rivals: int = 1  # how many settings validation chose it from
     validation: Percent | None = None
     ranked_by: str | None = None
+    settings: dict[str, str] = field(default_factory=dict)  # those that every head has
     notes: list[Note] = field(default_factory=list)
 
 
@@ -64,15 +69,17 @@ def entry_of_runs(runs: Sequence[Run], scorer: Scorer, split: str, world: str) -
         "leaks": _leaks([each.leaked for each in evaluations]),
     }
     options = {name: show_setting(value) for name, value in own.options.items() if name not in KNOWN}
-    closed = {"select": "closed"} if own.select == "closed" else {}
+    general = {name: show_setting(getattr(own, name)) for name in FIELDS if name not in _SAID_ELSEWHERE}
     return Entry(
         [each.figures() for each in evaluations],
         [each.per_class() for each in evaluations],
+        [each.result.exact for each in evaluations if each.run.criterion != "accuracy"],
         conditions,
-        setting_label(best.values | options | closed, best.first),
+        setting_label(best.values | options, best.first),
         len(settings),
         Percent(best.ranking_scores()),
         f"{best.ranking_world}-world validation {best.criterion}",
+        general,
     )
 
 
@@ -90,7 +97,8 @@ def entry_of_files(files: Sequence[Path], dataset: Dataset, scorer: Scorer, worl
     if any(figures.count(each) > 1 for each in figures):
         notes.append(Note(f"{files[0]} and the other seeds of its method include files with equal figures.", True))
     names = ", ".join(file.name for file in files)
-    return Entry(figures, [each.per_class() for each in scored], conditions, f"scores from {names}", notes=notes)
+    classes, curves = [each.per_class() for each in scored], [each.result.exact for each in scored]
+    return Entry(figures, classes, curves, conditions, f"scores from {names}", notes=notes)
 
 
 def _seeds(count: int) -> str:

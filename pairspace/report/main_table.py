@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from pairspace.errors import PairspaceError
+from pairspace.report import plots
 from pairspace.report.classes import class_tables
-from pairspace.report.document import SPLIT_NAMES, Block, Cell, Note, Percent, Section, Table, figure_cells
+from pairspace.report.document import SPLIT_NAMES, Block, Cell, Note, Percent, Plot, Section, Table, figure_cells
 from pairspace.report.entries import Entry, entry_of_files, entry_of_runs
 from pairspace.report.lineup import Column
 from pairspace.report.text import protocol_text
@@ -33,12 +34,15 @@ def main_sections(methods: Sequence[str], columns: Mapping[str, Column], split: 
         _table("main" + f"-{world}" * place, methods, list(columns), entries, f"{protocol}, in percent. {common}")
         for place, (world, entries) in enumerate(by_world.items())
     ]
-    sections = [Section("Main table", [*blocks, _origins_table(shown)])]
+    sections = [Section("Main table", blocks), Section("Settings", [_origins_table(shown)])]
     for number, (title, column) in enumerate(columns.items(), 1):
         classes = {f"{method} ": entry.classes for (method, data), entry in shown.items() if data == title}
         conditions = f"{title}, {scorer.world} world, conditions as in the main table"
         tables = class_tables(classes, conditions, f"-{number}", _CLASSES) if classes else []
-        sections.append(Section(title, [Note(f"Data: {column.dataset.summary()}."), *tables]))
+        curves = {method: entry.curves for (method, data), entry in shown.items() if data == title and entry.curves}
+        caption = f"Seen against unseen accuracy as the bias varies, with a line for each seed: {conditions}."
+        drawn = [Plot(f"curves-{number}", caption, plots.curves_by_method(curves))] if curves else []
+        sections.append(Section(title, [Note(f"Data: {column.dataset.summary()}."), *drawn, *tables]))
 
     failures = [Note(f"{run.path} failed: {run.failure}.", True) for run in runs if run.status == "failed"]
     for note in failures:
@@ -139,17 +143,17 @@ def _places_text(places: Sequence[tuple[str, str]], entries: Entries) -> str:
 
 
 def _origins_table(entries: Entries) -> Table:
-    rows: list[dict[str, Cell]] = [
-        {
-            "Method": method,
-            "Data set": title,
-            "Setting": entry.origin,
-            "Of": entry.rivals if entry.validation else None,
-            "Validation": entry.validation,
-            "Holds for": ", ".join(text for name, text in entry.conditions.items() if text and name != "world"),
-        }
-        for (method, title), entry in entries.items()
-    ]
-    ranked_by = " or ".join(dict.fromkeys(entry.ranked_by for entry in entries.values() if entry.ranked_by))
-    caption = f" Each setting is the best of its method's on that data set, by mean {ranked_by}." * bool(ranked_by)
+    criteria = list(dict.fromkeys(entry.ranked_by for entry in entries.values() if entry.ranked_by))
+    rows: list[dict[str, Cell]] = []
+    for (method, title), entry in entries.items():
+        rivals = [other.settings for (_, data), other in entries.items() if data == title and other.settings]
+        own = (f"{name}={text}" for name, text in entry.settings.items() if any(it[name] != text for it in rivals))
+        row: dict[str, Cell] = {"Method": method, "Data set": title, "Setting": entry.origin}
+        row["Of"] = entry.rivals if entry.validation else None
+        for criterion in criteria:  # figures of different worlds never share a column
+            row[criterion[0].upper() + criterion[1:]] = entry.validation if entry.ranked_by == criterion else None
+        row["Unlike other methods"] = ", ".join(own) or None
+        row["Holds for"] = ", ".join(text for name, text in entry.conditions.items() if text and name != "world")
+        rows.append(row)
+    caption = " Each setting is the best of its method's on that data set, by its mean on validation." * bool(criteria)
     return Table("main-settings", f"Where each entry comes from.{caption}", rows)

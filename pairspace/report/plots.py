@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from pairspace.eval import Point, Result
+from pairspace.eval.curves import Curve
 from pairspace.report.document import TITLES
 
 if TYPE_CHECKING:
@@ -52,6 +53,17 @@ def seen_unseen_curves(results: Mapping[str, tuple[Result, Point]]) -> Figure:
         )
     axes.set(xlabel="Unseen accuracy (%)", ylabel="Seen accuracy (%)", xlim=(0, None), ylim=(0, None))
     axes.legend(loc="lower left")
+    return figure
+
+
+def curves_by_method(methods: Mapping[str, Sequence[Curve]]) -> Figure:
+    figure = new_figure(4.8, 3.9)
+    axes, lines = figure.subplots(), {}
+    for index, (method, curves) in enumerate(methods.items()):
+        for curve in curves:
+            (lines[method],) = axes.plot(100 * curve.unseen, 100 * curve.seen, color=_colour(index), lw=1, alpha=0.8)
+    axes.set(xlabel="Unseen accuracy (%)", ylabel="Seen accuracy (%)", xlim=(0, None), ylim=(0, None))
+    axes.legend(lines.values(), lines, loc="lower left")
     return figure
 
 

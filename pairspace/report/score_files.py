@@ -1,5 +1,8 @@
 """The figures of a file of scores, with the conditions that they hold under."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +12,7 @@ import numpy as np
 from pairspace.errors import PairspaceError, look_up
 from pairspace.eval import Result, inputs
 from pairspace.eval.classes import PerClass, per_class, per_class_json
+from pairspace.eval.result import log as evaluator_log
 from pairspace.eval.score_files import LABELS, evaluate_arrays, read_arrays
 from pairspace.eval.worlds import world_variants
 from pairspace.feasibility import Mask, read_feasibility
@@ -98,7 +102,8 @@ def evaluate_file(
         raise PairspaceError("--threshold and --mask-seen do nothing without scores. Add --feasibility FILE.")
 
     candidates = np.logical_and.reduce([unmasked, *masks.values()])
-    result = evaluate_arrays(path, arrays, candidates, topk)
+    with _warnings_about(f"{path}, {world} world"):
+        result = evaluate_arrays(path, arrays, candidates, topk)
     if "pairs" in arrays and "state_probs" not in arrays and len(arrays["pairs"]) < seen.size:
         world = f"{len(arrays['pairs']):,}-pair" + " closed" * closed  # a part of the pairs is no open world
     true_pairs = arrays["states"].astype(np.int64) * seen.shape[1] + arrays["objects"].astype(np.int64)
@@ -119,3 +124,18 @@ def evaluate_file_worlds(
         name: evaluate_file(file, dataset, split, world=world, topk=topk, **masking if mask or not masked else {})
         for name, world, mask in world_variants(masked)
     }
+
+
+@contextmanager
+def _warnings_about(subject: str) -> Iterator[None]:
+    """The evaluator does not know whose scores it warns of."""
+
+    def prefix(record: logging.LogRecord) -> bool:
+        record.msg = f"{subject}: {record.msg}"
+        return True
+
+    evaluator_log.addFilter(prefix)
+    try:
+        yield
+    finally:
+        evaluator_log.removeFilter(prefix)

@@ -15,7 +15,7 @@ from pairspace.storage.files import PathLike, is_url, read_manifest, relative_pa
 from pairspace.storage.tensors import load_tensors, save_tensors
 
 FORMAT_VERSION = 2
-MANIFEST = "run.json"
+MANIFEST, SWEEP_MANIFEST = "run.json", "sweep.json"
 WEIGHTS = "weights.safetensors"
 PAIRS = "pairs.safetensors"
 PHOTOS = "photos.safetensors"
@@ -43,6 +43,11 @@ class RunFolder:
     def __init__(self, path: PathLike, task: str | None = None) -> None:
         manifest = Path(path) if Path(path).is_file() else Path(path, MANIFEST)
         self.path = manifest.parent
+        if not manifest.exists() and (self.path / SWEEP_MANIFEST).exists():
+            raise PairspaceError(
+                f"{path} is a sweep, and not one run. Give one of the folders in {self.path / 'runs'}, "
+                f"or score its best setting with `pairspace report {path}`."
+            )
         self.record = read_manifest(manifest, "run", FORMAT_VERSION)
         self.status: str = self.record["status"]
         if task not in (None, own := self.record["task"]):

@@ -7,6 +7,7 @@ from pairspace.errors import PairspaceError
 from pairspace.feasibility import Feasibility, Mask
 from pairspace.feasibility.mask import blind_mask
 from pairspace.runs.folder import MANIFEST as RUN_MANIFEST
+from pairspace.runs.folder import SWEEP_MANIFEST
 from pairspace.runs.run import Run
 from pairspace.storage.files import PathLike, read_manifest
 from pairspace.storage.tensors import load_tensors
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT_VERSION = 1
-MANIFEST = "sweep.json"
+MANIFEST = SWEEP_MANIFEST
 ABLATION = "ablation.json"  # describes one grid, so it goes when the folder is given another
 ABLATION_SCORES = "feasibility.safetensors"  # a masking ablation's, which goes with it
 

@@ -63,6 +63,27 @@ def test_validation_chooses_each_entry_and_no_other_sees_test(bench, tmp_path, m
         "open-world validation AUC: KG-SP on fruit, lr=0.01 (of 2); KG-SP on pets, lr=0.01 (of 2).",
     ):
         assert phrase in table.caption
+    assert "lr=0.01" in rows(report, "main-settings")[0]["Unlike other methods"]
+    assert {path.name for path in tmp_path.glob("figures/*.png")} == {"curves-1.png", "curves-2.png"}
+
+
+def test_validation_figures_of_two_worlds_share_no_column(bench, tmp_path):
+    closed = train(bench / "fruit.zarr", tmp_path / "run", head="visprod", epochs=1, select="closed", device="cpu")
+    kgsp, visprod = rows(write_report([bench / "kgsp-fruit", closed], tmp_path / "r", main_table=True), "main-settings")
+    assert kgsp["Open-world validation AUC"] and not kgsp["Closed-world validation AUC"]
+    assert visprod["Closed-world validation AUC"] and not visprod["Open-world validation AUC"]
+
+
+def test_a_warning_names_its_file_of_scores(bench, tmp_path):
+    scores = np.random.default_rng(0).random((120, 12))
+    np.save(tmp_path / "tiny.npy", 1e-6 * scores)
+    printed = cli("evaluate", tmp_path / "tiny.npy", "--data", bench / "pets.zarr").stderr
+    assert f"{tmp_path / 'tiny.npy'}, open world: The published" in printed
+
+
+def test_a_sweep_and_a_late_plugin_are_named_as_the_mistake(bench):
+    assert "is a sweep, and not one run" in cli("evaluate", bench / "kgsp-pets", fails=True).stderr
+    assert "before the command" in cli("heads", "--plugin", "mine.py", fails=True).stderr
 
 
 def test_several_data_sets_are_enough_and_both_worlds_get_a_table(bench, tmp_path):
