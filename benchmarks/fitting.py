@@ -34,8 +34,11 @@ Figures = dict[str, float]
 
 _SETS = {"vegnet": ("", "vegnet", "{object}/{state}", None), "myntra": ("myntra", "myntra/labels.csv", None, "96x128")}
 _HELD_OUT = 0.2
-_STRANGERS = 200  # photos of each other data set
-_STRENGTHS = (0.001, 0.003, 0.01, 0.1, 1.0)
+_STRANGERS = 300  # photos of each other data set
+_STRENGTHS = (0.001, 0.003, 0.01, 0.03, 0.1, 1.0)
+_MYNTRA_STRENGTH = (
+    0.003  # it beat 0.001 and 0.01 for states, on a fifth of the training photos. Each try takes minutes.
+)
 
 
 def vegnet(bench: Bench) -> None:
@@ -100,8 +103,8 @@ def _over_pairs(cache: Cache, run: Run, seed: int) -> Figures:
 def _states_times_objects(cache: Cache, run: Run, seed: int) -> Figures:
     learnt, tested = _standardised(cache, run)
     kinds = zip(cache.dataset.labels("train"), cache.dataset.labels("test"), strict=True)
-    hits = [_regression(learnt, labels, _STRENGTHS, seed).predict(tested) == truth for labels, truth in kinds]
-    return {"A regression for states times one for objects, C by validation": np.all(hits, axis=0).mean()}
+    hits = [_regression(learnt, labels, [_MYNTRA_STRENGTH], seed).predict(tested) == truth for labels, truth in kinds]
+    return {f"A regression for states times one for objects, C = {_MYNTRA_STRENGTH}": np.all(hits, axis=0).mean()}
 
 
 def _standardised(cache: Cache, run: Run) -> tuple[np.ndarray, np.ndarray]:
@@ -116,12 +119,9 @@ def _standardised(cache: Cache, run: Run) -> tuple[np.ndarray, np.ndarray]:
 def _regression(features: np.ndarray, labels: np.ndarray, strengths: Sequence[float], seed: int):
     """C rises until the accuracy on held-out training photos clearly falls, and the best one learns from them all."""
     from sklearn.linear_model import LogisticRegression
-    from sklearn.model_selection import ShuffleSplit, StratifiedKFold, cross_val_score
+    from sklearn.model_selection import StratifiedKFold, cross_val_score
 
-    many, scores = len(labels) > 5000, {strengths[0]: 0.0}
-    folds = (
-        ShuffleSplit(1, test_size=0.2, random_state=seed) if many else StratifiedKFold(shuffle=True, random_state=seed)
-    )
+    scores, folds = {strengths[0]: 0.0}, StratifiedKFold(shuffle=True, random_state=seed)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # of rare classes
         for strength in strengths if len(strengths) > 1 else ():
             model = LogisticRegression(C=strength, max_iter=1000)
