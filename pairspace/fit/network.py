@@ -1,4 +1,4 @@
-"""A network with one hidden layer, which classifies states and objects apart. It needs many photos."""
+"""A network for states and another for objects, each with one hidden layer. They need many photos."""
 
 import torch
 import torch.nn.functional as F
@@ -13,20 +13,22 @@ from pairspace.runtime.seeding import seeded
 from pairspace.settings import Settings
 from pairspace.train.optimiser import Optimiser, Schedule, new_slots
 
-_HIDDEN = 512
+_HIDDEN = 384  # for each of the two
 _DROPOUT = 0.1, 0.3  # of the features, and of the hidden units
 
 
 class Network(Head):
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__(task, settings)
-        self.hidden, self.out = Linear(task.width, _HIDDEN), Linear(_HIDDEN, task.states + task.objects)
+        self.hidden = Linear(task.width, 2 * _HIDDEN)  # both networks', as one product
+        self.states, self.objects = Linear(_HIDDEN, task.states), Linear(_HIDDEN, task.objects)
         first, second = (Dropout(rate, self.noise) for rate in _DROPOUT)
-        self.layers = nn.Sequential(first, self.hidden, nn.ReLU(), second, self.out)
+        self.layers = nn.Sequential(first, self.hidden, nn.ReLU(), second)
 
     def loss(self, batch: Batch) -> torch.Tensor:
-        states, objects = self.layers(batch.features).split([self.task.states, self.task.objects], 1)
-        return cross_entropy(states, batch.states) + cross_entropy(objects, batch.objects)
+        of_states, of_objects = self.layers(batch.features).chunk(2, dim=1)
+        state_loss = cross_entropy(self.states(of_states), batch.states)
+        return state_loss + cross_entropy(self.objects(of_objects), batch.objects)
 
 
 @torch.enable_grad()
@@ -41,8 +43,10 @@ def learn_network(examples: Examples, seed: int) -> Learnt:
             for rows in torch.randperm(len(examples)).tensor_split(steps):
                 loss = network.loss(Batch(examples.features[rows], *examples.labels[rows].T))
                 optimiser.step([torch.autograd.grad(loss, list(network.parameters()))])
-    hidden, out, common = network.hidden.state_dict(prefix="hidden_"), network.out.state_dict(), len(examples.common)
+    states, objects, common = network.states.state_dict(), network.objects.state_dict(), len(examples.common)
     member = NetworkMember(
-        weight=F.pad(out["weight"], (0, 0, 0, common)), bias=F.pad(out["bias"], (0, common)), **hidden
+        weight=F.pad(torch.block_diag(states["weight"], objects["weight"]), (0, 0, 0, common)),
+        bias=F.pad(torch.cat([states["bias"], objects["bias"]]), (0, common)),
+        **network.hidden.state_dict(prefix="hidden_"),
     )
     return Learnt(member, torch.zeros(examples.shape).flatten())
