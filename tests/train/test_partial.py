@@ -151,7 +151,9 @@ def test_with_no_known_pair_plain_accuracy_decides(tmp_path):
 def test_the_ablation(cache, scores, tmp_path):
     flags = ("--partial", "half", "--feasibility", scores, "--seed", 0, "--epochs", 2, "--widths", 8)
     printed = cli("ablate", "pseudo-labels", cache.path, "--out", tmp_path / "a", *flags).stdout
-    assert [line.split()[0] for line in printed.splitlines() if line.startswith(STRATEGIES)] == [*STRATEGIES] * 2
+    rows = [line.split()[0] for line in printed.splitlines() if line.startswith(STRATEGIES)]
+    with_and_without_mask = [name for name in STRATEGIES for _ in range(2)]
+    assert rows == [*STRATEGIES] * 2 + with_and_without_mask * 2  # for each split
     assert (tmp_path / "a/report/figures/pseudo-labels.png").exists()
 
 

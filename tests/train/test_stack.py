@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from pairspace.heads import layers
+from pairspace.train.calibrating import Reference
 from pairspace.train.examples import load_examples
 from pairspace.train.plan import Planner
 from pairspace.train.stack import Stack
@@ -96,6 +97,7 @@ def test_a_step_leaves_nothing_on_the_cpu_and_reads_no_value(cache, monkeypatch)
     )
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
     (trainee,), stack = stack_of(cache, [{}])
+    monkeypatch.setattr(Reference, "of", lambda *_, **__: None)  # it reads values, once, before any step
     trainees = [Trainee(copy.copy(trainee.plan), cache.path, torch.device("meta")) for _ in range(2)]
     stack = Stack(trainees, load_examples(cache, trainee.plan, torch.device("meta")))
     stack.step(torch.zeros(1, 50, dtype=torch.long, device="meta"))

@@ -31,6 +31,7 @@ def fetch(url: str, target: Path, remedy: str) -> Path:
             tag.unlink(missing_ok=True)
             if not re.match(rb"(?i)\s*<(!doctype|html|\?xml)", first_bytes(part)):
                 return part.replace(target)
+            part.unlink()
             problem, lasting = "the server answered with a web page", True
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
             problem, lasting = first_line(Exception(*error.args[:1])), False  # the rest repeat the first
