@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pairspace.data import SPLITS, Dataset
-from pairspace.data.one_kind import read_labelled
+from pairspace.data import SPLITS, Dataset, read_dataset
 from pairspace.errors import PairspaceError
 from pairspace.features import Cache, open_cache
 from pairspace.features.cache import cache_identity, groups_hash
@@ -52,7 +51,7 @@ def read_source(data: Data, options: Mapping[str, Any]) -> Source:
     from pairspace.extract.recipes import recipe_preprocessing
 
     layout, extraction = ({name: options[name] for name in names if name in options} for names in (LAYOUT, EXTRACTION))
-    dataset = read_labelled(data, **layout)  # type: ignore[arg-type]
+    dataset = read_dataset(data, split=False, one_kind=True, **layout)  # type: ignore[arg-type]
     backbone = load_backbone(options.get("backbone"), options.get("weights"))
     preprocessing = recipe_preprocessing(
         "default", backbone.model.pretrained_cfg, options.get("view"), options.get("size")

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pairspace.data import SPLITS, UNKNOWN, Dataset
+from pairspace.data import SPLITS, UNKNOWN, Dataset, read_dataset
 from pairspace.data.fingerprints import fingerprint_all
 from pairspace.data.leaks import divided_groups, leaked_copies, leaked_paths
-from pairspace.data.one_kind import read_labelled
 from pairspace.data.readers.photo_table import MISSING
 from pairspace.errors import PairspaceError, some
 from pairspace.extract.images import try_decoding
@@ -77,7 +76,7 @@ def _read(data: Data, layout: dict[str, Any]) -> tuple[Dataset, Cache | None, li
     try:
         return *read_either(data, **layout), []
     except PairspaceError as error:
-        if is_cache(data) or (dataset := read_labelled(data, **layout)).blank_splits:  # type: ignore[arg-type]
+        if is_cache(data) or (dataset := read_dataset(data, split=False, one_kind=True, **layout)).blank_splits:  # type: ignore[arg-type]
             raise
         return dataset, None, [f"`fit` takes these photos, but `extract` and `train` do not. {error}"]
 

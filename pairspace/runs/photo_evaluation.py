@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from pairspace.data import read_dataset
 from pairspace.data.dataset import UNKNOWN, Dataset, Vocabulary
 from pairspace.data.groups import group_numbers
-from pairspace.data.one_kind import ANY, read_labelled
+from pairspace.data.readers.listing import ANY
 from pairspace.data.readers.text import name_key
 from pairspace.errors import PairspaceError, some
 from pairspace.features import Cache, open_cache
@@ -79,7 +80,7 @@ def evaluate_photos(
             )
         photos, split = run.cache(), split or "test"
     cache = run.cache(open_cache(photos), any_labels=True) if is_cache(photos) else None  # type: ignore[arg-type]
-    dataset = cache.dataset if cache else read_labelled(photos, **layout)  # type: ignore[arg-type]
+    dataset = cache.dataset if cache else read_dataset(photos, split=False, one_kind=True, **layout)  # type: ignore[arg-type]
     rows = dataset.rows(split) if split else np.arange(len(dataset))
     if not len(rows):
         raise PairspaceError(f"None of these photos is in the {split} split. Leave out --split, or choose another.")

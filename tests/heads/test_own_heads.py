@@ -115,7 +115,7 @@ def test_options_are_axes_of_sweeps_and_columns_of_reports(cache, jobs):
         ("", ("warmth: float = 20.0", "warmth: float = None"), "warmth is None"),
         ("", ("scale: str", "scale: dict"), "cannot be typed"),
         ("", ('scale: str = "fine"', "lr: float = 1.0"), "lr has the name of one of pairspace's"),
-        ("", ("= Mine\n", "= Mine\n1 / 0"), "mine.py, line 37"),
+        ("", ("= Mine\n", "= Mine\n1 / 0"), "mine.py, line 38"),
         ("", ("class Mine(Head):", "class Mine(Head)"), "mine.py"),
         ("", ("= Mine\n", "= 'Mine'\n"), "subclass of `Head`"),
         ("", ("super().__init__(task, settings)", "torch.nn.Module.__init__(self)"), "super().__init__"),
@@ -126,7 +126,7 @@ def test_options_are_axes_of_sweeps_and_columns_of_reports(cache, jobs):
         ("", ("return {", "return states.detach() or {"), "Do not detach"),
         ("", ("(features).softmax(1)", "(features)"), "Apply softmax"),
         ("", ("return self.states(features).softmax(1),", "return"), "Return two tensors"),
-        ("", ("Linear(task.width, task.states)", "Linear(3, task.states)"), "mine.py, line 29: states = F.cross"),
+        ("", ("Linear(task.width, task.states)", "Linear(3, task.states)"), "mine.py, line 30: states = F.cross"),
         ("", ("Linear(task.width, task.states)", "LazyLinear(task.states)"), "lazy layer"),
     ],
 )

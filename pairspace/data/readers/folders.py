@@ -40,7 +40,7 @@ def find_photos(root: Path) -> list[str]:
     return sorted(photos)
 
 
-def read_folders(root: Path, pattern: str | None) -> Dataset:
+def read_folders(root: Path, pattern: str | None, one_kind: bool = False) -> Dataset:
     """`pattern` describes the first folders of each photo's path, or with an ending such as .* its name too."""
     photos = find_photos(root)
     if pattern is None:
@@ -48,7 +48,7 @@ def read_folders(root: Path, pattern: str | None) -> Dataset:
             f"{root} holds photos such as {photos[0]}. Say which part of that is which, "
             "as in --pattern '{object}/{state}' or --pattern '{state}_{object}'."
         )
-    shortest, longest = (_compile(pattern, greedy) for greedy in (False, True))
+    shortest, longest = (_compile(pattern, greedy, one_kind) for greedy in (False, True))
     entries, misfits = [], []
     for photo in photos:
         first, last = shortest.fullmatch(photo), longest.fullmatch(photo)
@@ -72,13 +72,13 @@ def read_folders(root: Path, pattern: str | None) -> Dataset:
             f"{len(deeper):,} photos lie deeper than {pattern} reaches, such as {deeper[0]}. "
             "Their first folders are taken as the labels."
         )
-    return assemble(root, entries)
+    return assemble(root, entries, one_kind)
 
 
-def _compile(pattern: str, greedy: bool) -> re.Pattern[str]:
+def _compile(pattern: str, greedy: bool, one_kind: bool) -> re.Pattern[str]:
     pieces = re.split(r"(\{[^{}]*\}|\*)", pattern.replace("\\", "/").strip("/"))
     fields = [piece[1:-1] for piece in pieces[1::2] if piece != "*"]
-    if not {"state", "object"} <= set(fields) <= set(_FIELDS) or len(set(fields)) < len(fields):
+    if len({"state", "object"} & {*fields}) < 2 - one_kind or {*fields} - {*_FIELDS} or len(set(fields)) < len(fields):
         raise PairspaceError(
             f"The pattern {pattern!r} must have {{state}} and {{object}} once each. "
             f"It may also have {{split}}, {{group}} and *."

@@ -24,6 +24,7 @@ class Location(NamedTuple):
     columns: Mapping[str, str]
     images: Path | None
     missing: Sequence[str] = ()
+    one_kind: bool = False
 
     def holds_any(self, *names: str) -> bool:
         return self.pattern is None and any((self.path / name).exists() for name in names)
@@ -31,9 +32,12 @@ class Location(NamedTuple):
 
 # Whether a request is for this layout, and its reader. The first that fits is used.
 LAYOUTS: list[tuple[Callable[[Location], bool], Callable[[Location], Dataset]]] = [
-    (lambda it: it.path.is_file(), lambda it: read_photo_table(it.path, it.columns, it.images, it.missing)),
+    (
+        lambda it: it.path.is_file(),
+        lambda it: read_photo_table(it.path, it.columns, it.images, it.missing, it.one_kind),
+    ),
     (lambda it: it.holds_any(METADATA, *PAIR_LISTS), lambda it: read_standard(it.path)),
-    (lambda it: it.path.is_dir(), lambda it: read_folders(it.path, it.pattern)),
+    (lambda it: it.path.is_dir(), lambda it: read_folders(it.path, it.pattern, it.one_kind)),
 ]
 
 
@@ -45,6 +49,7 @@ def read_dataset(
     images: PathLike | None = None,
     missing: str | Sequence[str] = (),
     split: bool = True,
+    one_kind: bool = False,
 ) -> Dataset:
     """Read a benchmark's folder, a table of photos, or folders named after their labels.
 
@@ -53,6 +58,7 @@ def read_dataset(
     images: for a table, the folder that its paths start from, if not its own.
     missing: for a table, how it spells an empty cell, such as "NA".
     split: whether data that has no split gets the default one. If not, it is left in training.
+    one_kind: whether the photos may have states alone, or objects alone. The other label is then "any".
     """
     if isinstance(source, Dataset):
         return source
@@ -66,7 +72,7 @@ def read_dataset(
     if path.is_file() and pattern:
         raise PairspaceError(f"{source} is a file, and --pattern describes folders. Unpack it if it is an archive.")
 
-    request = Location(path, pattern, columns or {}, Path(images).resolve() if images else None, missing)
+    request = Location(path, pattern, columns or {}, Path(images).resolve() if images else None, missing, one_kind)
     dataset = next(read for recognises, read in LAYOUTS if recognises(request))(request)
     dataset = replace(dataset, labels_from_rows=not request.holds_any(METADATA, *PAIR_LISTS))
     if split and dataset.blank_splits:

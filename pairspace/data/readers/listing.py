@@ -15,6 +15,7 @@ from pairspace.errors import PairspaceError, some
 
 log = logging.getLogger(__name__)
 
+ANY = "any"  # the one state of photos that are labelled with objects alone, or the other way about
 _SPLIT_NAMES = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
 
 
@@ -27,8 +28,15 @@ class Entry(NamedTuple):
     group: str = ""
 
 
-def assemble(root: Path, entries: Sequence[Entry]) -> Dataset:
+def assemble(root: Path, entries: Sequence[Entry], one_kind: bool = False) -> Dataset:
     """Rows keep their order. An entry with no split is left in training."""
+    lacking = [kind for kind in ("state", "object") if not any(getattr(entry, kind) for entry in entries)]
+    if one_kind and len(lacking) == 1:
+        log.warning(
+            f"No photo in {root} has a label for its {(kind := lacking[0])}, so every {kind} is {ANY!r}. "
+            f"If they have one, put {{{kind}}} in --pattern, or name its column with --column {kind}=HEADER."
+        )
+        entries = [entry._replace(**{kind: ANY}) for entry in entries]
     blank = {row: entry.where for row, entry in enumerate(entries) if not entry.split}
     splits = np.array([parse_split(entry.split, entry.where) if entry.split else 0 for entry in entries], np.int8)
     for entry, split in zip(entries, splits, strict=True):
@@ -51,7 +59,7 @@ def assemble(root: Path, entries: Sequence[Entry]) -> Dataset:
     ]:
         log.warning(
             f"{len(partial):,} of the photos lack a state or an object ({some(partial, 2, '; ')}), so training will "
-            "be with partial labels, and be scored at zero bias."
+            "be with partial labels. `train` then scores at zero bias."
         )
     vocabulary, images = Vocabulary(state_names, object_names), tuple(entry.image for entry in entries)
     groups = tuple(name_key(entry.group) for entry in entries) if any(entry.group for entry in entries) else None

@@ -34,7 +34,9 @@ PHOTO_COLUMNS: dict[str, Sequence[str]] = {
 MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "none", "null", "\\n", "?", "-"}
 
 
-def read_photo_table(path: Path, named: Mapping[str, str], root: Path | None, missing: Sequence[str] = ()) -> Dataset:
+def read_photo_table(
+    path: Path, named: Mapping[str, str], root: Path | None, missing: Sequence[str] = (), one_kind: bool = False
+) -> Dataset:
     """`named` maps our name for a column to the table's. Paths are relative to `root`, or else to the table."""
     for name in named:
         look_up(PHOTO_COLUMNS, name, "column")
@@ -44,7 +46,8 @@ def read_photo_table(path: Path, named: Mapping[str, str], root: Path | None, mi
         for name, headers in PHOTO_COLUMNS.items()
     }
     required = dict.fromkeys(("image", "state", "object", *named))
-    rows = read_table(path, columns, list(required), "Name the right ones, as in --column state=HEADER.")
+    either = {"state", "object"} - named.keys() if one_kind else ()
+    rows = read_table(path, columns, list(required), "Name the right ones, as in --column state=HEADER.", either=either)
     if not rows:
         raise PairspaceError(f"{path} has no rows under its header. Add a row for each photo.")
     blank = set(map(name_key, missing))
@@ -59,9 +62,8 @@ def read_photo_table(path: Path, named: Mapping[str, str], root: Path | None, mi
         target = path.resolve().parent
         root = target if any(map(_finder(target), images[:100])) else path.parent
     located = zip(rows, locate_photos(root, images), strict=True)
-    return assemble(
-        root, [Entry(f"{path}, row {row.number}", **row.cells | {"image": image}) for row, image in located]
-    )
+    entries = [Entry(f"{path}, row {row.number}", **row.cells | {"image": image}) for row, image in located]
+    return assemble(root, entries, one_kind)
 
 
 def warn_of_missing(path: Path, rows: Sequence[Row], remedy: str) -> None:

@@ -33,10 +33,15 @@ class Row(NamedTuple):
 
 
 def read_table(
-    path: Path, columns: Columns, required: Sequence[str], remedy: str = "Mend the header.", long: Container[str] = ()
+    path: Path,
+    columns: Columns,
+    required: Sequence[str],
+    remedy: str = "Mend the header.",
+    long: Container[str] = (),
+    either: Container[str] = (),
 ) -> list[Row]:
     """The rows under the first one that names the required columns. Of those left out, only titles and empty ones
-    get no warning. Only the cells of `long` columns may have several lines.
+    get no warning. Only the cells of `long` columns may have several lines. One of the columns `either` may be absent.
     """
     names = {_header_key(title): name for name, titles in columns.items() for title in titles}
     grids, found, errors, passed = readings(path, lambda title: _header_key(title) in names), {}, [], []
@@ -44,7 +49,8 @@ def read_table(
         try:
             for number, header in islice(grid, _HEADER_WITHIN):
                 meanings = [names.get(_header_key(title)) for title in header]
-                if set(required) <= set(meanings):
+                absent = [name for name in required if name not in meanings]
+                if not absent or (len(absent) == 1 and absent[0] in either):
                     found[reading] = grid, header, meanings
                     break
                 passed.append((reading, number, [cell for cell in header if cell.strip()]))
