@@ -48,7 +48,7 @@ def epoch(bench: Bench) -> None:
 
     source = SimpleNamespace(
         path=bench.scratch,
-        extraction={},
+        extraction={"backbone": "resnet18"},
         dataset=dataset,
         shapes={"stage4": (512,)},
         identity="",
