@@ -32,7 +32,7 @@ def checked_probabilities(head: Head, features: Tensor) -> tuple[Tensor, Tensor]
     if [getattr(part, "shape", None) for part in parts] != shapes:
         found = " and ".join(map(_shown, parts))
         raise _mistake(head, f"gives {found} as its `probabilities`. Return two tensors, of shapes {shapes}.")
-    if any((part < 0).any() for part in parts):
+    if any(part.numel() and part.min() < 0 for part in parts):
         raise _mistake(head, "gives negative `probabilities`. Apply softmax to the logits.")
     return parts[0], parts[1]
 

@@ -1,5 +1,6 @@
 """What every run folder has, whatever it was trained for: a manifest, and files of tensors with their checksums."""
 
+import functools
 import platform
 from collections.abc import Mapping
 from importlib import metadata
@@ -74,11 +75,15 @@ class RunFolder:
 def write_run(folder: Path, record: Mapping[str, Any], files: Mapping[str, Mapping[str, Tensor]] | None = None) -> None:
     """The manifest is written last. It has the lowest format that holds the run."""
     checksums = {name: save_tensors(folder / name, tensors) for name, tensors in (files or {}).items()}
-    versions = {"pairspace": __version__, "python": platform.python_version()}
-    versions |= {name: metadata.version(name) for name in ("torch", "numpy", "numba", "zarr")}
-    whole = {**record, "versions": versions, "checksums": checksums | record.get("checksums", {})}
+    whole = {**record, "versions": _versions(), "checksums": checksums | record.get("checksums", {})}
     newer = record["task"] == "pairs" and _needs_format_2(record, files or {})
     write_manifest(folder / MANIFEST, "run", 2 if newer else 1, whole)
+
+
+@functools.cache  # reading them takes 5 ms, which a sweep of small heads would notice
+def _versions() -> dict[str, str]:
+    libraries = {name: metadata.version(name) for name in ("torch", "numpy", "numba", "zarr")}
+    return {"pairspace": __version__, "python": platform.python_version(), **libraries}
 
 
 def _needs_format_2(record: Mapping[str, Any], files: Mapping[str, Mapping[str, Tensor]]) -> bool:

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from pairspace.errors import PairspaceError
 from pairspace.heads import Head
 from pairspace.settings import Settings
+
+_ADAM: dict[str, Any] = {"beta2": 0.999, "eps": 1e-8, "amsgrad": False}
 
 
 class Slot(NamedTuple):
@@ -92,6 +93,7 @@ class Optimiser:
 
     def __init__(self, settings: Settings, heads: Sequence[tuple[Sequence[Slot], Schedule | None]]) -> None:
         self.settings, self.steps = settings, 0
+        self.one = torch.ones((), device=next((slots[0].updates.device for slots, _ in heads if slots), None))
         self.groups: dict[tuple[float, float, Schedule | None], list[Any]] = defaultdict(list)
         for head, (slots, schedule) in enumerate(heads):
             for place, slot in enumerate(slots):
@@ -113,19 +115,20 @@ class Optimiser:
                 continue
             slopes, weights, means, squares, counts = map(list, zip(*rows, strict=True))
             lr = rate * schedule.at(self.steps) if schedule else rate
-            shared: dict[str, Any] = {"lr": lr, "weight_decay": decay, "fused": True, "maximize": False}
+            shared: dict[str, Any] = {"lr": lr, "weight_decay": decay, "maximize": False}
             if settings.optimizer == "sgd":
-                sgd(weights, slopes, means, momentum=settings.momentum, dampening=0, nesterov=False, **shared)
-            else:
-                shared |= {"beta1": settings.momentum, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
-                adam(
+                sgd(
                     weights,
                     slopes,
                     means,
-                    squares,
-                    [],
-                    counts,
-                    decoupled_weight_decay=settings.optimizer == "adamw",
+                    momentum=settings.momentum,
+                    dampening=0,
+                    nesterov=False,
+                    fused=True,
                     **shared,
                 )
+            else:  # torch.optim.adam.adam calls these, but on small heads its own work takes twice as long as theirs
+                update = torch._fused_adamw_ if settings.optimizer == "adamw" else torch._fused_adam_
+                torch._foreach_add_(counts, [self.one] * len(counts))
+                update(weights, slopes, means, squares, [], counts, beta1=settings.momentum, **_ADAM, **shared)
         self.steps += 1
