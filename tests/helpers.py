@@ -60,7 +60,9 @@ def cli(*arguments, fails=False):
 
 
 def snapshot(folder):
-    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in folder.rglob("*") if path.is_file()}
+    """Without our empty lock files, which older versions of filelock leave behind."""
+    files = [path for path in folder.rglob("*") if path.is_file() and (path.name != ".lock" or path.stat().st_size)]
+    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in files}
 
 
 class RunsCode:
