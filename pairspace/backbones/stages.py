@@ -37,7 +37,7 @@ def _grid(side: int, stage: Stage) -> Tensor | None:
 
 POOLS: dict[str, Callable[[Stage], Tensor | None]] = {
     "": lambda stage: POOLS["mean"](stage) if stage.summary is None else stage.summary,
-    "mean": lambda stage: stage.positions.mean(1, dtype=torch.float32),
+    "mean": lambda stage: stage.positions.float().mean(1),  # older ONNX exporters refuse mean(dtype=)
     "max": lambda stage: stage.positions.amax(1),
     "std": _std,
     "token": lambda stage: stage.token,

@@ -82,11 +82,19 @@ def _traced(pipeline: Pipeline, run: Run) -> Any:
             optimizer.remove_unused_nodes(program.model)
     except Exception as error:  # the exporter's errors have no common base
         raise _cannot(run, first_line(error)) from error
-    program.rename_axes(dict(zip(program.model.graph.inputs[0].shape, free, strict=False)))  # type: ignore[arg-type]
     model = program.model_proto
+    names = {axis.dim_param: name for axis, name in zip(_axes(model.graph.input[0]), free, strict=False)}
+    for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
+        for axis in _axes(value):
+            if axis.dim_param and axis.dim_param in names:
+                axis.dim_param = names[axis.dim_param]
     for part in (model.graph, *model.graph.node):
         del part.metadata_props[:]  # they hold stack traces, with this machine's paths
     return model
+
+
+def _axes(value: Any) -> Any:
+    return value.type.tensor_type.shape.dim
 
 
 @torch.no_grad()

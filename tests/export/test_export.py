@@ -86,6 +86,12 @@ def test_the_manuals_program_agrees_with_predict_and_loads_no_torch(run, model, 
     assert "--overwrite" in cli("export", run.path, "--out", tmp_path / "model.onnx", fails=True).stderr
 
 
+def test_the_free_axes_have_plain_names(model):
+    session = onnxruntime.InferenceSession(model)
+    assert session.get_inputs()[0].shape == ["photos", "height", "width", 3]
+    assert session.get_outputs()[0].shape[0] == "photos"
+
+
 def test_a_head_of_pairs_on_joined_caches_keeps_its_world_and_is_unsure(drawn, drawn_cache, tiny_backbone, tmp_path):
     crops = extract(drawn, tmp_path / "crops", size=24, view="crop", dtype="float16", device="cpu", **tiny_backbone)
     joined = join_caches([drawn_cache, crops], tmp_path / "joined")
