@@ -60,9 +60,12 @@ def cli(*arguments, fails=False):
 
 
 def snapshot(folder):
-    """Without our empty lock files, which older versions of filelock leave behind."""
-    files = [path for path in folder.rglob("*") if path.is_file() and (path.name != ".lock" or path.stat().st_size)]
-    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in files}
+    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in folder.rglob("*") if path.is_file()}
+
+
+def unlocked(files):
+    """A snapshot without our empty lock files, which trying a lock touches."""
+    return {path: held for path, held in files.items() if held[1] or not path.name.endswith(".lock")}
 
 
 class RunsCode:

@@ -13,7 +13,7 @@ import torch
 from pairspace import PairspaceError
 from pairspace.train import open_sweep, verify
 from tests.faults.commands import Command, fill_disk_at, kill_decoding_workers, result_in
-from tests.helpers import snapshot
+from tests.helpers import snapshot, unlocked
 
 COMMANDS = ["extract", "train", "sweep", "finetune", "download"]
 SAVES = ("stage*/c/*/0", "checkpoint.safetensors", "*.zip")  # the files that keep work for a repeat
@@ -183,8 +183,3 @@ def test_the_second_of_two_commands_on_one_output_is_refused(trial_of):
     finally:
         first.send(signal.SIGKILL)
     trial.check_result()
-
-
-def unlocked(files):
-    """Trying a lock touches its file."""
-    return {path: held for path, held in files.items() if not path.name.endswith(".lock")}

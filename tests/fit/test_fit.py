@@ -17,7 +17,7 @@ from pairspace.runs import Estimate, evaluate_photos, evaluate_run, verify
 from pairspace.runs.calibration import PairProbabilities
 from pairspace.runs.naming import UNLIKE, Namer
 from pairspace.train import sweep, train
-from tests.helpers import SMALL, cli, snapshot, toy_data
+from tests.helpers import SMALL, cli, snapshot, toy_data, unlocked
 
 
 @pytest.fixture(autouse=True)
@@ -214,7 +214,7 @@ def test_other_commands_work_on_it_or_say_why_not(run, cache, tmp_path):
     folder = shutil.copytree(run.path.parent, tmp_path / "moved") / "run"
     assert "What to expect" in cli("report", folder).stdout and verify(folder) == []
     trained = sweep(cache, tmp_path / "sweep", {"seed": [0]}, **SMALL | {"epochs": 1}).runs[0].path
-    before = snapshot(folder), snapshot(trained)
+    before = unlocked(snapshot(folder) | snapshot(trained))
     for command, message in {
         ("report", folder, trained): "stands alone",
         ("report", folder, "--threshold", 0): "stands alone",
@@ -229,7 +229,7 @@ def test_other_commands_work_on_it_or_say_why_not(run, cache, tmp_path):
         ("fit", cache.path, "--out", tmp_path / "t", "--size", 32): "Leave out --size",
     }.items():
         assert message in cli(*command, fails=True).stderr, command
-    assert (snapshot(folder), snapshot(trained)) == before
+    assert unlocked(snapshot(folder) | snapshot(trained)) == before
     with pytest.raises(PairspaceError, match="evaluate_photos"):
         evaluate_run(folder)
     shutil.rmtree(tmp_path / "moved/cache")

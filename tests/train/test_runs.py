@@ -15,7 +15,7 @@ from pairspace.settings import Settings
 from pairspace.train import evaluate_run, loop, open_run, train
 from pairspace.train.recipes import recipe_settings
 from pairspace.train.trainee import Trainee
-from tests.helpers import SMALL, snapshot, toy_cache, toy_data, write_scores
+from tests.helpers import SMALL, snapshot, toy_cache, toy_data, unlocked, write_scores
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -124,7 +124,7 @@ def test_bad_settings_are_named_and_leave_no_run(cache, tmp_path, settings, mess
 
 def test_a_finished_run_is_kept_unless_overwritten(cache, tmp_path):
     train(cache, tmp_path, **SMALL)
-    before = {path: entry for path, entry in snapshot(tmp_path).items() if path.name != ".lock"}
+    before = unlocked(snapshot(tmp_path))
     train(cache, tmp_path, **SMALL)
     with pytest.raises(PairspaceError, match="seed: 0 there, 1 now"):
         train(cache, tmp_path, **SMALL, seed=1)
