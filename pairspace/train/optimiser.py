@@ -14,6 +14,7 @@ from pairspace.heads import Head
 from pairspace.settings import Settings
 
 _ADAM: dict[str, Any] = {"beta2": 0.999, "eps": 1e-8, "amsgrad": False}
+_SGD: dict[str, Any] = {"dampening": 0, "nesterov": False, "fused": True}
 
 
 class Slot(NamedTuple):
@@ -117,16 +118,7 @@ class Optimiser:
             lr = rate * schedule.at(self.steps) if schedule else rate
             shared: dict[str, Any] = {"lr": lr, "weight_decay": decay, "maximize": False}
             if settings.optimizer == "sgd":
-                sgd(
-                    weights,
-                    slopes,
-                    means,
-                    momentum=settings.momentum,
-                    dampening=0,
-                    nesterov=False,
-                    fused=True,
-                    **shared,
-                )
+                sgd(weights, slopes, means, momentum=settings.momentum, **_SGD, **shared)
             else:  # torch.optim.adam.adam calls these, but on small heads its own work takes twice as long as theirs
                 update = torch._fused_adamw_ if settings.optimizer == "adamw" else torch._fused_adam_
                 torch._foreach_add_(counts, [self.one] * len(counts))
