@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from pairspace.compat.settings import RELEASED_OPTIONS, RELEASED_SETTINGS, released_type
+from pairspace.compat.settings import RELEASED_OPTIONS, RELEASED_SETTINGS, option_type
 from pairspace.errors import PairspaceError, look_up
 from pairspace.options import Option, option, options_of, show_setting  # noqa: F401
 
@@ -59,8 +59,17 @@ class Settings:
     fold: int = option(0, "Which of the folds a run is, from 0.", least=0)
     allow_leaks: bool = option(False, "Train although a training photo is in another split too.")
     backbone_lr: float = option(5e-6, "The backbone's learning rate.", above=0)
+    relative_lr: float | None = option(
+        None, "In place of that, each tensor's rate as a share of the size of its weights.", above=0
+    )
+    fixed_norms: bool = option(False, "Run the backbone as in evaluation, so that batch norms keep their statistics.")
+    crops: Literal["imagenet", "mild", "none"] = option("imagenet", "How training photos are cropped at random.")
     unfreeze: int | None = option(None, "Train only the backbone's last N stages.", least=1)
+    views: int | None = option(
+        None, "With --unfreeze, go round N crops of each photo, for which the frozen stages run only once.", least=1
+    )
     start: str | None = option(None, "Start from this run's heads and backbone.")
+    warm_start: bool = option(False, "Begin from a head trained on frozen features, and keep it if no epoch beats it.")
     options: Mapping[str, Any] = field(default_factory=dict)  # the head's own, which it checks
 
     def __init__(self, *values: Any, options: Mapping[str, Any] | None = None, **named: Any) -> None:
@@ -81,10 +90,10 @@ class Settings:
     def as_dict(self) -> dict[str, Any]:
         """With the head's options beside the rest."""
         values = {name: getattr(self, name) for name in FIELDS}
-        return {**dict.fromkeys(RELEASED_SETTINGS), **RELEASED_OPTIONS, **values, **self.options}
+        return {**dict.fromkeys(RELEASED_SETTINGS), **BUILT_IN_OPTIONS, **values, **self.options}
 
     def __getattr__(self, name: str) -> Any:
-        for values in (vars(self).get("options", {}), RELEASED_OPTIONS):
+        for values in (vars(self).get("options", {}), BUILT_IN_OPTIONS):
             if name in values:
                 return values[name]
         raise AttributeError(f"There is no setting {name!r}.")
@@ -97,11 +106,13 @@ class Settings:
 
 
 FIELDS = {name: own for name, own in options_of(Settings).items() if name != "options"}
-KNOWN = FIELDS | {name: Option(name, released_type(name), value) for name, value in RELEASED_OPTIONS.items()}
+# As a run has them if its record does not.
+BUILT_IN_OPTIONS = RELEASED_OPTIONS | {"regularise_last": False, "tune_cutoff": False}
+KNOWN = FIELDS | {name: Option(name, option_type(name, value), value) for name, value in BUILT_IN_OPTIONS.items()}
 STRATEGIES = get_args(Strategy)[1:]
 FILE_SETTINGS = ("feasibility", "partial", "start", "vectors", "aliases")  # each counts by what is in its file
 CACHE_SETTINGS = ("augment", "average", "window", "folds")  # fine-tuning has no use for these
-FINETUNE_SETTINGS = ("backbone_lr", "unfreeze", "start")
+FINETUNE_SETTINGS = ("backbone_lr", "relative_lr", "fixed_norms", "crops", "unfreeze", "views", "start", "warm_start")
 HALF = "half"  # for `partial`, in place of a file
 
 

@@ -39,8 +39,7 @@ def download(name: str, out: Path, archives: tuple[Path, ...]) -> None:
 @options.layout
 @options.recipe
 @options.backbone
-@click.option("--view", type=click.Choice(["whole", "crop"]), help="The whole photo, or its centre.  [the recipe's]")
-@click.option("--size", metavar="WxH", help="What the backbone is given, such as 224 or 256x192.  [its own]")
+@options.view
 @click.option("--views", default=0, metavar="N", help="Augmented views to store too. Training draws one each epoch.")
 @click.option(
     "--layers", metavar="NAME+NAME", help="What to store, such as stage4+stage4.max+stage4.map.  [the recipe's]"

@@ -84,6 +84,12 @@ backbone = together(
     ),
     weights,
 )
+view = together(
+    click.option(
+        "--view", type=click.Choice(["whole", "crop"]), help="The whole photo, or its centre.  [the recipe's]"
+    ),
+    click.option("--size", metavar="WxH", help="What the backbone is given, such as 224 or 256x192.  [its own]"),
+)
 skip_unreadable = click.option(
     "--skip-unreadable", is_flag=True, help="Leave out missing and unreadable photos, and say so."
 )
@@ -196,7 +202,9 @@ def _flag(setting: Option, many: bool) -> Decorator:
         metavar = {bool: "BOOL", int: "N", float: "X", str: "NAME"}[kinds[0]]
         metavar = "FILE" if name in FILE_SETTINGS else f"{metavar}+{metavar}" if ... in kinds else metavar
     if setting.help and not many and name != "epochs" and setting.default not in (None, ()):
-        text += f"  [{'paper: ' * (name in RELEASED_SETTINGS)}{show_setting(setting.default)}]"
+        text += (
+            f"  [{'paper: ' * (name in RELEASED_SETTINGS or name in FINETUNE_SETTINGS)}{show_setting(setting.default)}]"
+        )
     split = many and name not in FILE_SETTINGS
     names = flag, *_OTHER_SPELLINGS.get(flag, ()), name
     metavar = "RUN" if name == "start" else metavar + ",..." * split

@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pairspace.cli import options
-from pairspace.compat.settings import RELEASED_OPTIONS
 from pairspace.runtime.launch import current_launch
-from pairspace.settings import KNOWN
+from pairspace.settings import BUILT_IN_OPTIONS, KNOWN
 
 if TYPE_CHECKING:
     from pairspace.runs import Sweep
 
 cache_argument = click.argument("cache", type=options.CACHE)
-_NOT_FOR_KGSP = {*RELEASED_OPTIONS} - {"depth", "widths", "dropout", "temperature"}
+_NOT_FOR_KGSP = {*BUILT_IN_OPTIONS} - {"depth", "widths", "dropout", "regularise_last", "temperature"}
 
 
 @click.command()
@@ -80,9 +79,8 @@ def sweep(cache: Path, out: Path, **choices: Any) -> None:
 @click.command()
 @click.argument("dataset", type=options.PATH)
 @options.out("RUN")
-@options.together(
-    options.recipe, options.config, options.device, options.backbone, options.skip_unreadable, options.tensorboard
-)
+@options.together(options.recipe, options.config, options.device, options.backbone, options.view)
+@options.together(options.skip_unreadable, options.tensorboard)
 @options.layout
 @options.settings(finetuning=True)
 @options.overwrite
@@ -92,7 +90,8 @@ def finetune(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -
     Running it again resumes, from within an epoch. Under torchrun or srun, the ranks divide each batch.
 
     \b
-    Example: pairspace finetune data/ut-zappos --out runs/tuned --recipe paper --start runs/kgsp --unfreeze 2
+    Example: pairspace finetune data/ut-zappos --out runs/tuned --size 128x96
+    Example: pairspace finetune data/ut-zappos --out runs/top --start runs/kgsp --unfreeze 2
     """
     from pairspace.data import read_dataset
     from pairspace.report.text import evaluation_text
@@ -118,9 +117,11 @@ def baselines(cache: Path, out: Path, head: tuple[str, ...], seed: tuple[str, ..
     """Train the methods of table 1, or with partial labels of table 4, over seeds 0, 1 and 2.
 
     Each has its published settings. --head names the methods to train, which may be your own.
+    Given a data set in place of CACHE, it first extracts the paper's features.
+    From a folder of --vectors, each method takes its own: GloVe, word2vec or fastText.
 
     \b
-    Example: pairspace baselines caches/ut-zappos.zarr --out runs/table1 --vectors glove.txt --once tmn
+    Example: pairspace baselines data/ut-zappos --out runs/table1 --vectors vectors
     Example: pairspace --plugin mine.py baselines caches/ut-zappos.zarr --out runs/ours --head kgsp,mine
     """
     from pairspace.train import baselines

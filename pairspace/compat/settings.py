@@ -21,7 +21,6 @@ RELEASED_OPTIONS: dict[str, Any] = {
 }
 
 
-def released_type(name: str) -> Any:
-    default = RELEASED_OPTIONS[name]
+def option_type(name: str, default: Any) -> Any:
     kind = tuple[int, ...] if name == "widths" else str if default is None else type(default)
     return kind | None if default is None or name == "cutoff" else kind

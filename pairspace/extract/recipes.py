@@ -22,7 +22,7 @@ def recipe_preprocessing(
         rounded_resize(config, crop), crop, tuple(config["mean"]), tuple(config["std"]), True, interpolation
     )
     base, usual_view = look_up({"default": (own, "whole"), "paper": (Preprocessing(), "crop")}, recipe, "recipe")
-    width, height = _parse_size(base.crop if size is None else size)
+    width, height = parse_size(base.crop if size is None else size)
     if look_up({"whole": True, "crop": False}, view or usual_view, "view"):
         return replace(base, whole=(width, height))
     if width != height:
@@ -38,7 +38,7 @@ def rounded_resize(config: dict[str, Any], crop: int) -> int:
     return round(round(own / config.get("crop_pct", _CROP_PCT)) * crop / own)
 
 
-def _parse_size(size: str | int) -> tuple[int, int]:
+def parse_size(size: str | int) -> tuple[int, int]:
     match = re.fullmatch(r"(\d{1,9})(?:\s*[xX×]\s*(\d{1,9}))?", str(size).strip())
     if not match or not all(int(side) in _SIDES for side in match.groups(match[1])):
         raise PairspaceError(

@@ -27,7 +27,9 @@ class Lacking(PairspaceError, NotImplementedError):
 class WordOptions:
     """A head whose options inherit these is given word vectors."""
 
-    vectors: str | None = option(None, "A file of word2vec, GloVe or fastText vectors, in place of Numberbatch.")
+    vectors: str | None = option(
+        None, "Word vectors in place of Numberbatch: a file, or a folder to take its own from."
+    )
     text_model: str | None = option(None, "A text encoder, in place of word vectors.")
     aliases: str | None = option(None, "A name,alias table of other words for labels.")
 
@@ -83,6 +85,8 @@ class Head(nn.Module):
     reads: ClassVar[tuple[str, ...]] = ()  # the options that can be set: those of its class `Options`, and its bases'
     paper: ClassVar[dict[str, Any]] = {}  # its published settings, where they are not the defaults
     tuned: ClassVar[dict[str, Any]] = {}  # what the default recipe changes from those, on cached features
+    paper_end_to_end: ClassVar[dict[str, Any]] = {}  # in place of `paper`, when its backbone learns with it
+    paper_vectors: ClassVar[str | ByBenchmark] = "glove"  # or word2vec or fasttext: what it takes from a folder
     fixed: ClassVar[dict[str, Any]] = {}  # settings that define the method, and cannot be changed
     learns: ClassVar[bool] = True  # if not, it has `memorise` in place of `loss`
     takes_partial_labels: ClassVar[bool] = False
@@ -95,6 +99,8 @@ class Head(nn.Module):
         own = vars(cls)
         cls.reads = tuple(dict.fromkeys([*cls.reads, *getattr(own.get("Options"), "__dataclass_fields__", ())]))
         cls.title = own.get("title")
+        if "paper" in own:
+            cls.paper_end_to_end = own.get("paper_end_to_end", cls.paper)
         if {"__init__", "loss"} & own.keys():  # what its base promised was of other code
             cls.stackable, cls.capturable = own.get("stackable", False), own.get("capturable", False)
 
@@ -126,6 +132,9 @@ class Head(nn.Module):
 
     def begin_epoch(self, epochs_done: int) -> None:
         """A chance to update buffers, in place."""
+
+    def choose_on_validation(self, validate: Callable[[], float]) -> None:
+        """A chance to choose buffers on validation, once the epoch is chosen. `validate` scores the head as it is."""
 
     def rate_factor(self, parameter: str) -> float:
         """The named parameter's learning rate, as a multiple of `lr`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from pairspace.heads.base import Batch, ByBenchmark, Task, WordOptions
 from pairspace.heads.layers import Dropout, Linear, MlpOptions, mlp
-from pairspace.heads.pairs import PairHead, PartialLoss, Words
+from pairspace.heads.pairs import PairHead, PartialLoss, SeenPairs, Words
 from pairspace.options import option
 from pairspace.settings import Settings
+
+_HIDDEN_PER_BLOCK = 1 << 26
 
 
 class CGE(PairHead):
@@ -26,9 +28,17 @@ class CGE(PairHead):
         embedding: int = option(300, "The width of the space that images and pairs share.", least=1)
         entropy: float = option(0.0, "The weight of entropy minimisation on partial labels.", least=0)
         graph_width: int = option(600, "The hidden width of the graph network.", least=1)
+        train_world: Literal["open", "closed"] = option("open", "closed trains on the seen pairs alone.")
 
-    title = "CGE"
+    title, paper_vectors = "CGE", "word2vec"
     paper: ClassVar[dict[str, Any]] = {
+        "regularise_last": True,
+        "embedding": 600,
+        "graph_width": 4096,
+        "train_world": "closed",
+        "epochs": ByBenchmark(200, 200, 160),
+    }
+    paper_end_to_end: ClassVar[dict[str, Any]] = {
         "depth": ByBenchmark(2, 1, 1),
         "batch_size": ByBenchmark(128, 128, 256),
         "epochs": ByBenchmark(200, 200, 160),
@@ -42,8 +52,12 @@ class CGE(PairHead):
         self.first = Linear(self.words.width, self.options.graph_width)
         self.second = Linear(self.options.graph_width, self.options.embedding)
         self.partial_loss = PartialLoss(task, settings, self.noise)
+        if self.options.train_world == "closed":
+            self.seen = SeenPairs(task, self.noise)
 
     def loss(self, batch: Batch) -> Tensor:
+        if self.options.train_world == "closed":
+            return F.cross_entropy(self._seen_scores(batch.features), self.seen.places(batch))
         logits = self.scorer()(batch.features)
         if self.task.seen is None:
             return self.partial_loss(logits, batch)
@@ -55,9 +69,21 @@ class CGE(PairHead):
         embeddings = F.normalize(sums.add_(objects).flatten(0, 1))  # the mean of three, but for its length
         return lambda features: self.image(features) @ embeddings.T
 
+    def _seen_scores(self, features: Tensor) -> Tensor:
+        """No other pair's node need pass through the layers, unless a subclass scores in its own way."""
+        if type(self).scorer is not CGE.scorer:
+            return self.scorer()(features).index_select(1, self.seen.indices)
+        (states, objects, pairs), seen = self._neighbourhood_means(), self.seen
+        nodes = self._layers(torch.cat([states, objects, pairs[seen.indices]]))
+        states, objects, pairs = nodes.split([len(states), len(objects), len(seen)])
+        sums = pairs + states.index_select(0, seen.states) + objects.index_select(0, seen.objects)
+        return self.image(features) @ F.normalize(sums).T
+
     def _layers(self, nodes: Tensor) -> Tensor:
         """A mean over neighbours commutes with an affine layer, so the second layer's can come after it."""
-        return self.dropout.between(self.first(nodes), self.second)
+        blocks = [nodes] if self.training else nodes.split(_HIDDEN_PER_BLOCK // self.options.graph_width)
+        parts = [self.dropout.between(self.first(block), self.second) for block in blocks]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def _neighbourhood_means(self) -> tuple[Tensor, Tensor, Tensor]:
         """Of the nodes' inputs after dropout: [states, width], [objects, width] and [pairs, width]."""

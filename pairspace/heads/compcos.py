@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pairspace.errors import PairspaceError
 from pairspace.heads.base import Batch, ByBenchmark, Task, WordOptions
 from pairspace.heads.layers import Linear, MlpOptions, mlp
 from pairspace.heads.pairs import PairHead, PartialLoss, SeenPairs, Words
@@ -16,6 +16,7 @@ from pairspace.options import option
 from pairspace.settings import Settings
 
 _FIRST_MARGIN = 10.0  # takes unseen pairs out of the first epoch's softmax
+_CUTOFFS, _NO_CUTOFF = 50, -2.0  # feasibility is a cosine
 
 
 class CompCos(PairHead):
@@ -29,9 +30,10 @@ class CompCos(PairHead):
         margin: float = option(0.5, "What the feasibility of unseen pairs is weighed by.", least=0)
         margin_epochs: int = option(100, "The epochs over which the margin grows.", least=1)
         cutoff: float | None = option(0.0, "Score −1 where the head's own feasibility is under this.")
+        tune_cutoff: bool = option(False, "Choose the cutoff on validation, unless one is given.")
 
-    title = "CompCos"
-    paper: ClassVar[dict[str, Any]] = {
+    title, paper_vectors = "CompCos", "word2vec"
+    paper_end_to_end: ClassVar[dict[str, Any]] = {
         "depth": 2,
         "batch_size": 128,
         "epochs": ByBenchmark(100, 100, 160),
@@ -39,6 +41,7 @@ class CompCos(PairHead):
         "margin": ByBenchmark(0.4, 1.0, 0.4),
         "margin_epochs": ByBenchmark(15, 100, 15),
     }
+    paper: ClassVar[dict[str, Any]] = paper_end_to_end | {"epochs": 300, "tune_cutoff": True}
     takes_partial_labels = capturable = True
 
     def __init__(self, task: Task, settings: Settings) -> None:
@@ -48,10 +51,9 @@ class CompCos(PairHead):
         self.pair = Linear(2 * self.words.width, self.options.embedding)
         self.uses_feasibility = task.seen is not None and self.options.train_world == "open"
         self.margins = nn.Buffer(torch.zeros(task.states * task.objects))
-        if task.seen is not None:
+        self.tuned_cutoff = nn.Buffer(torch.tensor(_NO_CUTOFF), persistent=self.options.tune_cutoff)
+        if task.seen is not None or self.options.train_world == "closed":
             self.seen = SeenPairs(task, self.noise)
-        elif self.options.train_world == "closed":
-            raise PairspaceError("Partial labels do not tell the seen pairs. Leave out --train-world closed.")
         else:
             self.partial_loss = PartialLoss(task, settings, self.noise)
 
@@ -76,9 +78,10 @@ class CompCos(PairHead):
         return ((of_states[:, :, None] + of_objects[:, None, :]) * inverse_norms).flatten(1)
 
     def scorer(self) -> Callable[[Tensor], Tensor]:
-        if not self.uses_feasibility or self.options.cutoff is None or self.factorises:
+        cutoff = self.tuned_cutoff if self.options.tune_cutoff else self.options.cutoff
+        if not self.uses_feasibility or cutoff is None or self.factorises:
             return self.cosines
-        infeasible = (self.feasibility() < self.options.cutoff).index_fill(0, self.seen.indices, False)
+        infeasible = (self.feasibility() < cutoff).index_fill(0, self.seen.indices, False)
         return lambda features: self.cosines(features).masked_fill_(infeasible, -1)
 
     @torch.no_grad()
@@ -87,6 +90,19 @@ class CompCos(PairHead):
             weight = self.options.margin * min(1, epochs_done / self.options.margin_epochs)
             self.margins.copy_(weight * self.feasibility()) if epochs_done else self.margins.fill_(_FIRST_MARGIN)
             self.margins.index_fill_(0, self.seen.indices, 0)
+
+    @torch.no_grad()
+    def choose_on_validation(self, validate: Callable[[], float]) -> None:
+        """Of cutoffs that score alike, the lowest is kept."""
+        if not self.options.tune_cutoff or not self.uses_feasibility or self.factorises:
+            return
+        unseen = np.delete(self.feasibility().cpu().numpy(), self.seen.indices.cpu().numpy())
+
+        def score(cutoff: float) -> float:
+            self.tuned_cutoff.fill_(cutoff)
+            return validate()
+
+        self.tuned_cutoff.fill_(max([_NO_CUTOFF, *np.linspace(unseen.min(), unseen.max(), _CUTOFFS)[1:]], key=score))
 
     def feasibility(self) -> Tensor:
         """[pairs]: the mean of the object's cosine with the likest one seen in that state, and the state's likewise."""

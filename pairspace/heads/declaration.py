@@ -6,14 +6,25 @@ from dataclasses import MISSING, field, make_dataclass
 from functools import cache
 from typing import Any
 
-from pairspace.compat.settings import RELEASED_OPTIONS
 from pairspace.errors import PairspaceError, first_line, look_up
 from pairspace.options import Option, options_of
-from pairspace.settings import FIELDS, KNOWN
+from pairspace.settings import BUILT_IN_OPTIONS, FIELDS, KNOWN
 
 _ARGUMENTS = {"__init__": 2, "loss": 1, "memorise": 1, "probabilities": 1, "scorer": 0, "begin_epoch": 1}
 _TAKEN = {*FIELDS, "options", "cache", "out", "recipe", "config", "device", "cuda_graph", "overwrite", "grid", "stack"}
-_TAKEN |= {"cluster", "tensorboard", "callback", "dataset", "backbone", "weights", "source", "code", "groups"}
+_TAKEN |= {
+    "cluster",
+    "tensorboard",
+    "callback",
+    "dataset",
+    "backbone",
+    "weights",
+    "source",
+    "code",
+    "groups",
+    "view",
+    "size",
+}
 
 
 def head_options(head: Any) -> dict[str, Option]:
@@ -71,7 +82,7 @@ def _options_class(head: Any) -> Any:
                 raise PairspaceError(f"its option {name} has no type. Give it one, as in `{name}: float = 1.0`.")
     classes = [own for own in dict.fromkeys(classes) if not any(own in other.__mro__[1:] for other in classes)]
     declared = {name for own in classes for name in own.__dataclass_fields__}
-    borrowed = [_built_in(name) for name in head.reads if name in RELEASED_OPTIONS and name not in declared]
+    borrowed = [_built_in(name) for name in head.reads if name in BUILT_IN_OPTIONS and name not in declared]
     if len(classes) == 1 and not borrowed:
         return classes[0]
     more = [(own.name, own.kind, field(default=own.default, metadata=own.metadata)) for own in borrowed]

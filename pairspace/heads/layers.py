@@ -87,6 +87,7 @@ class MlpOptions:
     depth: int = option(3, "Linear layers in each MLP.", least=1)
     widths: tuple[int, ...] = option((768, 1024), "Hidden widths. A deeper MLP repeats the first.", least=1)
     dropout: float = option(0.5, "Share of hidden units dropped.", least=0, below=1)
+    regularise_last: bool = option(False, "Give the last of several hidden layers LayerNorm and dropout too.")
 
     def __post_init__(self) -> None:
         if not self.widths:
@@ -94,11 +95,11 @@ class MlpOptions:
 
 
 def mlp(width: int, outputs: int, settings: Settings | MlpOptions, noise: Noise) -> nn.Sequential:
-    """Each hidden layer has LayerNorm, ReLU and dropout, except that the last of several has ReLU alone."""
+    """Each hidden layer has LayerNorm, ReLU and dropout, but the last of several has ReLU alone unless asked."""
     hidden = hidden_widths(settings)
     layers: list[nn.Module] = []
     for number, size in enumerate(hidden, 1):
-        if number == len(hidden) > 1:
+        if number == len(hidden) > 1 and not getattr(settings, "regularise_last", False):
             layers += [Linear(width, size), nn.ReLU(inplace=True)]
         else:
             layers += [Linear(width, size), LayerNorm(size), nn.ReLU(inplace=True), Dropout(settings.dropout, noise)]

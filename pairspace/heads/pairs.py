@@ -128,7 +128,8 @@ class SeenPairs(nn.Module):
 
     def __init__(self, task: Task, noise: Noise) -> None:
         super().__init__()
-        assert task.seen is not None, "partial labels do not tell the seen pairs"
+        if task.seen is None:
+            raise PairspaceError("Partial labels do not tell the seen pairs. Leave out --train-world closed.")
         indices = np.flatnonzero(task.seen)
         if len(indices) < 2:
             raise PairspaceError("This head contrasts seen pairs, and there is only one. Choose --head kgsp.")

@@ -4,7 +4,6 @@ from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
 
-from pairspace.compat.settings import RELEASED_OPTIONS
 from pairspace.errors import PairspaceError, first_line, located, look_up
 from pairspace.heads.aop import AttributesAsOperators
 from pairspace.heads.base import ByBenchmark, Head
@@ -17,6 +16,7 @@ from pairspace.heads.label_embed import LabelEmbed
 from pairspace.heads.symnet import SymNet
 from pairspace.heads.tmn import TMN
 from pairspace.heads.visprod import VisProd
+from pairspace.settings import BUILT_IN_OPTIONS
 
 ENTRY_POINTS = "pairspace.heads"
 HEADS: dict[str, type[Head]] = {
@@ -49,7 +49,7 @@ def head_names() -> list[str]:
 @cache
 def _check(head: Any) -> None:
     check_class(head)
-    for attribute in ("paper", "tuned", "fixed"):
+    for attribute in ("paper", "tuned", "paper_end_to_end", "fixed"):
         with located(f"in its `{attribute}`"):
             for setting, value in getattr(head, attribute).items():
                 for each in value if isinstance(value, ByBenchmark) else [value]:
@@ -79,4 +79,4 @@ def _look_up(name: str) -> type[Head]:
 
 
 def unread_settings(head: type[Head]) -> set[str]:
-    return set(RELEASED_OPTIONS) - set(head.reads) | (set() if head.learns else {"epochs", "patience"})
+    return set(BUILT_IN_OPTIONS) - set(head.reads) | (set() if head.learns else {"epochs", "patience"})

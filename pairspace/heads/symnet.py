@@ -25,7 +25,7 @@ class SymNet(Head):
         margin: float = option(0.5, "Of the triplet loss.", least=0)
         aux_weight: float = option(1.0, "The weight of the object losses.", least=0)
 
-    title = "SymNet"
+    title, paper_vectors = "SymNet", ByBenchmark("glove", "fasttext", "glove")
     paper: ClassVar[dict[str, Any]] = {
         "batch_size": ByBenchmark(450, 512, 512),
         "epochs": 2000,

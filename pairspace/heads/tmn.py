@@ -28,7 +28,7 @@ class TMN(PairHead):
         widths: tuple[int, ...] = option((768, 1024), "The first is the width of each module.", least=1)
         gate_lr: float = option(1e-6, "The learning rate of the gate.", above=0)
 
-    title = "TMN"
+    title, paper_vectors = "TMN", ByBenchmark("glove", "word2vec", "glove")
     paper: ClassVar[dict[str, Any]] = {
         "lr": 1e-4,
         "epochs": 100,

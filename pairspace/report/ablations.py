@@ -9,6 +9,7 @@ from pairspace.feasibility import Mask
 from pairspace.report import plots
 from pairspace.report.document import SPLIT_NAMES, Block, Cell, Note, Plot, Section, Table, figure_cells
 from pairspace.report.groups import Scorer, Setting, differences, group_runs, head_title, method_title, read_settings_of
+from pairspace.report.published import beside_the_paper
 from pairspace.report.ranking import INTERVAL, figures_table, worlds_tables
 from pairspace.report.text import conditions_text, protocol_text, removal_notes
 from pairspace.runs import Evaluation, Sweep
@@ -39,6 +40,7 @@ def baselines_section(table: Sweep, scorer: Scorer, splits: Sequence[str]) -> Se
     blocks: list[Block] = [figures_table(f"baselines-{split}", "Methods", methods, split) for split in splits]
     blocks += _worlds_tables("baselines", methods, splits)
     finished = [method for method in methods if method.runs]
+    blocks += beside_the_paper(finished) if "test" in splits else []
     blocks.append(_training_table(finished, read_ablation(table.path).get("given", [])))
     scores = {SPLIT_NAMES[split]: {each.values["Method"]: each.scores(split) for each in finished} for split in splits}
     conditions = conditions_text(evaluation for split in splits for evaluation in ranked[0].evaluations(split))

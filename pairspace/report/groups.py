@@ -232,9 +232,9 @@ def head_title(name: str) -> str:
 
 def method_title(run: Run) -> str:
     """Its head's title, with the additions that the paper's tables count as methods of their own."""
-    values = read_settings_of(run)
+    values, published = read_settings_of(run), find_head(run.settings.head).paper
     additions = {
-        " (closed world)": values.get("train_world") == "closed",
+        " (closed world)": values.get("train_world") == "closed" != published.get("train_world"),
         ", marginalised": values.get("marginalise"),
         " + pseudo-labels": values["pseudo_labels"] != "none",
         " + entropy": values.get("entropy") and run.is_partial,

@@ -78,13 +78,13 @@ def learning_curves(
     losses, scores = figure.subplots(1, 2)
     for index, (label, seeds) in enumerate(histories.items()):
         for number, (history, kept) in enumerate(seeds):
-            epochs, line = ([entry["epoch"] for entry in history], {"color": _colour(index), "lw": 1, "alpha": 0.8})
+            line: dict[str, Any] = {"color": _colour(index), "lw": 1, "alpha": 0.8}
+            loss = {entry["epoch"]: entry["loss"] for entry in history if "loss" in entry}  # epoch 0 has none
+            score = {entry["epoch"]: 100 * entry[criterion] for entry in history}
             named = {"label": textwrap.fill(label, 110)} if number == 0 else {}
-            losses.plot(epochs, [entry["loss"] for entry in history], marker="." * (len(epochs) == 1), **line | named)
-            scores.plot(epochs, [100 * entry[criterion] for entry in history], **line)
-            scores.plot(
-                kept, 100 * history[kept - 1][criterion], "o", color=_colour(index), ms=5, mec="white", zorder=3
-            )
+            losses.plot([*loss], [*loss.values()], marker="." * (len(loss) == 1), **line | named)
+            scores.plot([*score], [*score.values()], **line)
+            scores.plot(kept, score[kept], "o", color=_colour(index), ms=5, mec="white", zorder=3)
     for axes, name in ((losses, "Training loss"), (scores, f"Validation {TITLES[criterion]} (%)")):
         axes.set(xlabel="Epoch", ylabel=name)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

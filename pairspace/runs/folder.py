@@ -91,7 +91,8 @@ def _needs_format_2(record: Mapping[str, Any], files: Mapping[str, Mapping[str, 
     extraction = record["cache"]["extraction"]
     return bool(
         record["settings"].keys() - set(RELEASED_SETTINGS)
-        or record.keys() & {"positions", "fit"}
+        or record.keys() & {"positions", "fit", "kept"}
+        or (record["settings"]["head"], record["settings"].get("train_world")) == ("cge", "closed")
         or "standardise.gain" in files.get(WEIGHTS, ())
         or any({"dtype", "revision"} & part.keys() for part in extraction.get("parts", [extraction]))
     )

@@ -64,8 +64,13 @@ class Run(RunFolder):
 
     @property
     def validation(self) -> dict[str, float]:
-        """The figures of the epoch that was kept."""
-        return self.history[self.best_epoch - 1] if self.best_epoch else {}
+        """The figures of the weights that were kept."""
+        return self.record.get("kept") or (self.history[self.best_epoch - 1] if self.best_epoch else {})
+
+    @property
+    def candidates(self) -> list[dict[str, float]]:
+        """Its history, after epoch 0 if it was fine-tuned from a frozen start that could be kept."""
+        return [self.record["start"], *self.history] if "start" in self.record else self.history
 
     @property
     def selected_by(self) -> str:

@@ -3,23 +3,29 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from pairspace.compat.recipes import released_heads
+from pairspace.data.benchmarks import recognise
+from pairspace.data.dataset import Dataset
 from pairspace.errors import PairspaceError, look_up
 from pairspace.feasibility import Mask, read_feasibility
 from pairspace.feasibility.table import distinct_names
 from pairspace.features import Cache, open_cache
+from pairspace.features.inspection import Data, read_either
 from pairspace.heads import find_head
 from pairspace.heads.declaration import settings_of
 from pairspace.runs.evaluation import Evaluation, Predictions
-from pairspace.runs.sweep_folder import ABLATION, ABLATION_SCORES, FORMAT_VERSION, Sweep
+from pairspace.runs.sweep_folder import ABLATION, ABLATION_SCORES, FORMAT_VERSION, MANIFEST, Sweep
 from pairspace.settings import STRATEGIES, Settings, parse_setting
-from pairspace.storage.files import PathLike, write_manifest
-from pairspace.storage.ownership import require_free
+from pairspace.storage.files import PathLike, local_path, write_manifest
+from pairspace.storage.ownership import require_free, require_ours
 from pairspace.storage.tensors import has_our_checksum, save_tensors
+from pairspace.train import published
 from pairspace.train.config import read_settings
 from pairspace.train.sweep import Grid, sweep
 
@@ -27,11 +33,19 @@ log = logging.getLogger(__name__)
 
 SEEDS = (0, 1, 2)
 _THRESHOLDS = 50
+_OWN_CACHE = "features.zarr"
 TABLE_1 = [
     *({"head": head} for head in ("tmn", "aop", "le+", "visprod", "symnet")),
     {"head": "compcos", "train_world": "closed"},
     *({"head": head} for head in ("cge", "compcos", "kgsp")),
 ]
+# Unless given. In full, these would take a CPU from an hour to days.
+_SHORTCUTS: dict[str, dict[str, Any]] = {
+    "tmn": {"patience": 10, "widths": 16},
+    "aop": {"patience": 200},
+    "le+": {"patience": 200},
+    "symnet": {"patience": 10},
+}
 TABLE_4: list[Any] = [
     *(
         {"head": head, "pseudo_labels": "none"} | addition
@@ -99,7 +113,7 @@ def ablate_pseudo_labels(cache: PathLike | Cache, out: PathLike, seeds: Sequence
 
 
 def baselines(
-    cache: PathLike | Cache,
+    cache: Data,
     out: PathLike,
     seeds: Sequence[int] = SEEDS,
     heads: Sequence[str] = (),
@@ -108,13 +122,16 @@ def baselines(
 ) -> Sweep:
     """The methods of the paper's table 1, or with partial labels of its table 4, each under its paper recipe.
 
+    Given a data set in place of a cache, it first extracts the paper's features, into `out`.
     `heads` names the methods, which may be from outside the table. Those in `once` get only the first seed.
     `options` are those of `sweep`.
     """
-    cache = open_cache(cache)
-    given = _given(options, heads)
-    hidden = given.get("partial") not in (None, "none")
-    rows = TABLE_4 if hidden or cache.dataset.is_partial else TABLE_1
+    (dataset, held), given, folder = read_either(cache), _given(options, heads), local_path(out)
+    hidden, released = given.get("partial") not in (None, "none"), released_heads(folder.glob("runs/*"))
+    if hidden or dataset.is_partial:
+        rows = TABLE_4
+    else:
+        rows = [row if row["head"] in released else row | _unless_given(row, given) for row in TABLE_1]
     rows = [*rows, *({"head": name} for name in heads if all(row["head"] != name for row in rows))]
     for name in (*heads, *once):
         find_head(name)
@@ -124,9 +141,28 @@ def baselines(
         for row in rows
         if row["head"] in heads or not heads
     ]
-    finished = _sweep("baselines", cache, out, grids, {"recipe": "paper"} | options)
+    held = held or _paper_cache(dataset, folder, options)
+    if recognise(dataset) and (warning := published.unlike_features(held.extraction)):
+        log.warning(warning)
+    finished = _sweep("baselines", held, out, grids, {"recipe": "paper"} | options)
     known = dict.fromkeys(name for grid in grids for name in settings_of(find_head(grid["head"][0])))
     return _noted(finished, kind="baselines", given=[name for name in known if name in given])
+
+
+def _unless_given(row: dict[str, str], given: dict[str, Any]) -> dict[str, Any]:
+    own = _SHORTCUTS.get(row["head"], {}) | ({"select": "closed"} if published.is_closed_world(row) else {})
+    return {name: value for name, value in own.items() if name not in given}
+
+
+def _paper_cache(dataset: Dataset, folder: Path, options: dict[str, Any]) -> Cache:
+    from pairspace.extract import extract  # it needs timm
+
+    require_ours(folder, MANIFEST, "sweep", FORMAT_VERSION)
+    if not (folder / MANIFEST).exists():  # so that the folder is known as ours once it holds the cache
+        folder.mkdir(parents=True, exist_ok=True)
+        write_manifest(folder / MANIFEST, "sweep", FORMAT_VERSION, {"runs": None})
+    where = {name: options[name] for name in ("device", "cluster") if name in options}
+    return extract(dataset, folder / _OWN_CACHE, recipe="paper", backbone=published.BACKBONE, **where)
 
 
 def scan_thresholds(

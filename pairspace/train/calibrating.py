@@ -28,6 +28,7 @@ class Reference(NamedTuple):
     features: Tensor
     truth: np.ndarray  # their pair indices
     novelty: Novelty
+    validation: Features  # all of them
 
     @classmethod
     def of(cls, plan: Plan, training: Features, validation: Features) -> Self:
@@ -36,7 +37,7 @@ class Reference(NamedTuple):
         places = _spread(len(validation), min(_VALIDATION_PHOTOS, room, _SCORES // plan.dataset.seen.size))
         features, usual = validation[places], training[_spread(len(training), min(_TRAINING_PHOTOS, room))]
         novelty = Novelty.of(pooled(usual).cpu(), pooled(features).cpu())
-        return cls(features, plan.dataset.true_pairs("val")[places], novelty)
+        return cls(features, plan.dataset.true_pairs("val")[places], novelty, validation)
 
     @classmethod
     def read(cls, plan: Plan, cache: Cache, device: torch.device) -> Self:
@@ -45,7 +46,7 @@ class Reference(NamedTuple):
 
 
 def calibration_of(head: Head, plan: Plan, reference: Reference) -> dict[str, Tensor]:
-    (features, truth, novelty), seen = reference, plan.dataset.seen.ravel()
+    (features, truth, novelty, _), seen = reference, plan.dataset.seen.ravel()
     candidates = plan.mask.kept(plan.dataset.seen).ravel() if plan.mask else np.ones_like(seen)
     if (possible := candidates[truth]).any() and not possible.all():  # a masked pair says nothing of the others
         features, truth = features[possible], truth[possible]

@@ -15,6 +15,7 @@ from pairspace.settings import Settings
 
 _ADAM: dict[str, Any] = {"beta2": 0.999, "eps": 1e-8, "amsgrad": False}
 _SGD: dict[str, Any] = {"dampening": 0, "nesterov": False, "fused": True}
+_LEAST_SIZE = 1e-3  # so that a tensor of zeros learns too
 
 
 class Slot(NamedTuple):
@@ -42,16 +43,25 @@ def new_slots(head: Head, backbone: nn.Module | None = None) -> list[Slot]:
                     f"Put only its own parameters in the groups of {settings.head}, and each only once."
                 )
             grouped[weight] = group
-    rates = [(weight, settings.lr * head.rate_factor(name)) for name, weight in head.named_parameters()]
-    rates += [(weight, settings.backbone_lr) for weight in (backbone.parameters() if backbone else ())]
+    decay = settings.weight_decay
+    rates = [(weight, settings.lr * head.rate_factor(name), decay) for name, weight in head.named_parameters()]
+    for weight in backbone.parameters() if backbone else ():
+        # Adam would turn even a faint decay of large weights into full steps, so a relative rate has none.
+        relative = settings.relative_lr and settings.relative_lr * max(_size(weight), _LEAST_SIZE)
+        rates.append((weight, relative, 0.0) if relative else (weight, settings.backbone_lr, decay))
     return [
         Slot(
             *(weight, torch.zeros_like(weight), torch.zeros_like(weight), torch.zeros((), device=weight.device)),
             rate=grouped.get(weight, {}).get("lr", rate),
-            decay=grouped.get(weight, {}).get("weight_decay", settings.weight_decay),
+            decay=grouped.get(weight, {}).get("weight_decay", decay),
         )
-        for weight, rate in rates
+        for weight, rate, decay in rates
     ]
+
+
+def _size(weight: Tensor) -> float:
+    """The root mean square."""
+    return weight.detach().cpu().double().square().mean().sqrt().item()
 
 
 class Schedule(NamedTuple):

@@ -2,14 +2,16 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache as remembered
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pairspace.data.benchmarks import recognise
 from pairspace.data.dataset import Dataset
 from pairspace.data.folds import fold_dataset
 from pairspace.data.groups import group_numbers
@@ -28,15 +30,17 @@ from pairspace.runs.folder import Origin, RunFolder
 from pairspace.runs.known_photos import KnownPhotos, sketch
 from pairspace.runs.provenance import backbone_runs, inherit
 from pairspace.runs.run import array_hash, run_key
-from pairspace.settings import Settings, names_a_file
+from pairspace.settings import KNOWN, Settings, names_a_file
 from pairspace.storage.opening import as_given
-from pairspace.train.recipes import resolve
+from pairspace.train.recipes import for_dataset, resolve
+from pairspace.words.families import find_vectors
 from pairspace.words.names import plain_vocabulary
 from pairspace.words.vectors import word_vectors
 
 log = logging.getLogger(__name__)
 
 _WINDOW_BYTES, _WINDOW_ROWS = 1 << 28, 8192
+_NEED_SEEN_PAIRS = {"train_world", "tune_cutoff"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,20 +66,31 @@ class Plan:
 
 
 class Planner:
-    """Makes plans for one cache, reading each input file once. `memory` is the bytes that training may hold."""
+    """Makes plans for one cache, reading each input file once. `memory` is the bytes that training may hold.
 
-    def __init__(self, cache: Cache, recipe: str, finetuning: bool = False, memory: float = math.inf) -> None:
+    `released` names the heads whose recipes are to be the first release's.
+    """
+
+    def __init__(
+        self,
+        cache: Cache,
+        recipe: str,
+        finetuning: bool = False,
+        memory: float = math.inf,
+        released: Collection[str] = (),
+    ) -> None:
         self.cache, self.recipe, self.finetuning, self.memory = cache, recipe, finetuning, memory
+        self.released = released
         self._once: Any = remembered(lambda work, *arguments: work(*arguments))
 
     def plan(self, given: Mapping[str, Any]) -> Plan:
         cache, once = self.cache, self._once
-        values = resolve(given, self.recipe, cache.dataset, self.finetuning, partial(once, log.log))
+        values = resolve(given, self.recipe, cache.dataset, self.finetuning, partial(once, log.log), self.released)
         values |= {name: str(as_given(value)) for name, value in values.items() if names_a_file(name, value)}
         head, inputs = find_head(values["head"]), {"source": cache.identity}
 
         if self.recipe == "paper" and cache.extraction.get("preprocessing", {}).get("whole"):
-            self._warn(f"{cache.path} was not extracted with --recipe paper, so results will differ.")
+            self._warn("The backbone sees the whole photo, where --recipe paper has a crop, so results will differ.")
         values["layers"] = layers = tuple(choose_layers(cache.shapes, values["layers"], cache.path))
         *positions, width = joined_shape(cache.shapes, layers)
         if head.learns and not self.finetuning and "window" not in given:
@@ -88,6 +103,8 @@ class Planner:
         if values["partial"]:
             dataset = once(hide_labels, dataset, values["partial"], values["partial_seed"])
             inputs["partial"] = array_hash(dataset.states < 0)
+        if dataset.is_partial:  # what a recipe does with the seen pairs cannot be done
+            values |= {name: KNOWN[name].default for name in _NEED_SEEN_PAIRS & head.paper.keys() - given.keys()}
 
         feasibility = vectors = mask = None
         if values["feasibility"]:
@@ -103,6 +120,8 @@ class Planner:
             values["pseudo_labels"] = "knowledge" if dataset.is_partial and feasibility else "none"
         criterion = choose_criterion(dataset)
         if "vectors" in head.reads:
+            if values["vectors"] and Path(values["vectors"]).is_dir():
+                values["vectors"] = str(self._vectors_in(Path(values["vectors"]), head))
             vectors = once(self._vectors, *map(values.get, WORD_SETTINGS))
             inputs["vectors"] = array_hash(vectors)
 
@@ -145,6 +164,11 @@ class Planner:
         for earlier in [RunFolder(start)] if start else backbone_runs(cache.extraction, cache.path):
             photos = inherit(photos, split, earlier, () if allow_leaks else ("val",) if is_fold else ("val", "test"))
         return photos
+
+    def _vectors_in(self, folder: Path, head: type[Head]) -> Path:
+        dataset, benchmark = self.cache.dataset, recognise(self.cache.dataset)
+        hints = (benchmark.name, "300") if benchmark else ("300",)
+        return find_vectors(folder, for_dataset(head.paper_vectors, dataset), hints)
 
     def _vectors(self, file: str | None, text_model: str | None, aliases: str | None) -> np.ndarray:
         words = plain_vocabulary(self.cache.dataset.vocabulary, aliases)

@@ -1,7 +1,7 @@
 """Recipes: the settings that a head has unless others are given."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from pairspace.data.benchmarks import recognise
@@ -14,12 +14,26 @@ from pairspace.settings import CACHE_SETTINGS, FIELDS, FINETUNE_SETTINGS, KNOWN,
 
 _LEAST_STEPS, _LEAST_TUNED_STEPS = 1000, 200
 _ONLY_WITH = {"power": ("standardise", True), "step_epochs": ("schedule", "step"), "step_factor": ("schedule", "step")}
+_GIVES_WAY_TO = {"tune_cutoff": "cutoff", "relative_lr": "backbone_lr"}
+FINE_TUNING = {  # the default recipe's, for any head and backbone
+    **{"warm_start": True, "relative_lr": 1e-3, "fixed_norms": True, "crops": "mild"},
+    **{"batch_size": 64, "epochs": 5, "schedule": "cosine", "warmup": 0.2},
+}
+_VIEWS = 2  # with `unfreeze`
 
 
 def resolve(
-    given: Mapping[str, Any], recipe: str, dataset: Dataset, finetuning: bool, say: Callable[[int, str], object]
+    given: Mapping[str, Any],
+    recipe: str,
+    dataset: Dataset,
+    finetuning: bool,
+    say: Callable[[int, str], object],
+    released: Collection[str] = (),
 ) -> dict[str, Any]:
-    """Every setting and option of a head: as given, else the recipe's, else its default."""
+    """Every setting and option of a head: as given, else the recipe's, else its default.
+
+    A head in `released` gets the recipe as the first release had it.
+    """
     head = find_head(method := FIELDS["head"].parse(given.get("head", Settings.head)))
     given = {name: parse_for(head, name, value) for name, value in given.items()}
     elsewhere = CACHE_SETTINGS if finetuning else FINETUNE_SETTINGS
@@ -30,12 +44,20 @@ def resolve(
             home = "training on a cache" if finetuning else "`pairspace finetune`"
             raise PairspaceError(f"{name} is a setting of {home}. Leave it out here.")
         say(logging.WARNING, f"The head {method} has no use for {name}, which is left out.")
-    usual = recipe_settings(recipe, head, dataset, finetuning)
-    own = _head_defaults(head, dataset, tuned=not finetuning).get("epochs", Settings.epochs)
-    if recipe == "default" and head.learns and "epochs" not in given and usual["epochs"] > own:
+    usual, least = _recipe(recipe, head, dataset, finetuning, given)
+    if method in released:
+        (usual, least), present = _released_recipe(recipe, head, dataset, finetuning), usual
+        if any(usual.get(name) != present.get(name) for name in (usual | present).keys() - given.keys()):
+            say(
+                logging.WARNING,
+                f"An older pairspace began this folder, so {method} keeps the {recipe} recipe as it was then. "
+                "Choose another --out for the present one.",
+            )
+    usual["epochs"] = max(own := usual.get("epochs", Settings.epochs), least)
+    if head.learns and "epochs" not in given and least > own:
         say(
             logging.INFO,
-            f"{own:,} epochs would be too few steps on so few photos, so {method} gets {usual['epochs']:,}. "
+            f"{own:,} epochs would be too few steps on so few photos, so {method} gets {least:,}. "
             "Pass --epochs to choose.",
         )
     values = {name: each.default for name, each in (FIELDS | head_options(head)).items()}
@@ -44,6 +66,11 @@ def resolve(
         if given[name] != values[name]:
             raise PairspaceError(f"The head {method} always has {name} {values[name]}. Leave {name} out.")
     values |= given
+    for name, other in _GIVES_WAY_TO.items():
+        if other in given and name in values:
+            if given.get(name) and given[other] != KNOWN[other].default:
+                raise PairspaceError(f"{name} and {other} decide the same thing. Give one of them.")
+            values[name] = given.get(name, KNOWN[name].default)
     for name, (other, needed) in _ONLY_WITH.items():
         if values[other] != needed:
             if given.get(name, FIELDS[name].default) != FIELDS[name].default:
@@ -64,12 +91,15 @@ def idle_settings(given: Mapping[str, Any]) -> set[str]:
 
 def recipe_settings(recipe: str, head: type[Head], dataset: Dataset, finetuning: bool = False) -> dict[str, Any]:
     """What a recipe changes from the defaults."""
-    paper, default = _head_defaults(head, dataset, tuned=False), _head_defaults(head, dataset, tuned=not finetuning)
-    # Epochs that were chosen for 23,000 photos are far too few steps on a thousand. A user's own are kept.
-    least = 0 if has_own_epochs(head) else _LEAST_STEPS if default == paper else _LEAST_TUNED_STEPS
-    steps = max(1, -(-len(dataset.rows("train")) // default.get("batch_size", Settings.batch_size)))
-    enough = {"epochs": max(default.get("epochs", Settings.epochs), -(-least // steps))}
-    return look_up({"default": default | enough, "paper": paper}, recipe, "recipe")
+    usual, least = _recipe(recipe, head, dataset, finetuning, {})
+    return usual | {"epochs": max(usual.get("epochs", Settings.epochs), least)}
+
+
+def for_dataset(value: Any, dataset: Dataset) -> Any:
+    if not isinstance(value, ByBenchmark):
+        return value
+    benchmark = recognise(dataset)
+    return getattr(value, benchmark.name.replace("-", "_")) if benchmark else value.ut_zappos
 
 
 def has_own_epochs(head: type[Head]) -> bool:
@@ -77,14 +107,46 @@ def has_own_epochs(head: type[Head]) -> bool:
     return any("epochs" in table for table in tables)
 
 
-def _head_defaults(head: type[Head], dataset: Dataset, tuned: bool) -> dict[str, Any]:
+def _recipe(
+    recipe: str, head: type[Head], dataset: Dataset, finetuning: bool, given: Mapping[str, Any]
+) -> tuple[dict[str, Any], int]:
+    """Its settings, and the fewest epochs that it allows."""
+    is_default = look_up({"default": True, "paper": False}, recipe, "recipe")
+    frozen = not finetuning or given.get("warm_start", is_default)
+    usual = _head_defaults(head, dataset, ("paper", "tuned")[: 1 + is_default] if frozen else ["paper_end_to_end"])
+    if finetuning:
+        usual = {name: value for name, value in usual.items() if name not in CACHE_SETTINGS}
+    if not is_default:
+        return usual, 0
+    if finetuning:
+        usual |= FINE_TUNING | ({"views": _VIEWS} if given.get("unfreeze") else {})
+        return usual, _epochs_for(_LEAST_TUNED_STEPS, usual, dataset)
+    return usual, _least_epochs(head, usual, dataset, is_tuned=usual != _head_defaults(head, dataset, ["paper"]))
+
+
+def _released_recipe(recipe: str, head: type[Head], dataset: Dataset, finetuning: bool) -> tuple[dict[str, Any], int]:
+    """It had the end-to-end settings on frozen features too, and nothing of its own for fine-tuning."""
+    paper = _head_defaults(head, dataset, ["paper_end_to_end"])
+    usual = paper if finetuning or recipe == "paper" else _head_defaults(head, dataset, ["paper_end_to_end", "tuned"])
+    return usual, 0 if recipe == "paper" else _least_epochs(head, usual, dataset, is_tuned=usual != paper)
+
+
+def _least_epochs(head: type[Head], usual: Mapping[str, Any], dataset: Dataset, is_tuned: bool) -> int:
+    """Epochs that were chosen for 23,000 photos are far too few steps on a thousand. A user's own are kept."""
+    return 0 if has_own_epochs(head) else _epochs_for(_LEAST_TUNED_STEPS if is_tuned else _LEAST_STEPS, usual, dataset)
+
+
+def _epochs_for(steps: int, usual: Mapping[str, Any], dataset: Dataset) -> int:
+    return -(-steps // max(1, -(-len(dataset.rows("train")) // usual.get("batch_size", Settings.batch_size))))
+
+
+def _head_defaults(head: type[Head], dataset: Dataset, tables: Sequence[str]) -> dict[str, Any]:
     """A class's own epochs, and the defaults of its own options, beat the settings that it inherits."""
-    benchmark, own = recognise(dataset), vars(head)
-    column = (benchmark.name if benchmark else "ut-zappos").replace("-", "_")
+    own = vars(head)
     declared = {*getattr(own.get("Options"), "__annotations__", ()), *{"epochs"} & own.get("paper", {}).keys()}
     return {
-        name: getattr(value, column) if isinstance(value, ByBenchmark) else value
-        for table in ("paper", "tuned")[: 1 + tuned]
+        name: for_dataset(value, dataset)
+        for table in tables
         for name, value in getattr(head, table).items()
         if table in own or name not in declared
     }

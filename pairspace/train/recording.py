@@ -11,12 +11,13 @@ from torch import Tensor
 
 from pairspace.compat.settings import RELEASED_SETTINGS
 from pairspace.heads import find_head
+from pairspace.heads.declaration import settings_of
 from pairspace.runs import Run
 from pairspace.runs import folder as files
 from pairspace.runs.replacing import discard_events, discard_run
 from pairspace.runtime.extras import import_extra
 from pairspace.runtime.plugins import PLUGINS
-from pairspace.settings import FIELDS, Settings
+from pairspace.settings import KNOWN, Settings
 from pairspace.storage.files import write_text
 from pairspace.train.plan import Plan
 
@@ -49,16 +50,16 @@ class Recorder:
 
     def begin(self, needed: Sequence[str] = (), **more: Any) -> None:
         """Mark the folder as an unfinished run of the plan, in place of any run that was there."""
-        plan, plugin = self.plan, PLUGINS.get(find_head(self.plan.settings.head).__module__)
+        plan, head = self.plan, find_head(self.plan.settings.head)
+        plugin, values = PLUGINS.get(head.__module__), plan.settings.as_dict()
         discard_run(self.folder, [*_FILES, *needed])
         # A later setting is left out at its default, so that a run which uses none stays in format 1.
-        unused = {name for name, own in FIELDS.items() if getattr(plan.settings, name) == own.default} - {
-            *RELEASED_SETTINGS
-        }
+        later, declared = KNOWN.keys() - {*RELEASED_SETTINGS}, settings_of(head)
+        unused = {name for name in later if values[name] == KNOWN[name].default == declared[name].default}
         record = {
             "task": "pairs",
             "status": "training",
-            "settings": {name: value for name, value in plan.settings.as_dict().items() if name not in unused},
+            "settings": {name: value for name, value in values.items() if name not in unused},
             "inputs": plan.inputs,
             "head_code": plan.head_code,
             "plugin": plugin and str(plugin),

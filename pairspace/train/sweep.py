@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pairspace.cluster import Cluster
+from pairspace.compat.recipes import released_heads
 from pairspace.errors import PairspaceError, some
 from pairspace.features import Cache, open_cache
 from pairspace.heads import HEADS, Head, find_head
@@ -70,7 +71,8 @@ def sweep(
     heads = {name: find_head(name) for each in grids for name in each.get("head", [Settings.head])}
     axes = {name: [value for each in grids for value in each.get(name, [None])] for each in grids for name in each}
     varying = [name for name, values in axes.items() if len(set(map(show_setting, values))) > 1]
-    planner = Planner(cache, recipe, memory=math.inf if cluster else memory_limit(choose_device(device)))
+    memory = math.inf if cluster else memory_limit(choose_device(device))
+    planner = Planner(cache, recipe, memory=memory, released=released_heads(folder.glob("runs/*")))
     plans = {_hashable(plan): plan for each in grids for plan in map(planner.plan, _combinations(each, varying, heads))}
     if not plans:
         raise PairspaceError("The list of grids is empty. Give at least one.")

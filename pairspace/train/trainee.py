@@ -13,9 +13,7 @@ from torch import Tensor, nn
 
 from pairspace.errors import PairspaceError
 from pairspace.eval.inputs import InvalidScore
-from pairspace.runs.criteria import figures
 from pairspace.runs.folder import CHECKPOINT, MANIFEST, OWN_CACHE
-from pairspace.runs.head_outputs import score_images
 from pairspace.runs.held_out import Features
 from pairspace.runs.run import Run, build_head, selected_by
 from pairspace.runtime.hardware import training_precision
@@ -26,6 +24,7 @@ from pairspace.train.calibrating import Reference, calibration_of
 from pairspace.train.optimiser import Schedule, Slot, new_slots
 from pairspace.train.plan import Plan
 from pairspace.train.recording import Recorder, Watch
+from pairspace.train.validation import deployed_bias, tune, validate
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +38,10 @@ class Trainee:
         self.parts = nn.ModuleDict({"head": self.head} | ({"backbone": backbone} if backbone else {}))
         self.slots = new_slots(self.head, backbone)
         self.history: list[dict[str, float]] = []
+        self.start: dict[str, float] | None = None  # the figures of weights that came trained, and are a candidate
         self.failure: str | None = None
         self.recorder: Recorder | None = None
         self.selected_by = selected_by(plan.settings, plan.criterion)
-        self._candidates = plan.mask.kept(plan.dataset.seen) if plan.mask else None
         self._keep_weights()
 
     @property
@@ -51,13 +50,22 @@ class Trainee:
         return len(self.history)
 
     @property
+    def candidates(self) -> list[dict[str, float]]:
+        return [self.start, *self.history] if self.start else self.history
+
+    @property
     def scores(self) -> list[float]:
-        """Each epoch's value of the figure that chooses the epoch to keep."""
-        return [entry[self.selected_by] for entry in self.history]
+        """Each candidate's value of the figure that chooses the one to keep."""
+        return [entry[self.selected_by] for entry in self.candidates]
+
+    @property
+    def best_entry(self) -> dict[str, float]:
+        return self.candidates[int(np.argmax(self.scores))]
 
     @property
     def best_epoch(self) -> int:
-        return 1 + int(np.argmax(self.scores))
+        """0 for the start."""
+        return int(self.best_entry["epoch"])
 
     @property
     def done(self) -> bool:
@@ -88,58 +96,62 @@ class Trainee:
         with seeded(self.epoch_seeds()[0], self.device):
             self.head.begin_epoch(self.epoch)
 
+    def validate_start(self, val_features: Features) -> None:
+        found, outcomes = validate(self.head, self.plan, val_features)
+        self.start = {"epoch": 0, **found, "bias": deployed_bias(outcomes, self.plan)}
+        self._keep_weights()
+
     def close_epoch(self, losses: Mapping[str, float], val_features: Features) -> None:
         """Validate, and keep the weights if they are the best so far."""
-        dataset, labels = self.plan.dataset, self.plan.dataset.labels("val")
         try:
             if not all(map(math.isfinite, losses.values())):
                 raise InvalidScore
-            scores = score_images(self.head, val_features)
-            ranking = scores.rank(labels, dataset.seen, self._candidates)
+            found, outcomes = validate(self.head, self.plan, val_features)
         except InvalidScore:
             self.failure = f"it diverged in epoch {self.epoch + 1}"
             return
-        entry = {"epoch": self.epoch + 1, **losses, **figures(ranking.outcomes, self.plan.criterion)}
-        entry |= {"state_accuracy": ranking.state_accuracy, "object_accuracy": ranking.object_accuracy}
-        if self.settings.select == "closed":
-            closed = dataset.closed_world("val") & (True if self._candidates is None else self._candidates)
-            entry["closed_auc"] = scores.rank(labels, dataset.seen, closed).outcomes.published().auc
-        self.history.append(entry)
+        self.history.append(entry := {"epoch": self.epoch + 1, **losses, **found})
         if self.best_epoch == self.epoch:
-            entry["bias"] = ranking.outcomes.best_bias() if self.plan.criterion == "auc" else 0.0
+            entry["bias"] = deployed_bias(outcomes, self.plan)
             self._keep_weights()
         if self.recorder:
             self.recorder.add(entry)
         check = max(_CHANCE_CHECK_EPOCH, self.settings.epochs // 10)  # a long recipe starts slowly
         if self.epoch == check or (self.done and self.epoch < check):
-            self._warn_if_at_chance(dict(zip(("state", "object"), labels, strict=True)))
+            self._warn_if_at_chance(dict(zip(("state", "object"), self.plan.dataset.labels("val"), strict=True)))
 
     def best_weights(self, part: str) -> dict[str, Tensor]:
         return {name.removeprefix(f"{part}."): tensor for name, tensor in self.best.items() if name.startswith(part)}
 
     def finish(self, reference: Reference | None = None, **record: Any) -> None:
-        """Only a failed run needs no `reference`."""
+        """Only a failed run needs no `reference`. One that diverged from a trained start keeps its best so far."""
         assert self.recorder is not None
-        if self.failure or not reference:
+        if not reference or (self.failure and not self.start):
             self.recorder.end(None, {}, history=self.history, failure=self.failure)
         else:
             weights, kept = self.best_weights("head"), build_head(self.plan.task, self.settings).to(self.device)
             kept.load_state_dict(weights)  # as the run will be opened. Its stack may still hold the head in training.
+            if (found := tune(kept, self.plan, reference.validation)) or not self.best_epoch:
+                weights, record["kept"] = kept.state_dict(), self.best_entry | found
+            record |= {"start": self.start, "failure": self.failure} if self.start else {}
             calibration = calibration_of(kept, self.plan, reference)
             self.recorder.end(weights, calibration, history=self.history, best_epoch=self.best_epoch, **record)
 
     def save_checkpoint(self, **notes: Any) -> None:
-        notes |= {"history": self.history, "counts": [slot.updates.item() for slot in self.slots]}
+        notes |= {"history": self.history, "start": self.start, "counts": [slot.updates.item() for slot in self.slots]}
         save_tensors(self.folder / CHECKPOINT, self._state(), notes=json.dumps(notes))
 
     def load_checkpoint(self) -> dict[str, Any]:
         tensors, texts = load_tensors(self.folder / CHECKPOINT, "The run starts again from its first epoch.")
+        if self.settings.standardise and "now/head.standardise.gain" in tensors:  # only some heads have one
+            self.head.standardise.gain = torch.ones(self.plan.task.width, device=self.device)
+            self._keep_weights()
         state, notes = self._state(), json.loads(texts["notes"])
         if state.keys() != tensors.keys() or any(each.shape != tensors[name].shape for name, each in state.items()):
             raise PairspaceError(f"{self.folder / CHECKPOINT} does not fit the head. The run starts again.")
         for name, tensor in state.items():
             tensor.copy_(tensors[name])
-        self.history = notes["history"]
+        self.history, self.start = notes["history"], notes.get("start")
         counts = notes.get("counts") or [self.epoch * self.plan.steps + notes.get("step", 0)] * len(self.slots)
         for slot, count in zip(self.slots, counts, strict=True):
             slot.updates.fill_(count)

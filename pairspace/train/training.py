@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pairspace.compat.recipes import released_heads
 from pairspace.errors import PairspaceError
 from pairspace.features import Cache, open_cache
 from pairspace.heads import find_head
@@ -51,7 +52,8 @@ def train(
         Manner(device, cuda_graph, Watch(tensorboard, callback).checked()),
     )
     given = _older_epochs(folder, overwrite) | given_settings(config, settings)
-    plan = Planner(cache, recipe, memory=memory_limit(choose_device(device))).plan(given)
+    released = released_heads([] if overwrite else [folder])
+    plan = Planner(cache, recipe, memory=memory_limit(choose_device(device)), released=released).plan(given)
     warn_of_other_inputs(config, plan)
     require_run_folder(folder, overwrite, [cache.path])
     with sole_writer(folder):

@@ -79,8 +79,8 @@ def test_a_cache_that_pooled_a_token_is_updated_in_that_way(dataset, tmp_path):
 
 
 def test_fine_tuning_that_began_with_a_rounded_resize_is_the_same_run(dataset, tiny_backbone, tmp_path, monkeypatch):
-    job = import_module(finetune.__module__)
-    options = {"epochs": 1, "depth": 1, "standardise": False, **ON_CPU, **tiny_backbone}
+    job = import_module("pairspace.train.finetune.planning")
+    options = {"epochs": 1, "depth": 1, "view": "crop", "warm_start": False, **ON_CPU, **tiny_backbone}
     config = {"input_size": (3, 34, 34), "crop_pct": 0.95, "mean": [0.5] * 3, "std": [0.5] * 3}  # 35.8 pixels
     backbone = load_backbone(*tiny_backbone.values())
     backbone.model.pretrained_cfg = config
@@ -88,11 +88,7 @@ def test_fine_tuning_that_began_with_a_rounded_resize_is_the_same_run(dataset, t
         rounded = replace(recipe_preprocessing("default", config, "crop"), resize=36)
         older.setattr(job, "recipe_preprocessing", lambda *_: rounded)
         first = finetune(dataset, tmp_path, **options)
-    monkeypatch.setattr(
-        job,
-        "load_backbone",
-        lambda *named, **file: backbone if named else load_backbone(**file),
-    )
+    monkeypatch.setattr(job, "load_backbone", lambda *_: backbone)
     assert finetune(dataset, tmp_path, **options).record == first.record
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from pairspace.feasibility.sources import Request, compcos
-from pairspace.heads import Batch, Task, layers, symnet, tmn
+from pairspace.heads import HEADS, Batch, Task, cge, layers, symnet, tmn
 from pairspace.heads.noise import Noise
 from pairspace.heads.pairs import per_distinct
 from pairspace.runs.run import build_head
@@ -117,8 +117,9 @@ def test_compcos(monkeypatch):
         assert_same_loss_and_gradients(each, F.cross_entropy(20 * cosines(each).masked_fill(unseen, -10), TRUE))
 
 
-def test_cge_is_a_dense_graph_network():
-    head, adjacency = head_of("cge"), torch.eye(19)
+@pytest.mark.parametrize("world", ["open", "closed"])
+def test_cge_is_a_dense_graph_network(world, monkeypatch):
+    head, adjacency = head_of("cge", train_world=world), torch.eye(19)
     for node, (s, o) in enumerate(PAIRS, 7):
         for a, b in itertools.permutations((s, 4 + o, node), 2):
             adjacency[a, b] = 1
@@ -126,7 +127,27 @@ def test_cge_is_a_dense_graph_network():
     inputs = torch.tensor(np.vstack([VECTORS, *((VECTORS[s] + VECTORS[4 + o]) / 2 for s, o in PAIRS)]))
     hidden = (adjacency @ inputs @ head.first.weight.T + head.first.bias).relu()
     table = F.normalize(adjacency @ hidden @ head.second.weight.T + head.second.bias)[7:]
-    assert_same_loss_and_gradients(head, F.cross_entropy(head.image(BATCH.features) @ table.T, TRUE))
+    scores = head.image(BATCH.features) @ table.T
+    trained = scores.masked_fill(torch.tensor(~SEEN.ravel()), -torch.inf) if world == "closed" else scores
+    assert_same_loss_and_gradients(head, F.cross_entropy(trained, TRUE))
+    monkeypatch.setattr(cge, "_HIDDEN_PER_BLOCK", 45)  # five nodes at a time
+    torch.testing.assert_close(head.eval().scorer()(BATCH.features), scores)
+
+
+def test_a_subclass_of_cge_trains_by_its_own_scores(monkeypatch):
+    class Doubled(cge.CGE):
+        def scorer(self):
+            return lambda features: 2 * cge.CGE.scorer(self)(features)
+
+    monkeypatch.setitem(HEADS, "doubled", Doubled)
+    head = head_of("doubled", train_world="closed")
+    scores = head.scorer()(BATCH.features).masked_fill(torch.tensor(~SEEN.ravel()), -torch.inf)
+    assert_same_loss_and_gradients(head, F.cross_entropy(scores, TRUE))
+
+
+def test_the_last_hidden_layer_is_regularised_on_request():
+    for asked, kinds in ((False, "Li La Re Dr Li Re Li"), (True, "Li La Re Dr Li La Re Dr Li")):
+        assert " ".join(type(layer).__name__[:2] for layer in head_of("kgsp", regularise_last=asked).states) == kinds
 
 
 @pytest.mark.parametrize("count", [5, 600])

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from pairspace import PairspaceError
-from pairspace.compat.settings import RELEASED_OPTIONS
 from pairspace.features import write_cache
 from pairspace.heads import HEADS, Batch, base, layers
 from pairspace.heads.declaration import build_options, head_options
 from pairspace.report import write_report
 from pairspace.runs.run import build_head
+from pairspace.settings import BUILT_IN_OPTIONS
 from pairspace.train import baselines, evaluate_run, loop, sweep, train
 from pairspace.train.plan import Planner
 from pairspace.train.trainee import Trainee
@@ -141,8 +141,8 @@ def test_a_head_reads_only_settings_that_it_declares(name, cache, vectors, monke
     if head.learns:
         head.begin_epoch(1)
         head.loss(Batch(torch.rand(2, 20), torch.tensor([0, 0]), torch.tensor([1, 2])))
-    assert used and used & RELEASED_OPTIONS.keys() <= set(head.reads)
-    assert all(own.help and own.default == RELEASED_OPTIONS[own.name] for own in head_options(HEADS[name]).values())
+    assert used and used & BUILT_IN_OPTIONS.keys() <= set(head.reads)
+    assert all(own.help and own.default == BUILT_IN_OPTIONS[own.name] for own in head_options(HEADS[name]).values())
 
 
 def test_an_unread_setting_is_reported_and_makes_no_other_run(cache, vectors, tmp_path):

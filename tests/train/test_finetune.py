@@ -16,7 +16,7 @@ from pairspace.extract import extract, job
 from pairspace.report import write_report
 from pairspace.settings import Settings
 from pairspace.train import evaluate_run, finetune, train
-from pairspace.train.finetune import job as finetuning
+from pairspace.train.finetune import planning as finetuning
 from pairspace.train.finetune import tuner
 from pairspace.train.finetune.batches import PhotoBatches
 from tests.helpers import cli
@@ -51,7 +51,7 @@ def changed(run, backbone):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_fine_tuned_run_evaluates_and_lends_its_backbone(shapes, backbone, tmp_path, device):
-    run = finetune(shapes, tmp_path / "r", **backbone, **QUICK | {"device": device, "backbone_lr": 1e-3})
+    run = finetune(shapes, tmp_path / "r", **backbone, **QUICK | {"device": device}, warm_start=False)
     assert changed(run, backbone) == {"conv1", "bn1", "layer1", "layer2", "layer3", "layer4"}
     evaluation = evaluate_run(run, "val")
     assert evaluation.conditions()["backbone"] == "test_resnet (tiny.safetensors), fine-tuned"
@@ -63,7 +63,7 @@ def test_a_fine_tuned_run_evaluates_and_lends_its_backbone(shapes, backbone, tmp
 
 def test_starting_from_a_frozen_run_with_the_last_stages_unfrozen(shapes, backbone, tmp_path):
     frozen = train(extract(shapes, tmp_path / "c", **backbone, device="cpu"), tmp_path / "f", **QUICK | {"depth": 2})
-    options = {"start": frozen.path, "unfreeze": 2, "epochs": 1, "lr": 1e-9, "device": "cpu"}
+    options = {"start": frozen.path, "unfreeze": 2, "epochs": 1, "lr": 1e-9, "device": "cpu", "warm_start": False}
     runs = [finetune(shapes, tmp_path / f"r{seed}", **options, seed=seed) for seed in (0, 1)]
     assert changed(runs[0], backbone) == {"layer3", "layer4"}
     torch.testing.assert_close(runs[0].head().state_dict(), frozen.head().state_dict())

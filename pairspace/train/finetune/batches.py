@@ -15,7 +15,7 @@ from pairspace.extract.images import UnreadablePhoto, load_pixels, open_rgb
 from pairspace.settings import Settings
 from pairspace.train.trainee import derive_seeds
 
-_AREAS, _ASPECTS = [0.08, 1.0], [3 / 4, 4 / 3]  # of a random crop, as in ImageNet's training
+_CROPS = {"imagenet": (0.08, 4 / 3), "mild": (0.6, 1.15)}  # the least area, and the most stretch
 
 
 class PhotoBatch(NamedTuple):
@@ -39,35 +39,62 @@ class PhotoBatches(torch.utils.data.Dataset):
             -(-len(rows) // settings.batch_size) for rows in (self.train_rows, self.val_rows)
         )
         self.per_epoch = self.train_steps + self.val_steps
+        self.views = 1 if settings.crops == "none" else settings.views or 0  # of each photo; 0 if they never recur
+        self.known_from = (settings.epochs, settings.epochs)  # epochs from which training and validation need no pixels
 
     def __len__(self) -> int:
         return self.settings.epochs * self.per_epoch
 
     def __getitem__(self, index: int) -> PhotoBatch:
-        epoch, step = divmod(index, self.per_epoch)
-        size, seed, training = self.settings.batch_size, self.settings.seed, step < self.train_steps
-        if training:
-            order = np.random.default_rng(derive_seeds(seed, epoch)[0]).permutation(self.train_rows)
-            whole = order[step * size :][:size]
-        else:
-            whole = self.val_rows[(step - self.train_steps) * size :][:size]
-        own = whole[self.rank :: self.ranks]
-        rows = own if len(own) else whole[:1]  # every rank must take the step, if with no weight
-        pixels, problem = np.zeros((len(rows), *self.preprocessing.size[::-1], 3), np.uint8), ""
+        (epoch, step), (rows, share), seed = divmod(index, self.per_epoch), self.rows(index), self.settings.seed
+        training, problem = step < self.train_steps, ""
+        decoded = rows[:0] if epoch >= self.known_from[not training] else rows
+        pixels = np.zeros((len(decoded), *self.preprocessing.size[::-1], 3), np.uint8)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seeds(seed, epoch, step + 1)[0] ^ self.rank)
-            for place, row in enumerate(rows):
+            for place, row in enumerate(decoded):
+                if self.views:
+                    torch.default_generator.manual_seed(derive_seeds(seed, epoch % self.views, row)[0])
                 path = self.dataset.root / self.dataset.images[row]
                 try:
                     pixels[place] = self._augmented(path) if training else load_pixels(path, self.preprocessing)
                 except UnreadablePhoto as error:
                     problem = f"{path} cannot be read: {error}"
         labels = (torch.from_numpy(column[rows]).long() for column in (self.dataset.states, self.dataset.objects))
-        return PhotoBatch(torch.from_numpy(pixels), next(labels), next(labels), len(own) / len(whole), problem)
+        return PhotoBatch(torch.from_numpy(pixels), next(labels), next(labels), share, problem)
+
+    def rows(self, index: int) -> tuple[np.ndarray, float]:
+        """This rank's rows of a batch, and their share of it."""
+        (epoch, step), size = divmod(index, self.per_epoch), self.settings.batch_size
+        if step < self.train_steps:
+            order = np.random.default_rng(derive_seeds(self.settings.seed, epoch)[0]).permutation(self.train_rows)
+            whole = order[step * size :][:size]
+        else:
+            whole = self.val_rows[(step - self.train_steps) * size :][:size]
+        own = whole[self.rank :: self.ranks]
+        return own if len(own) else whole[:1], len(own) / len(whole)  # every rank must take the step, if with no weight
+
+    def pictures(self, index: int) -> np.ndarray:
+        """Where views recur, a number for each picture of a batch, which is the same whenever its pixels are."""
+        (epoch, step), rows = divmod(index, self.per_epoch), self.rows(index)[0]
+        if step >= self.train_steps:
+            return np.searchsorted(self.val_rows, rows)
+        return len(self.val_rows) + epoch % self.views * len(self.train_rows) + np.searchsorted(self.train_rows, rows)
 
     def _augmented(self, path: Path) -> np.ndarray:
-        size, draft_side = self.preprocessing.size, self.preprocessing.draft_side
-        image = open_rgb(path, draft_side and 2 * draft_side)
-        top, left, height, width = RandomResizedCrop.get_params(image, _AREAS, _ASPECTS)
-        image = image.resize(size, self.preprocessing.resampling, (left, top, left + width, top + height))
-        return np.asarray(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if torch.rand(()) < 0.5 else image)
+        preprocessing, crops = self.preprocessing, self.settings.crops
+        if crops == "none":
+            return load_pixels(path, preprocessing)
+        image = open_rgb(path, preprocessing.draft_side and 2 * preprocessing.draft_side)
+        top, left, height, width = RandomResizedCrop.get_params(image, *crop_ranges(image.size, preprocessing, crops))
+        image = image.resize(preprocessing.size, preprocessing.resampling, (left, top, left + width, top + height))
+        flip = crops == "imagenet" and torch.rand(()) < 0.5
+        return np.asarray(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else image)
+
+
+def crop_ranges(photo: tuple[int, int], preprocessing: Preprocessing, crops: str) -> tuple[list[float], list[float]]:
+    """Of a crop's area, as a share of the photo's, and of its aspect. Both lie about those of the plain view."""
+    (least, stretch), (width, height) = _CROPS[crops], photo
+    aspect = width / height if preprocessing.whole else 1.0
+    most = 1.0 if preprocessing.whole or crops == "imagenet" else min(photo) / max(photo)
+    return [least * most, most], [aspect / stretch, aspect * stretch]

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -26,12 +26,14 @@ from pairspace.runtime.progress import progress
 from pairspace.runtime.ranks import Ranks
 from pairspace.runtime.seeding import seeded
 from pairspace.train.finetune.batches import PhotoBatch, PhotoBatches
+from pairspace.train.finetune.frozen_stages import KeptMaps, freeze, last_frozen
 from pairspace.train.optimiser import Optimiser
 from pairspace.train.plan import Plan
 from pairspace.train.recording import Watch
 from pairspace.train.trainee import Trainee, derive_seeds
 
 CHECKPOINT_SECONDS = 60.0
+Stream = Iterator[tuple[PhotoBatch, Any]]  # with its pictures' numbers, if their maps are kept
 
 
 class _Loss(nn.Module):
@@ -40,16 +42,20 @@ class _Loss(nn.Module):
     def __init__(self, model: Any, head: Head, preprocessing: Preprocessing, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self.head, self.normalise, self.dtype = model, head, Normalise(preprocessing), dtype
+        self.maps: KeptMaps | None = None
 
-    def forward(self, pixels: Tensor, states: Tensor, objects: Tensor) -> dict[str, Tensor]:
-        features = self.head.standardise(self.features(pixels))
+    def forward(self, pixels: Tensor, states: Tensor, objects: Tensor, pictures: Any = None) -> dict[str, Tensor]:
+        features = self.head.standardise(self.features(pixels, pictures))
         with self._autocast(pixels.device):
             return loss_terms(self.head, Batch(features, states, objects))
 
-    def features(self, pixels: Tensor) -> Tensor:
+    def features(self, pixels: Tensor, pictures: Any = None) -> Tensor:
+        return torch.cat(self.maps(pixels, pictures) if self.maps else self.layers(pixels), dim=-1)
+
+    def layers(self, pixels: Tensor) -> list[Tensor]:
         images = self.normalise(pixels)
         with self._autocast(pixels.device):
-            return torch.cat(pool(run_stages(self.model, images), self.head.settings.layers), dim=-1)
+            return pool(run_stages(self.model, images), self.head.settings.layers)
 
     def _autocast(self, device: torch.device) -> torch.autocast:
         return torch.autocast(device.type, self.dtype, self.dtype != torch.float32)
@@ -78,20 +84,32 @@ class Tuner:
                     find_unused_parameters=True,
                 )
 
-    def begin(self, watch: Watch, **environment: Any) -> tuple[int, dict[str, float]]:
-        """The step to go on from, and the epoch's losses so far."""
-        notes = self.ranks.from_lead(
-            self.ranks.leads and self.trainee.begin(watch, ranks=self.ranks.count, **environment)
-        )
-        if notes and not self.ranks.leads:
-            self.trainee.load_checkpoint()
+    def begin(
+        self, watch: Watch, frozen_head: Callable[[], Head] | None = None, **environment: Any
+    ) -> tuple[int, dict[str, float]]:
+        """The step to go on from, and the epoch's losses so far. A new run starts from any `frozen_head`."""
+        trainee, ranks = self.trainee, self.ranks
+        notes = ranks.from_lead(ranks.leads and trainee.begin(watch, ranks=ranks.count, **environment))
+        if frozen_head and not notes:
+            if ranks.leads:
+                trainee.head.load_state_dict(frozen_head().state_dict(), strict=False)  # but for a tuned cutoff
+            if self.settings.warm_start:
+                features = self._val_features(self._stream(range(self.batches.train_steps, self.batches.per_epoch)))
+                if ranks.leads:
+                    trainee.validate_start(features)
+            if ranks.leads:
+                trainee.save_checkpoint()
+            notes = ranks.from_lead({"step": 0})
+        if notes and not ranks.leads:
+            trainee.load_checkpoint()
         return notes.get("step", 0), notes.get("losses", {"loss": notes.get("loss_sum", 0.0)})
 
     def run(self, step: int = 0, losses: dict[str, Any] | None = None) -> None:
         """Train to the end, from this step of the trainee's coming epoch."""
         trainee, batches, size = self.trainee, self.batches, self.settings.batch_size
         optimiser, sums = Optimiser(self.settings, [trainee.optimising(step)]), defaultdict(float, losses or {})
-        stream = self._stream(trainee.epoch * batches.per_epoch + step)
+        self._keep_maps(trainee.epoch + bool(step))
+        stream = self._stream(range(trainee.epoch * batches.per_epoch + step, len(batches)))
         images, saved = len(batches.train_rows), time.monotonic()
         done = trainee.epoch * images + min(step * size, images)
         with progress("Fine-tuning", self.settings.epochs * images, "img", done) as bar:
@@ -99,7 +117,7 @@ class Tuner:
                 trainee.parts.train()
                 if not step:
                     trainee.begin_epoch()
-                for module in self.frozen:
+                for module in self.model.modules() if self.settings.fixed_norms else self.frozen:
                     module.training = False  # so that frozen batch norms keep their statistics
                 for index in range(step, batches.train_steps):
                     if self.ranks.leads and time.monotonic() - saved >= CHECKPOINT_SECONDS:
@@ -109,18 +127,31 @@ class Tuner:
                     trainee.head.noise.seed([seed], self.device)
                     count = min(size, images - index * size)
                     with seeded(seed, self.device):
-                        for name, term in self._step(next(stream), optimiser).items():
+                        for name, term in self._step(*next(stream), optimiser).items():
                             sums[name] += count * term
                     bar.update(count)
                 self._validate(stream, {name: float(each) / images for name, each in sums.items()})
                 bar.set_postfix_str(f"best val {trainee.selected_by} {100 * max(trainee.scores, default=0):.1f}")
                 step, sums = 0, defaultdict(float)
+        if self.loss.maps:
+            self.loss.maps.file.close()
         if self.ranks.leads and not trainee.failure:
             trainee.save_checkpoint()  # extraction comes next, and may be interrupted
 
-    def _step(self, batch: PhotoBatch, optimiser: Optimiser) -> dict[str, Any]:
+    def _keep_maps(self, whole_epoch: int) -> None:
+        """If views will recur after this epoch, the first that is run whole. Ranks would seldom meet one again."""
+        batches, unfreeze = self.batches, self.settings.unfreeze
+        if unfreeze and self.ranks.count == 1 and 0 < batches.views < self.settings.epochs - whole_epoch:
+            boundary = self.model.get_submodule(last_frozen(self.model.eval(), unfreeze))
+            sample = batches[batches.train_steps].pixels[[0, -1]].to(self.device)
+            pictures = len(batches.val_rows) + batches.views * len(batches.train_rows)
+            self.loss.maps = KeptMaps.open(self.loss.layers, boundary, sample, pictures, self.trainee.folder)
+            if self.loss.maps:
+                batches.known_from = whole_epoch + batches.views, self.trainee.epoch + 1
+
+    def _step(self, batch: PhotoBatch, pictures: Any, optimiser: Optimiser) -> dict[str, Any]:
         """Returns the loss of the whole batch, and its terms."""
-        terms = self.shared_loss(*(part.to(self.device, non_blocking=True) for part in batch[:3]))
+        terms = self.shared_loss(*(part.to(self.device, non_blocking=True) for part in batch[:3]), pictures)
         (batch.share * terms["loss"] * self.ranks.count).backward()  # the wrapper takes the mean over ranks
         optimiser.step([[slot.weight.grad for slot in self.trainee.slots]])
         self.loss.zero_grad()
@@ -129,21 +160,25 @@ class Tuner:
             dist.all_reduce(means, group=self.group)
         return dict(zip(terms, means, strict=True))
 
+    def _validate(self, stream: Stream, losses: dict[str, float]) -> None:
+        trainee, features = self.trainee, self._val_features(stream)
+        if self.ranks.leads:
+            trainee.close_epoch(losses, features)
+        trainee.history, trainee.failure = self.ranks.from_lead([trainee.history, trainee.failure])
+
     @torch.no_grad()
-    def _validate(self, stream: Iterator[PhotoBatch], losses: dict[str, float]) -> None:
-        trainee, ranks, parts = self.trainee, self.ranks, []
-        trainee.parts.eval()
+    def _val_features(self, stream: Stream) -> Tensor:
+        ranks, parts = self.ranks, []
+        self.trainee.parts.eval()
         for statistic in self.model.buffers() if ranks.count > 1 else ():
             dist.broadcast(statistic, 0, self.group)
-        for batch in islice(stream, self.batches.val_steps):
-            own = self.loss.features(batch.pixels.to(self.device, non_blocking=True))
+        for batch, pictures in islice(stream, self.batches.val_steps):
+            own = self.loss.features(batch.pixels.to(self.device, non_blocking=True), pictures)
             parts.append(own if ranks.count == 1 else _interleaved(ranks.gather(own if batch.share else own[:0])))
-        if ranks.leads:
-            trainee.close_epoch(losses, torch.cat(parts).to(self.device))
-        trainee.history, trainee.failure = ranks.from_lead([trainee.history, trainee.failure])
+        return torch.cat(parts).to(self.device)
 
-    def _stream(self, start: int) -> Iterator[PhotoBatch]:
-        cores, indices = core_count(), range(start, len(self.batches))
+    def _stream(self, indices: range) -> Stream:
+        cores = core_count()
         workers = cores // 8 if self.device.type == "cpu" else min(cores - 1, 32)  # a CPU's cores are the network's
         loader = DataLoader(
             self.batches,
@@ -153,10 +188,10 @@ class Tuner:
             pin_memory=self.device.type == "cuda",
             generator=torch.Generator(),
         )
-        for batch in loader:
+        for index, batch in zip(indices, loader, strict=True):
             if batch.problem:
                 raise PairspaceError(f"{batch.problem}. Mend it, or pass --skip-unreadable.")
-            yield batch
+            yield batch, self.batches.pictures(index) if self.loss.maps else None
 
 
 def _interleaved(shares: list[Tensor]) -> Tensor:
@@ -165,22 +200,3 @@ def _interleaved(shares: list[Tensor]) -> Tensor:
     for rank, share in enumerate(shares):
         whole[rank :: len(shares)] = share
     return whole
-
-
-def freeze(model: Any, unfrozen_stages: int | None) -> list[nn.Module]:
-    """Freeze all that comes before the model's last stages, and return the modules that are frozen."""
-    if unfrozen_stages is None:
-        return []
-    stages = [info["module"] for info in getattr(model, "feature_info", ())]
-    if unfrozen_stages >= len(stages):
-        raise PairspaceError(
-            f"This backbone has {max(len(stages) - 1, 0)} stages after its stem. "
-            "Lower --unfreeze, or leave it out to train all."
-        )
-    modules, boundary = list(model.named_modules()), stages[-unfrozen_stages - 1]
-    last = max(place for place, (name, _) in enumerate(modules) if f"{name}.".startswith(f"{boundary}."))
-    frozen = [module for _, module in modules[: last + 1]]
-    for module in frozen:
-        for weight in module.parameters(recurse=False):
-            weight.requires_grad_(False)
-    return frozen

@@ -1,11 +1,43 @@
-"""Whether fine-tuning may begin from another run's head."""
+"""The head that fine-tuning begins from: another run's, or one that is first trained on frozen features."""
 
+import logging
+import tempfile
+from pathlib import Path
+
+from pairspace.data import Dataset
 from pairspace.errors import PairspaceError
-from pairspace.heads import Head
+from pairspace.extract.extractor import Extractor
+from pairspace.extract.job import update_cache
+from pairspace.heads import Head, find_head
+from pairspace.heads.registry import unread_settings
 from pairspace.runs.run import Run, build_head
+from pairspace.settings import CACHE_SETTINGS, FINETUNE_SETTINGS
 from pairspace.train.plan import Plan
+from pairspace.train.training import train
 
-_SHAPE = ("head", "layers", "standardise", "power", "depth", "widths", "embedding", "graph_width", "train_world")
+log = logging.getLogger(__name__)
+
+_SHAPE = (
+    *("head", "layers", "standardise", "power", "depth", "widths", "regularise_last", "embedding", "graph_width"),
+    "train_world",
+)
+_OF_THE_TUNING = {  # the frozen head has its recipe's
+    *("optimizer", "lr", "weight_decay", "momentum", "schedule", "warmup", "step_epochs", "step_factor", "clip"),
+    *("batch_size", "epochs", "patience", *CACHE_SETTINGS, *FINETUNE_SETTINGS),
+}
+_PATIENCE = 1_200_000  # photos, or 53 epochs of UT-Zappos: some published recipes have thousands
+
+
+def frozen_head(dataset: Dataset, initial: Extractor, plan: Plan, recipe: str, device: str) -> Head:
+    """The one that `extract` and `train` would give. Nothing else of them is kept."""
+    log.info("First the head is trained on frozen features. To use a run that you have, pass --start RUN.")
+    left_out = _OF_THE_TUNING | unread_settings(find_head(plan.settings.head))
+    settings = {name: value for name, value in plan.settings.as_dict().items() if name not in left_out}
+    settings["patience"] = -(-_PATIENCE // len(dataset.rows("train")))
+    with tempfile.TemporaryDirectory(prefix="pairspace-") as scratch:
+        extractor = Extractor(initial.backbone, initial.preprocessing, device, layers=plan.settings.layers)
+        cache = update_cache(dataset, Path(scratch, "cache"), extractor)
+        return train(cache, Path(scratch, "frozen"), recipe=recipe, device=device, **settings).head()
 
 
 def starting_head(start: Run, plan: Plan) -> Head:
