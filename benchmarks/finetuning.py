@@ -18,16 +18,18 @@ from benchmarks.training import plain_mlp
 from pairspace.backbones.loading import load_backbone
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.runtime.cores import core_count
+from pairspace.runtime.hardware import has_bfloat16
 from pairspace.runtime.ranks import Ranks
 from pairspace.train.finetune.tuner import Tuner
 from pairspace.train.plan import Planner
+from pairspace.train.recipes import AFTER_A_WARM_START
 
 _VAL = 16
 
 
 def epoch(bench: Bench) -> None:
     """Both sides start their decoding workers. Ours also validates on a few photos, and writes a checkpoint."""
-    images, batch = (96, 32) if bench.device.type == "cpu" else (16_384, 256)
+    images, batch = (256, 64) if bench.device.type == "cpu" else (16_384, 256)
     photos = zappos_photos(bench.scratch / "photos", images + _VAL)
     labels = feature_cache(bench.scratch / "labels", (16, 12), images, _VAL).dataset
     dataset, model = replace(labels, root=photos.root, images=photos.images), load_backbone().model.to(bench.device)
@@ -55,14 +57,22 @@ def epoch(bench: Bench) -> None:
         fingerprints=dataset.images,
     )
 
-    def ours(network: nn.Module, **settings: object) -> None:
-        plan = Planner(source, "paper", finetuning=True).plan({"epochs": 1, "batch_size": batch, **settings})
+    def ours(network: nn.Module, recipe: str, **settings: object) -> None:
+        given = {"epochs": 1, "batch_size": batch, "warm_start": False, **settings}
+        plan = Planner(source, recipe, finetuning=True).plan(given)
         Tuner(plan, bench.scratch, network, Preprocessing(), Ranks(bench.device)).run()
 
+    epochs = AFTER_A_WARM_START["epochs"]
+    top = f"pairspace, --unfreeze 1, over the recipe's {epochs} epochs"
     jobs = {
         "plain torchvision loop, float32": plain,
-        "pairspace": partial(ours, load_backbone().model),
-        "pairspace, --unfreeze 1": partial(ours, load_backbone().model, unfreeze=1),
+        "pairspace, float32": partial(ours, load_backbone().model, "default", precision="float32"),
+        "pairspace, float32, --recipe paper": partial(ours, load_backbone().model, "paper", precision="float32"),
+        top: partial(ours, load_backbone().model, "default", precision="float32", unfreeze=1, epochs=epochs),
     }
+    if has_bfloat16(bench.device):
+        jobs["pairspace, bfloat16"] = partial(ours, load_backbone().model, "default")
+    timings = bench.race(jobs, min(bench.repeats, 3))
+    timings[top] = replace(timings[top], seconds=[seconds / epochs for seconds in timings[top].seconds])
     title = f"Fine-tune ResNet18 on {images:,} UT-Zappos photos, batch {batch}"
-    show(title, bench.race(jobs, min(bench.repeats, 3)), "img/s", lambda seconds: images / seconds)
+    show(title, timings, "img/s", lambda seconds: images / seconds)

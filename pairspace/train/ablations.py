@@ -45,6 +45,7 @@ _SHORTCUTS: dict[str, dict[str, Any]] = {
     "aop": {"patience": 200},
     "le+": {"patience": 200},
     "symnet": {"patience": 10},
+    "cge": {"patience": 50},
 }
 TABLE_4: list[Any] = [
     *(

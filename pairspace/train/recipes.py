@@ -17,8 +17,9 @@ _ONLY_WITH = {"power": ("standardise", True), "step_epochs": ("schedule", "step"
 _GIVES_WAY_TO = {"tune_cutoff": "cutoff", "relative_lr": "backbone_lr"}
 FINE_TUNING = {  # the default recipe's, for any head and backbone
     **{"warm_start": True, "relative_lr": 1e-3, "fixed_norms": True, "crops": "mild"},
-    **{"batch_size": 64, "epochs": 5, "schedule": "cosine", "warmup": 0.2},
+    **{"schedule": "cosine", "warmup": 0.2},
 }
+AFTER_A_WARM_START = {"batch_size": 64, "epochs": 5}
 _VIEWS = 2  # with `unfreeze`
 
 
@@ -120,7 +121,9 @@ def _recipe(
         return usual, 0
     if finetuning:
         usual |= FINE_TUNING | ({"views": _VIEWS} if given.get("unfreeze") else {})
-        return usual, _epochs_for(_LEAST_TUNED_STEPS, usual, dataset)
+        if not frozen:  # the head needs its own epochs
+            return usual, _least_epochs(head, usual, dataset, is_tuned=False)
+        return usual | AFTER_A_WARM_START, _epochs_for(_LEAST_TUNED_STEPS, AFTER_A_WARM_START, dataset)
     return usual, _least_epochs(head, usual, dataset, is_tuned=usual != _head_defaults(head, dataset, ["paper"]))
 
 
