@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from pairspace.compat.recipes import released_heads
 from pairspace.data.benchmarks import recognise
 from pairspace.data.dataset import Dataset
 from pairspace.errors import PairspaceError, look_up
@@ -20,6 +19,7 @@ from pairspace.features.inspection import Data, read_either
 from pairspace.heads import find_head
 from pairspace.heads.declaration import settings_of
 from pairspace.runs.evaluation import Evaluation, Predictions
+from pairspace.runs.released import released_heads
 from pairspace.runs.sweep_folder import ABLATION, ABLATION_SCORES, FORMAT_VERSION, MANIFEST, Sweep
 from pairspace.settings import STRATEGIES, Settings, parse_setting
 from pairspace.storage.files import PathLike, local_path, write_manifest

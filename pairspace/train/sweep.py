@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from pairspace.cluster import Cluster
-from pairspace.compat.recipes import released_heads
 from pairspace.errors import PairspaceError, some
 from pairspace.features import Cache, open_cache
 from pairspace.heads import HEADS, Head, find_head
 from pairspace.heads.declaration import settings_of
 from pairspace.heads.registry import BUILT_IN, unread_settings
 from pairspace.runs.folder import MANIFEST as RUN_MANIFEST
+from pairspace.runs.released import released_heads
 from pairspace.runs.run import Run
 from pairspace.runs.sweep_folder import ABLATION, ABLATION_SCORES, FORMAT_VERSION, MANIFEST, Sweep, open_sweep
 from pairspace.runtime.hardware import choose_device, memory_limit

@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pairspace.compat.recipes import released_heads
 from pairspace.errors import PairspaceError
 from pairspace.features import Cache, open_cache
 from pairspace.heads import find_head
 from pairspace.runs.folder import CHECKPOINT, MANIFEST
+from pairspace.runs.released import released_heads
 from pairspace.runs.replacing import require_run_folder
 from pairspace.runs.run import Run, open_run
 from pairspace.runtime.hardware import choose_device, memory_limit

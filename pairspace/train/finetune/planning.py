@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, cast
 
 from pairspace.backbones.loading import load_backbone
 from pairspace.backbones.preprocessing import Preprocessing
-from pairspace.compat.recipes import released_heads
 from pairspace.data import Dataset
 from pairspace.errors import PairspaceError
 from pairspace.extract.extractor import Extractor
@@ -22,6 +21,7 @@ from pairspace.features.cache import cache_identity
 from pairspace.features.layers import ALL
 from pairspace.heads import find_head
 from pairspace.runs.folder import MANIFEST, OWN_CACHE
+from pairspace.runs.released import released_heads
 from pairspace.runs.run import Run
 from pairspace.settings import Settings, parse_setting
 from pairspace.train.plan import Plan, Planner
