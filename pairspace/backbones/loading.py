@@ -2,15 +2,16 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from pairspace.backbones.bare_resnet import BareResNet, downloaded_weights, resnet_depth
 from pairspace.backbones.hub_models import HubModel, is_hub_model
 from pairspace.errors import PairspaceError, first_line, some
 from pairspace.storage.files import FINE_TUNED_FILE, PathLike
@@ -76,6 +77,17 @@ def load_backbone(name: str | None = None, weights: PathLike | None = None) -> B
     return Backbone(notes.get("name") or f"{architecture.split('.')[0]} ({path.name})", architecture, path, model)
 
 
+def load_bare_resnet(name: str, architecture: str, weights: PathLike | None) -> Backbone | None:
+    """For inference alone. None for any other network, or if its weights are not at hand as timm names them."""
+    if (depth := resnet_depth(architecture)) and (
+        path := as_given(weights) if weights else downloaded_weights(architecture)
+    ):
+        with suppress(PairspaceError, KeyError, RuntimeError, ValueError):  # `load_backbone` says what is wrong
+            model = BareResNet(depth, _read_weights(path)[0]).eval()
+            return Backbone(name, architecture, path if weights else None, model)
+    return None
+
+
 def _other_library(name: str) -> Callable[[str], Any] | None:
     return next((build for recognises, build in LIBRARIES if recognises(name)), None)
 
@@ -84,6 +96,8 @@ def _create(name: str, pretrained: bool) -> Any:
     if build := _other_library(name):
         with torch.random.fork_rng(devices=[]):
             return build(name).eval()
+    import timm  # it takes two seconds
+
     if ":" not in name and not timm.is_model(name):
         similar = timm.list_pretrained(f"*{name.split('.')[0][:6]}*")
         hint = f" Similar names: {some(similar)}." if similar else ""

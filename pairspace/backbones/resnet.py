@@ -4,24 +4,27 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import Tensor, nn
 
+from pairspace.backbones.bare_resnet import BareResNet
 from pairspace.backbones.convolutions import Convolution, Size, fastest_convolution
 from pairspace.backbones.stages import Stage, map_stage
-
-_PLAIN_PARTS = (nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.Identity, nn.Sequential, BasicBlock, Bottleneck)
 
 
 def is_plain_resnet(model: Any) -> bool:
     """Whether the model has the original design, with no attention, deep stem or anti-aliasing."""
+    if isinstance(model, BareResNet):
+        return True
+    from timm.models.resnet import BasicBlock, Bottleneck, ResNet
+
+    plain_parts = (nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.Identity, nn.Sequential, BasicBlock, Bottleneck)
     return (
         type(model) is ResNet
         and type(model.conv1) is nn.Conv2d
         and type(model.maxpool) is nn.MaxPool2d
         and all(stage[0].downsample for stage in _stages(model)[1:])
         and all(
-            type(module) in _PLAIN_PARTS
+            type(module) in plain_parts
             for part in (model.bn1, model.act1, *_stages(model))
             for module in part.modules()
         )
@@ -42,7 +45,7 @@ class FoldedResNet:
             for block in stage:
                 shortcut = block.downsample and fold(block.downsample[0], block.downsample[1], size, relu=False)
                 convolutions = []
-                for number in (1, 2, 3) if isinstance(block, Bottleneck) else (1, 2):
+                for number in (1, 2, 3) if hasattr(block, "conv3") else (1, 2):
                     conv = getattr(block, f"conv{number}")
                     convolutions.append(fold(conv, getattr(block, f"bn{number}"), size))
                     size = _shrunk(size, conv.stride[0])

@@ -75,7 +75,7 @@ class Commands(click.Group):
             if isinstance(error, MemoryError) or re.search("out of memory|allocate memory|bad_alloc", str(error)):
                 remedy = _TO_SAVE_MEMORY.get(ctx.invoked_subcommand or "", "Close other programs")
                 raise click.ClickException(f"Out of memory. {remedy}, or use another --device.") from error
-            if mistake := blame(error, _users_modules()):
+            if mistake := blame(error, users_modules()):
                 raise click.ClickException(
                     f"Your head failed. {mistake}\nMend that, and run the same command again."
                 ) from error
@@ -84,7 +84,7 @@ class Commands(click.Group):
             log.removeHandler(handler)
 
 
-def _users_modules() -> set[str]:
+def users_modules() -> set[str]:
     heads = getattr(sys.modules.get("pairspace.heads"), "HEADS", {}).values()
     modules = {base.__module__ for head in heads for base in getattr(head, "__mro__", ())}
     return {*PLUGINS, *(name for name in modules if name.split(".")[0] not in ("pairspace", "torch"))}

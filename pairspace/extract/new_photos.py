@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pairspace.backbones.loading import Backbone, load_backbone
+from pairspace.backbones.loading import Backbone, load_backbone, load_bare_resnet
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.errors import PairspaceError, some
 from pairspace.extract.extractor import Extractor
@@ -67,10 +67,16 @@ def recorded_extractors(extraction: Mapping[str, Any], weights: PathLike | None,
 def recorded_extractor(
     extraction: Mapping[str, Any], weights: PathLike | None, device: str, precision: str, views: int = 0
 ) -> Extractor:
-    backbone, preprocessing = recorded_backbone(extraction, weights), Preprocessing(**extraction["preprocessing"])
-    dtype = extraction.get("dtype", "float32")
+    backbone = _bare_backbone(extraction, weights) or recorded_backbone(extraction, weights)
+    preprocessing, dtype = Preprocessing(**extraction["preprocessing"]), extraction.get("dtype", "float32")
     extractor = Extractor(backbone, preprocessing, device, precision, extraction["layers"], views, dtype=dtype)
     return extractor.continuing(extraction)
+
+
+def _bare_backbone(extraction: Mapping[str, Any], weights: PathLike | None) -> Backbone | None:
+    file = weights or extraction.get("weights_file")
+    backbone = load_bare_resnet(extraction["backbone"], extraction.get("architecture", ""), file)
+    return backbone if backbone and backbone.weights_hash() == extraction.get("weights_sha256") else None
 
 
 def embed(

@@ -6,6 +6,7 @@ from pairspace.runs.criteria import figures
 from pairspace.runs.head_outputs import score_images
 from pairspace.runs.held_out import Features
 from pairspace.runs.run import selected_by
+from pairspace.runtime.start_up import await_compiling
 from pairspace.train.plan import Plan
 
 
@@ -13,6 +14,7 @@ def validate(head: Head, plan: Plan, features: Features) -> tuple[dict[str, floa
     """The figures of an epoch's history, and the open world's outcomes."""
     dataset, labels = plan.dataset, plan.dataset.labels("val")
     scores, candidates = score_images(head, features), plan.mask.kept(dataset.seen) if plan.mask else None
+    await_compiling()
     ranking = scores.rank(labels, dataset.seen, candidates)
     found = figures(ranking.outcomes, plan.criterion)
     found |= {"state_accuracy": ranking.state_accuracy, "object_accuracy": ranking.object_accuracy}

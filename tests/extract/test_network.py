@@ -10,14 +10,14 @@ from torchvision import transforms
 
 from pairspace import PairspaceError
 from pairspace.backbones import convolutions
-from pairspace.backbones.loading import Backbone, load_backbone
+from pairspace.backbones.loading import Backbone, load_backbone, load_bare_resnet
 from pairspace.backbones.network import plain_network, tuned_network
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.backbones.resnet import is_plain_resnet
 from pairspace.backbones.stages import usual_layers
 from pairspace.backbones.winograd import Winograd
 from pairspace.extract.extractor import Extractor
-from tests.helpers import shared
+from tests.helpers import shared, write_backbone
 
 CPU = torch.device("cpu")
 
@@ -174,3 +174,18 @@ def test_weights_that_cannot_be_had_are_an_error(monkeypatch):
     monkeypatch.setattr("timm.models._hub.hf_hub_download", offline)
     with pytest.raises(PairspaceError, match=r"resnet18.tv_in1k could not be loaded: no route\n.*--weights"):
         load_backbone("resnet18.tv_in1k")
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet34", "resnet50"])
+def test_a_bare_resnet_is_timms(name, tmp_path):
+    file = write_backbone(tmp_path / "w.safetensors", name, zero_init_last=False)["weights"]
+    bare, whole = load_bare_resnet("mine", name, file), load_backbone(name, file)
+    preprocessing, layers = Preprocessing(whole=(48, 40)), usual_layers(4, ["std"])
+    pixels = torch.randint(256, (2, 40, 48, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    assert bare.weights_hash() == whole.weights_hash()
+    with torch.no_grad():
+        expected = plain_network(whole.model, preprocessing, layers)(pixels)
+        torch.testing.assert_close(plain_network(bare.model, preprocessing, layers)(pixels), expected)
+        found = tuned_network(bare.model, preprocessing, layers, CPU, torch.float32)(pixels)
+    assert min(torch.cosine_similarity(*pair).min() for pair in zip(found, expected, strict=True)) > 0.99999
+    assert load_bare_resnet("mine", f"{name}d", file) is None and load_bare_resnet("mine", "resnet101", file) is None
