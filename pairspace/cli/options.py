@@ -62,7 +62,10 @@ device = click.option(
     "--device", default="auto", metavar="D", help="auto (CUDA, else MPS, else CPU), cpu, cuda:N or mps."
 )
 recipe = click.option(
-    "--recipe", default="default", metavar="NAME", help="default, or paper for the paper's exact settings."
+    "--recipe",
+    default="default",
+    metavar="NAME",
+    help="default, quick for a smaller head, or paper for the paper's settings.",
 )
 overwrite = click.option("--overwrite", is_flag=True, help="Replace what pairspace wrote at --out before.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

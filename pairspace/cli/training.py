@@ -45,6 +45,9 @@ def train(cache: Path, out: Path, **choices: Any) -> None:
 @options.training
 @options.stack
 @options.cluster
+@click.option(
+    "--halving", is_flag=True, help="Stop poor settings: the best third go on at 1/6 of the epochs, and at 1/3."
+)
 @options.settings(several=[*KNOWN, "set"])
 def sweep(cache: Path, out: Path, **choices: Any) -> None:
     """Train a grid of settings and seeds, and rank it on validation.
@@ -53,17 +56,22 @@ def sweep(cache: Path, out: Path, **choices: Any) -> None:
 
     \b
     Example: pairspace sweep caches/ut-zappos.zarr --out runs/lr --lr 5e-5,2e-4 --seed 0,1,2
+    Example: pairspace sweep caches/ut-zappos.zarr --out runs/wide --halving --lr 3e-4,1e-3,3e-3 --dropout 0.2,0.5
     Example: pairspace sweep caches/ut-zappos.zarr --out runs/choice --depth 2,3 --folds 5
     """
     from pairspace.report.folds import folds_section
     from pairspace.report.groups import Scorer, group_runs
+    from pairspace.report.halving import stopped_table
     from pairspace.report.ranking import ranking_blocks
     from pairspace.report.text import blocks_text
     from pairspace.train import sweep
 
     choices = options.given(choices)
     grid = {name: choices.pop(name) for name, value in list(choices.items()) if isinstance(value, tuple)}
-    runs = sweep(cache, out, grid, **choices).runs
+    finished = sweep(cache, out, grid, **choices)
+    runs = finished.runs
+    if finished.stopped:
+        click.echo(f"{blocks_text([stopped_table(finished)])}\n")
     scorer = Scorer(
         "closed" if all(run.settings.select == "closed" for run in runs) else "open", device=_device_here(choices)
     )

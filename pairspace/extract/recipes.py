@@ -8,7 +8,7 @@ from typing import Any
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.errors import PairspaceError, look_up
 
-RECIPE_POOLS = {"default": ("std",), "paper": ()}  # what is stored of each stage, beside its mean
+RECIPE_POOLS = {"default": ("std",), "quick": ("std",), "paper": ()}  # what is stored of each stage, beside its mean
 _CROP_PCT = 0.875  # timm's, for a backbone that states none
 _SIDES = range(16, 2049)
 
@@ -21,7 +21,8 @@ def recipe_preprocessing(
     own = Preprocessing(
         rounded_resize(config, crop), crop, tuple(config["mean"]), tuple(config["std"]), True, interpolation
     )
-    base, usual_view = look_up({"default": (own, "whole"), "paper": (Preprocessing(), "crop")}, recipe, "recipe")
+    look_up(RECIPE_POOLS, recipe, "recipe")
+    base, usual_view = (Preprocessing(), "crop") if recipe == "paper" else (own, "whole")
     width, height = parse_size(base.crop if size is None else size)
     if look_up({"whole": True, "crop": False}, view or usual_view, "view"):
         return replace(base, whole=(width, height))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pairspace.data.dataset import Dataset
 from pairspace.errors import PairspaceError
 from pairspace.feasibility.table import Feasibility
 
@@ -23,6 +24,11 @@ class Mask:
 
     def __str__(self) -> str:
         return f"{self.feasibility.name} > {self.threshold:.6g}" + (", seen pairs too" if self.mask_seen else "")
+
+
+def oracle_mask(dataset: Dataset) -> Mask:
+    """It keeps the pairs that any split lists. It knows the test split, so it is a ceiling and no method."""
+    return Mask(Feasibility("oracle", dataset.vocabulary, dataset.pairs.any(axis=0).astype(float)))
 
 
 def removed_by(unmasked: np.ndarray, candidates: np.ndarray, true_pairs: np.ndarray) -> dict[str, int]:

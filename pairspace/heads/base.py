@@ -85,6 +85,7 @@ class Head(nn.Module):
     reads: ClassVar[tuple[str, ...]] = ()  # the options that can be set: those of its class `Options`, and its bases'
     paper: ClassVar[dict[str, Any]] = {}  # its published settings, where they are not the defaults
     tuned: ClassVar[dict[str, Any]] = {}  # what the default recipe changes from those, on cached features
+    quickened: ClassVar[dict[str, Any]] = {}  # what the quick recipe changes from the default one
     paper_end_to_end: ClassVar[dict[str, Any]] = {}  # in place of `paper`, when its backbone learns with it
     paper_vectors: ClassVar[str | ByBenchmark] = "glove"  # or word2vec or fasttext: what it takes from a folder
     fixed: ClassVar[dict[str, Any]] = {}  # settings that define the method, and cannot be changed

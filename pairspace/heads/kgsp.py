@@ -28,6 +28,7 @@ class KGSP(Head):
         "lr": 1e-3,
         "epochs": 12,
     }
+    quickened: ClassVar[dict[str, Any]] = {"depth": 2, "widths": 256, "lr": 2e-3, "epochs": 6}
     takes_partial_labels = stackable = capturable = True
 
     def __init__(self, task: Task, settings: Settings) -> None:

@@ -11,3 +11,4 @@ class VisProd(KGSP):
     fixed: ClassVar[dict[str, Any]] = {"depth": 1}
     paper: ClassVar[dict[str, Any]] = {"batch_size": 512, "epochs": 800}  # a linear head needs far more steps
     tuned: ClassVar[dict[str, Any]] = KGSP.tuned | {"batch_size": 256, "epochs": 100}
+    quickened: ClassVar[dict[str, Any]] = {"lr": 3e-3, "epochs": 30}

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from pairspace.feasibility import Mask
+from pairspace.feasibility.mask import oracle_mask
 from pairspace.report import plots
 from pairspace.report.document import SPLIT_NAMES, Block, Cell, Note, Plot, Section, Table, figure_cells
 from pairspace.report.groups import Scorer, Setting, differences, group_runs, head_title, method_title, read_settings_of
@@ -17,6 +18,7 @@ from pairspace.runs.sweep_folder import ablation_masks, read_ablation
 from pairspace.settings import FILE_SETTINGS, KNOWN, STRATEGIES, show_setting
 from pairspace.train.ablations import scan_thresholds
 
+_MASK_LABELS = {None: "none", "given": "{}", "tuned": "{} (tuned)", "oracle": "pairs that occur (oracle)"}
 _SPREAD = "Mean ± sd, with a small dot for each seed"
 
 
@@ -57,12 +59,8 @@ def _training_table(methods: Sequence[Setting], given: Sequence[str]) -> Table:
         own = ", ".join(f"{name}={show_setting(value)}" for name, value in values.items() if name not in KNOWN)
         rows.append(
             dict[str, Cell](Method=method.values["Method"])
-            | {
-                "Epoch kept": ", ".join(str(run.best_epoch) for run in method.runs),
-                "Epochs run": ", ".join(str(len(run.history)) for run in method.runs),
-                "Of": settings.epochs,
-                "Given": ", ".join(f"{name}={show_setting(getattr(settings, name))}" for name in names) or None,
-            }
+            | _epochs_cells(method)
+            | {"Given": ", ".join(f"{name}={show_setting(getattr(settings, name))}" for name in names) or None}
             | ({"Own options": own} if own else {})
         )
     return Table("baselines-training", "How each method was trained. Settings that were not given are its own.", rows)
@@ -78,6 +76,7 @@ def _one_setting(
     head = head_title(best.first.settings.head)
     blocks: list[Block] = [figures_table(f"{stem}-{split}", f"{title}, {head}", settings, split) for split in splits]
     blocks += _worlds_tables(stem, settings, splits)
+    blocks += [_arms_table(f"{stem}-training", finished)]
     blocks.append(Note(f"{best.ranked_by[0].upper()}{best.ranked_by[1:]} is best at {best.label}."))
     if len(finished) > 1 and all(each.first.history == best.first.history for each in finished):
         blocks.append(Note(f"Every value of {name} trained alike. Check that {head} reads it.", urgent=True))
@@ -86,6 +85,21 @@ def _one_setting(
     figure = plots.against_setting(scores, title, best.criterion, ordered=name == "depth")
     blocks.append(Plot(stem, f"{_SPREAD}: {conditions}.", figure))
     return Section(f"Ablation: {stem}", blocks)
+
+
+def _arms_table(name: str, arms: Sequence[Setting]) -> Table:
+    rows: list[dict[str, Cell]] = [
+        {**arm.values, "Learning rate": f"{arm.first.settings.lr:g}", **_epochs_cells(arm)} for arm in arms
+    ]
+    return Table(name, "How each was trained, with a number of epochs for each seed.", rows)
+
+
+def _epochs_cells(setting: Setting) -> dict[str, Cell]:
+    return {
+        "Epoch kept": ", ".join(str(run.best_epoch) for run in setting.runs),
+        "Epochs run": ", ".join(str(len(run.history)) for run in setting.runs),
+        "Of": setting.first.settings.epochs,
+    }
 
 
 def masking_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
@@ -105,6 +119,7 @@ def masking_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> S
                 source.feasibility.name, plots.Scan([mask.threshold for mask in masks], removed, {})
             )
             scan.scores[head_title(head.first.settings.head)] = scores
+        variants.append((head, oracle_mask(scorer.cache(head.first).dataset), "oracle"))
 
     blocks: list[Block] = [_masking_table(variants, split) for split in splits]
     for source in sources:
@@ -145,7 +160,7 @@ def _masking_table(variants: Sequence[tuple[Setting, Mask | None, str | None]], 
         rows.append(
             {
                 "Head": head_title(head.first.settings.head),
-                "Mask": f"{mask}{' (tuned)' if origin == 'tuned' else ''}" if mask else "none",
+                "Mask": _MASK_LABELS[origin].format(mask),
                 "Removed": removed["pairs"],
                 "True removed": removed["true_pairs"],
                 **figure_cells([evaluation.figures() for evaluation in evaluations]),
@@ -158,6 +173,7 @@ def _masking_table(variants: Sequence[tuple[Setting, Mask | None, str | None]], 
         f"Feasibility masks: {conditions_text(every)}. {protocol_text(every[0].run.is_partial)}, in percent, "
         f"mean ± sd over seeds {seeds}. "
         f"Removed counts pairs, of {removed['of_pairs']:,} candidates and {removed['of_true_pairs']:,} true pairs. "
+        "The oracle keeps just the pairs that occur in any split, and shows what perfect knowledge would give. "
         f"The gain over no mask has a {INTERVAL}. Thresholds are tuned on validation"
         + (", which flatters them here." if split == "val" else ".")
     )

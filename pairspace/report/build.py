@@ -17,6 +17,7 @@ from pairspace.report.entries import ScoreFiles
 from pairspace.report.fitted import summary, write_fitted_report
 from pairspace.report.folds import folds_section
 from pairspace.report.groups import Scorer, Setting, group_runs, read_settings_of, select
+from pairspace.report.halving import stopped_table
 from pairspace.report.lineup import line_up, runs_of
 from pairspace.report.main_table import main_sections
 from pairspace.report.plots import STYLE
@@ -124,6 +125,9 @@ def _one_data_set(
         ranking = ranking_section(settings, test or "winner", pairs)
         details = details_section(winner, "val" if test == "none" else "test")
         sections, headline = [*ablations, ranking, details, _provenance(winner)], ablations or [ranking]
+    if halved := [source for source in sources if isinstance(source, Sweep) and source.stopped]:
+        tables: list[Block] = [stopped_table(each, f"stopped-{place}") for place, each in enumerate(halved, 1)]
+        sections = [*sections, Section("Stopped early", tables)]
     if notes := scorer.warn():
         sections = [Section("Warnings", [*notes]), *sections]
     return sections, headline

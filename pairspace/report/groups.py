@@ -86,11 +86,11 @@ class Scorer:
 
     def warn(self, prefix: str = "") -> list[Note]:
         """Log every reason to doubt what was scored. Runs with one reason share the first's note."""
-        found = [(run, "", "", text) for run in self._runs for text in run.code_warnings()]
+        found = [(run, "", "", text) for run in self._runs for text in run.warnings()]
         for each in self._evaluations.values():
             other = f", {each.world} world" * (each.world != self.world)
             other += (f", mask {each.mask}" if each.mask else ", no mask") * (each.mask is not self.mask(each.run))
-            on_split = (text for text in each.warnings() if text not in each.run.code_warnings())
+            on_split = (text for text in each.warnings() if text not in each.run.warnings())
             found += [(each.run, f", {SPLIT_NAMES[each.split]} split", other, text) for text in on_split]
         alike: dict[str, dict[str, str]] = defaultdict(dict)
         for run, split, other, text in found:

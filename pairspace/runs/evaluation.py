@@ -29,8 +29,6 @@ from pairspace.storage.files import PathLike
 
 log = logging.getLogger(__name__)
 
-_UNTUNED = "Fine-tuning gave nothing: no epoch beat the frozen start on validation, so the start's weights were kept."
-
 
 class Predictions:
     """A run's scores for the images of a cache. A split is read when it is first needed."""
@@ -173,8 +171,7 @@ class Evaluation:
         return [
             *self.predictions.doubts,
             *self.predictions.leaks.warnings(self.split),
-            *self.run.code_warnings(),
-            *[_UNTUNED] * (self.run.best_epoch == 0),
+            *self.run.warnings(),
             *curve,
         ]
 

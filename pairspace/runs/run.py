@@ -128,6 +128,15 @@ class Run(RunFolder):
             return has_changed(self.record["head_code"], head)
         return None if code_hash(head) else False
 
+    def warnings(self) -> list[str]:
+        """Its own reasons for doubt, on whatever photos it is scored."""
+        found = self.code_warnings()
+        if self.best_epoch == 0:
+            found.append("Fine-tuning gave nothing: no epoch beat the frozen start on validation, so that was kept.")
+        elif self.best_epoch == self.settings.epochs and self._head_class().learns and not self.settings.folds:
+            found.append(f"Its best epoch was its last ({self.best_epoch}), so it may gain from more --epochs.")
+        return found
+
     def code_warnings(self) -> list[str]:
         code = f"The code of the head {self.settings.head}"
         return {

@@ -1,7 +1,7 @@
 """A folder of runs, and the note that makes it one of the paper's ablations."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pairspace.errors import PairspaceError
 from pairspace.feasibility import Feasibility, Mask
@@ -21,8 +21,17 @@ ABLATION = "ablation.json"  # describes one grid, so it goes when the folder is 
 ABLATION_SCORES = "feasibility.safetensors"  # a masking ablation's, which goes with it
 
 
+class Stopped(NamedTuple):
+    """A run that halving stopped, with its best validation figure up to that epoch."""
+
+    run: Run
+    epoch: int
+    figure: str
+    best: float
+
+
 class Sweep:
-    """The runs of the grid that was last asked of a folder."""
+    """The runs of the grid that was last asked of a folder, but for any that halving `stopped`."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
@@ -33,6 +42,11 @@ class Sweep:
         ):
             raise PairspaceError(f"The sweep {path} is unfinished. Repeat the command that began it, to resume.")
         self.runs = [Run(self.path / "runs" / name) for name in names]
+        self.stopped = [
+            Stopped(Run(self.path / "runs" / each["run"]), each["epoch"], each["figure"], each["best"])
+            for each in record.get("stopped", ())
+            if (self.path / "runs" / each["run"] / RUN_MANIFEST).exists()  # they hold no weights, and may be deleted
+        ]
 
     def table(self) -> "pd.DataFrame":
         """A row for each run, with its settings and its validation figures as fractions, best first.

@@ -20,6 +20,7 @@ from pairspace.heads import find_head
 from pairspace.heads.declaration import settings_of
 from pairspace.runs.evaluation import Evaluation, Predictions
 from pairspace.runs.released import released_heads
+from pairspace.runs.run import Run
 from pairspace.runs.sweep_folder import ABLATION, ABLATION_SCORES, FORMAT_VERSION, MANIFEST, Sweep
 from pairspace.settings import STRATEGIES, Settings, parse_setting
 from pairspace.storage.files import PathLike, local_path, write_manifest
@@ -27,12 +28,15 @@ from pairspace.storage.ownership import require_free, require_ours
 from pairspace.storage.tensors import has_our_checksum, save_tensors
 from pairspace.train import published
 from pairspace.train.config import read_settings
+from pairspace.train.rates import Trials, choose_rates
+from pairspace.train.recipes import recipe_settings
 from pairspace.train.sweep import Grid, sweep
 
 log = logging.getLogger(__name__)
 
 SEEDS = (0, 1, 2)
 _THRESHOLDS = 50
+_MORE_EPOCHS, _LEAST_PATIENCE, _LINEAR_PATIENCE = 25, 3, 4
 _OWN_CACHE = "features.zarr"
 TABLE_1 = [
     *({"head": head} for head in ("tmn", "aop", "le+", "visprod", "symnet")),
@@ -64,11 +68,38 @@ def ablate_depth(
     seeds: Sequence[int] = SEEDS,
     **options: Any,
 ) -> Sweep:
-    """KG-SP, or another `head`, at each depth, as in the paper's figure 3. `options` are those of `sweep`."""
-    head = _given(options).get("head", Settings.head)
+    """KG-SP, or another `head`, at each depth, as in the paper's figure 3. `options` are those of `sweep`.
+
+    Each depth trains until it stops improving, at the rate that suits its first seed. The paper recipe keeps its own
+    settings, and so does a given `lr`, `epochs` or `patience`.
+    """
+    cache, given = open_cache(cache), _given(options)
+    head, recipe = given.get("head", Settings.head), options.get("recipe", "default")
     if "depth" not in find_head(head).reads:
         raise PairspaceError(f"The head {head} has no option `depth`. Declare one, or sweep another of its options.")
-    return _noted(_sweep("depth", cache, out, {"depth": depths, "seed": seeds}, options), kind="depth")
+    if recipe == "paper" or released_heads(local_path(out).glob("runs/*")) or not len(depths) or not len(seeds):
+        return _noted(_sweep("depth", cache, out, {"depth": depths, "seed": seeds}, options), kind="depth")
+    usual = Settings().as_dict() | recipe_settings(recipe, find_head(head), cache.dataset)
+    arms: list[Grid] = [{"depth": [depth]} for depth in dict.fromkeys(parse_setting("depth", each) for each in depths)]
+    if "epochs" not in given and given.get("schedule", usual["schedule"]) == "constant":
+        arms = [{**arm, **_until_it_stops(arm["depth"][0], usual["epochs"], given)} for arm in arms]
+
+    def trial(trials: Trials) -> list[Run]:
+        grids: list[Grid] = [{**arms[arm], "lr": [rate], "seed": seeds[:1]} for arm, rate in trials]
+        return _sweep("depth", cache, out, grids, options).runs
+
+    if "lr" not in given:
+        log.info(f"Choosing a learning rate for each depth, by the validation of seed {seeds[0]}.")
+        arms = [
+            {**arm, "lr": [rate]} for arm, rate in zip(arms, choose_rates(usual["lr"], len(arms), trial), strict=True)
+        ]
+    return _noted(_sweep("depth", cache, out, [{**arm, "seed": seeds} for arm in arms], options), kind="depth")
+
+
+def _until_it_stops(depth: int, epochs: int, given: dict[str, Any]) -> Grid:
+    """A linear head gains slowly and unevenly, and its epochs cost little."""
+    patience = max(_LEAST_PATIENCE, epochs // 4) * (_LINEAR_PATIENCE if depth == 1 else 1)
+    return {"epochs": [_MORE_EPOCHS * epochs]} | ({} if "patience" in given else {"patience": [patience]})
 
 
 def ablate_masking(

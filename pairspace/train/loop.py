@@ -1,6 +1,7 @@
 """The training loop, for one run or for many."""
 
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from pairspace.features import Cache
 from pairspace.runtime.hardware import choose_device
 from pairspace.runtime.progress import progress
 from pairspace.runtime.seeding import seeded
+from pairspace.settings import Settings
 from pairspace.storage.files import sole_writer
 from pairspace.train.examples import Examples, load_examples
 from pairspace.train.optimiser import Schedule
@@ -36,6 +38,11 @@ class Manner(NamedTuple):
     watch: Watch = Watch()
     stack: bool = True
     lock: bool = False  # for a caller that does not hold the runs' folders itself
+    share: float = 1.0  # of their epochs, after which they are left with a checkpoint
+
+
+def epochs_at(share: float, settings: Settings) -> int:
+    return math.ceil(round(share * settings.epochs, 6))
 
 
 def train_plans(cache: Cache, plans: Mapping[Path, Plan], manner: Manner) -> None:
@@ -48,7 +55,7 @@ def train_plans(cache: Cache, plans: Mapping[Path, Plan], manner: Manner) -> Non
         )
     if device.type == "cuda" and manner.cuda_graph and any(Schedule.of(plan.settings, 1) for plan in plans.values()):
         log.info("A CUDA graph would fix the learning rate, so runs with a schedule or a warm-up take none.")
-    with progress("Training", sum(plan.settings.epochs for plan in plans.values()), "epoch") as bar:
+    with progress("Training", sum(epochs_at(manner.share, plan.settings) for plan in plans.values()), "epoch") as bar:
         for sharing in by_examples.values():
             examples = load_examples(cache, next(iter(sharing.values())), device)
             for folders in stacks(sharing, device, manner.stack):
@@ -79,10 +86,10 @@ def _train(trainees: list[Trainee], examples: Examples, manner: Manner, bar: tqd
         best = max((score for trainee in trainees for score in trainee.scores), default=0)
         bar.set_postfix_str(f"best val {first.selected_by} {100 * best:.1f}", refresh=False)
         bar.update(len(trainees))
-        for trainee in [trainee for trainee in trainees if trainee.done]:
-            trainee.finish(examples.reference)
+        for trainee in [each for each in trainees if each.done or each.epoch >= epochs_at(manner.share, each.settings)]:
+            trainee.finish(examples.reference) if trainee.done else trainee.pause()
             trainees.remove(trainee)
-            _shorten(bar, trainee.settings.epochs - trainee.epoch - bool(trainee.failure))
+            _shorten(bar, epochs_at(manner.share, trainee.settings) - trainee.epoch - bool(trainee.failure))
             stack = None  # the others go on in a smaller one
         if time.monotonic() - saved >= CHECKPOINT_SECONDS:
             for trainee in trainees:

@@ -12,6 +12,11 @@ from pairspace.heads.declaration import build_options, head_options, parse_for
 from pairspace.heads.registry import BUILT_IN, unread_settings
 from pairspace.settings import CACHE_SETTINGS, FIELDS, FINETUNE_SETTINGS, KNOWN, Settings
 
+RECIPES = {
+    "default": ("paper", "tuned"),
+    "quick": ("paper", "tuned", "quickened"),
+    "paper": ("paper",),
+}  # a head's tables
 _LEAST_STEPS, _LEAST_TUNED_STEPS = 1000, 200
 _ONLY_WITH = {"power": ("standardise", True), "step_epochs": ("schedule", "step"), "step_factor": ("schedule", "step")}
 _GIVES_WAY_TO = {"tune_cutoff": "cutoff", "relative_lr": "backbone_lr"}
@@ -46,7 +51,9 @@ def resolve(
             raise PairspaceError(f"{name} is a setting of {home}. Leave it out here.")
         say(logging.WARNING, f"The head {method} has no use for {name}, which is left out.")
     usual, least = _recipe(recipe, head, dataset, finetuning, given)
-    if method in released:
+    if recipe == "quick" and not head.quickened:
+        say(logging.INFO, f"The head {method} has no quicker settings, so it takes those of the default recipe.")
+    if method in released and recipe in ("default", "paper"):
         (usual, least), present = _released_recipe(recipe, head, dataset, finetuning), usual
         if any(usual.get(name) != present.get(name) for name in (usual | present).keys() - given.keys()):
             say(
@@ -104,7 +111,7 @@ def for_dataset(value: Any, dataset: Dataset) -> Any:
 
 
 def has_own_epochs(head: type[Head]) -> bool:
-    tables = (vars(base).get(name, {}) for base in head.__mro__ if base not in BUILT_IN for name in ("paper", "tuned"))
+    tables = (vars(base).get(name, {}) for base in head.__mro__ if base not in BUILT_IN for name in RECIPES["quick"])
     return any("epochs" in table for table in tables)
 
 
@@ -112,12 +119,12 @@ def _recipe(
     recipe: str, head: type[Head], dataset: Dataset, finetuning: bool, given: Mapping[str, Any]
 ) -> tuple[dict[str, Any], int]:
     """Its settings, and the fewest epochs that it allows."""
-    is_default = look_up({"default": True, "paper": False}, recipe, "recipe")
-    frozen = not finetuning or given.get("warm_start", is_default)
-    usual = _head_defaults(head, dataset, ("paper", "tuned")[: 1 + is_default] if frozen else ["paper_end_to_end"])
+    tables = look_up(RECIPES, recipe, "recipe")
+    frozen = not finetuning or given.get("warm_start", recipe != "paper")
+    usual = _head_defaults(head, dataset, tables if frozen else ["paper_end_to_end"])
     if finetuning:
         usual = {name: value for name, value in usual.items() if name not in CACHE_SETTINGS}
-    if not is_default:
+    if recipe == "paper":
         return usual, 0
     if finetuning:
         usual |= FINE_TUNING | ({"views": _VIEWS} if given.get("unfreeze") else {})

@@ -105,6 +105,9 @@ class Recorder:
         files.write_run(self.folder, record, {} if weights is None else kept)
         for name in (files.CHECKPOINT, files.HISTORY):
             (self.folder / name).unlink(missing_ok=True)
+        self.close()
+
+    def close(self) -> None:
         if self.board:
             self.board.close()
 

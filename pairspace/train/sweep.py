@@ -16,6 +16,7 @@ from pairspace.heads import HEADS, Head, find_head
 from pairspace.heads.declaration import settings_of
 from pairspace.heads.registry import BUILT_IN, unread_settings
 from pairspace.runs.folder import MANIFEST as RUN_MANIFEST
+from pairspace.runs.folder import RunFolder
 from pairspace.runs.released import released_heads
 from pairspace.runs.run import Run
 from pairspace.runs.sweep_folder import ABLATION, ABLATION_SCORES, FORMAT_VERSION, MANIFEST, Sweep, open_sweep
@@ -31,6 +32,7 @@ from pairspace.storage.ownership import (
     require_ours,
 )
 from pairspace.train.config import read_settings
+from pairspace.train.halving import halve
 from pairspace.train.loop import Manner, train_plans
 from pairspace.train.plan import Plan, Planner
 from pairspace.train.recipes import idle_settings
@@ -51,6 +53,7 @@ def sweep(
     device: str = "auto",
     cuda_graph: bool = True,
     stack: bool = True,
+    halving: bool = False,
     cluster: Cluster | None = None,
     tensorboard: bool = False,
     callback: Callable[[Epoch], object] | None = None,
@@ -60,6 +63,7 @@ def sweep(
 
     A list of grids trains each in turn. With `folds`, each combination is trained once for each fold.
     `grid` and `settings` beat the TOML file `config`, which beats the recipe.
+    `halving` stops the poor settings early. They are then in the sweep's `stopped`, and not among its `runs`.
     With a `cluster`, the runs are divided among the jobs of an array, and `device` is theirs.
     """
     cache, folder = open_cache(cache), local_path(out)
@@ -92,22 +96,20 @@ def sweep(
                 "Choose another --out."
             )
         places = _place(plans, _with_current_code(existing, plans), folder / "runs", varying)
-        _begin_grid(folder, [path.name for path in places])
         ended = {run.path for run in existing if run.status != "training"}
-        todo = {path: plan for path, plan in places.items() if path not in ended}
-        log.info(f"{len(places)} runs in the grid: {len(places) - len(todo)} already done, {len(todo)} to train.")
+        done = len(places.keys() & ended)
+        log.info(f"{len(places)} runs in the grid: {done} already done, {len(places) - done} to train.")
         if ended - set(places):
             log.info(f"{len(ended - set(places))} other runs stay in {folder / 'runs'}, outside this grid's results.")
-        if cluster:
-            size, items = max(1, -(-len(todo) // cluster.jobs)), [(path.resolve(), plan) for path, plan in todo.items()]
-            shares = [dict(items[start : start + size]) for start in range(0, len(items), size)]
-            own = {
-                name: head for name, head in heads.items() if head not in BUILT_IN and head.__module__ not in PLUGINS
-            }
-            jobs = [(cache, share, manner, list(PLUGINS.values()), own) for share in shares]
-            cluster.run(_train_share, jobs, folder / "jobs")
-        else:
-            train_plans(cache, todo, manner)
+
+        def train(some: Mapping[Path, Plan], share: float = 1.0) -> None:
+            if todo := _unfinished(some):
+                _begin_grid(folder, [path.name for path in places])
+                _train(cache, todo, manner._replace(share=share), cluster, heads, folder / "jobs")
+
+        chosen, stopped = halve(places, train) if halving else (places, [])
+        train(chosen)
+        _begin_grid(folder, [path.name for path in chosen], stopped)
     finished = open_sweep(folder)
     for run in finished.runs:
         if run.status == "failed":
@@ -115,7 +117,7 @@ def sweep(
     return finished
 
 
-def _begin_grid(folder: Path, names: list[str]) -> None:
+def _begin_grid(folder: Path, names: list[str], stopped: Sequence[dict[str, Any]] = ()) -> None:
     """List these runs as the folder's, and discard what was made of the earlier list."""
     if is_record(folder / ABLATION, "ablation"):
         if "sources_checksum" in (folder / ABLATION).read_text("utf-8", "replace"):
@@ -124,10 +126,38 @@ def _begin_grid(folder: Path, names: list[str]) -> None:
         (folder / ABLATION).unlink()
     require_free(folder, [ABLATION], lambda _: False)
     with suppress(PairspaceError):
-        if read_manifest(folder / MANIFEST, "sweep", FORMAT_VERSION)["runs"] == names:
+        record = read_manifest(folder / MANIFEST, "sweep", FORMAT_VERSION)
+        if (record["runs"], record.get("stopped", [])) == (names, [*stopped]):
             return
     discard_report(folder)
-    write_manifest(folder / MANIFEST, "sweep", FORMAT_VERSION, {"runs": names})
+    write_manifest(
+        folder / MANIFEST, "sweep", FORMAT_VERSION, {"runs": names} | ({"stopped": stopped} if stopped else {})
+    )
+
+
+def _unfinished(plans: Mapping[Path, Plan]) -> dict[Path, Plan]:
+    return {
+        path: plan
+        for path, plan in plans.items()
+        if not (path / RUN_MANIFEST).exists() or RunFolder(path).status == "training"
+    }
+
+
+def _train(
+    cache: Cache,
+    plans: Mapping[Path, Plan],
+    manner: Manner,
+    cluster: Cluster | None,
+    heads: Mapping[str, type[Head]],
+    logs: Path,
+) -> None:
+    if not cluster:
+        train_plans(cache, plans, manner)
+        return
+    size, items = -(-len(plans) // cluster.jobs), [(path.resolve(), plan) for path, plan in plans.items()]
+    shares = [dict(items[start : start + size]) for start in range(0, len(items), size)]
+    own = {name: head for name, head in heads.items() if head not in BUILT_IN and head.__module__ not in PLUGINS}
+    cluster.run(_train_share, [(cache, share, manner, list(PLUGINS.values()), own) for share in shares], logs)
 
 
 def _train_share(
@@ -137,8 +167,7 @@ def _train_share(
     for plugin in plugins:
         load_plugin(plugin)
     HEADS.update(heads)
-    ended = {path for path in plans if (path / RUN_MANIFEST).exists() and Run(path).status != "training"}
-    train_plans(cache, {path: plan for path, plan in plans.items() if path not in ended}, manner)
+    train_plans(cache, _unfinished(plans), manner)
 
 
 def _parsed(grid: Grid) -> dict[str, list[Any]]:

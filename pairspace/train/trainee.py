@@ -137,6 +137,11 @@ class Trainee:
             calibration = calibration_of(kept, self.plan, reference)
             self.recorder.end(weights, calibration, history=self.history, best_epoch=self.best_epoch, **record)
 
+    def pause(self) -> None:
+        assert self.recorder is not None
+        self.save_checkpoint()
+        self.recorder.close()
+
     def save_checkpoint(self, **notes: Any) -> None:
         notes |= {"history": self.history, "start": self.start, "counts": [slot.updates.item() for slot in self.slots]}
         save_tensors(self.folder / CHECKPOINT, self._state(), notes=json.dumps(notes))
