@@ -114,6 +114,7 @@ def linear_sweep(bench: Bench) -> None:
             recipe="paper",
             head="visprod",
             epochs=epochs,
+            batch_size=256,
             device=str(bench.device),
             stack=stack,
         )

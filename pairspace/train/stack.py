@@ -11,8 +11,10 @@ from torch import Tensor
 
 from pairspace.heads import Batch, Head, find_head
 from pairspace.heads.outputs import loss_terms
+from pairspace.runs.head_outputs import ProductScores
+from pairspace.runs.held_out import Features
 from pairspace.runs.run import build_head
-from pairspace.runtime.hardware import PRECISIONS, keep_freed_memory, training_precision
+from pairspace.runtime.hardware import PRECISIONS, keep_freed_memory, training_precision, true_float32
 from pairspace.runtime.seeding import random_states, seeded
 from pairspace.train.averaging import EpochMean
 from pairspace.train.cuda_graphs import CudaGraphs
@@ -29,6 +31,7 @@ _FREE = {
 _FREE_IF_BUILT_IN = {"dropout", "temperature"}
 # How many parameters a stack may have. On a CPU, larger heads fill the cores alone and only crowd the cache.
 _MOST_PARAMETERS = {"cpu": 1_000_000, "gpu": 64_000_000}
+_MOST_VALUES = 1 << 26  # in a layer's output, when a stack is validated as a whole
 _MOST_HEADS = 128  # each holds a lock, and so an open file
 
 
@@ -70,8 +73,20 @@ class Stack:
     def close_epoch(self, losses: Mapping[str, Tensor]) -> None:
         by_head = zip(*(means.tolist() for means in losses.values()), strict=True)
         with self.mean.in_place_of_weights() if self.mean else nullcontext():
-            for trainee, own in zip(self.trainees, by_head, strict=True):
-                trainee.close_epoch(dict(zip(losses, own, strict=True)), self.examples.val_features)
+            for trainee, own, scored in zip(self.trainees, by_head, self._validation(), strict=True):
+                trainee.close_epoch(dict(zip(losses, own, strict=True)), scored)
+
+    @torch.no_grad()
+    def _validation(self) -> Sequence[Features | ProductScores]:
+        """For each head, the features to score; or its scores, where one wide product can give those of all."""
+        features, first, heads = self.examples.val_features, self.trainees[0], len(self.trainees)
+        alike = not first.plan.head_code and len({trainee.settings.temperature for trainee in self.trainees}) == 1
+        widest = max(max(weight.shape[1:2], default=0) for weight in self.parameters)
+        if heads == 1 or not alike or not isinstance(features, Tensor) or heads * widest * len(features) > _MOST_VALUES:
+            return [features] * heads
+        with true_float32():
+            both = self.head.eval().probabilities(first.head.standardise(features)[None])
+        return [ProductScores(*own) for own in zip(*(each.cpu().numpy() for each in both), strict=True)]
 
     def step(self, rows: Tensor) -> None:
         batch, heads = self.examples.batch(rows), len(self.trainees)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from pairspace.errors import PairspaceError
 from pairspace.eval.inputs import InvalidScore
 from pairspace.runs.folder import CHECKPOINT, MANIFEST, OWN_CACHE
+from pairspace.runs.head_outputs import ProductScores
 from pairspace.runs.held_out import Features
 from pairspace.runs.run import Run, build_head, selected_by
 from pairspace.runtime.hardware import training_precision
@@ -101,7 +102,7 @@ class Trainee:
         self.start = {"epoch": 0, **found, "bias": deployed_bias(outcomes, self.plan)}
         self._keep_weights()
 
-    def close_epoch(self, losses: Mapping[str, float], val_features: Features) -> None:
+    def close_epoch(self, losses: Mapping[str, float], val_features: Features | ProductScores) -> None:
         """Validate, and keep the weights if they are the best so far."""
         try:
             if not all(map(math.isfinite, losses.values())):

@@ -3,17 +3,18 @@
 from pairspace.eval import Outcomes
 from pairspace.heads import Head
 from pairspace.runs.criteria import figures
-from pairspace.runs.head_outputs import score_images
+from pairspace.runs.head_outputs import ProductScores, score_images
 from pairspace.runs.held_out import Features
 from pairspace.runs.run import selected_by
 from pairspace.runtime.start_up import await_compiling
 from pairspace.train.plan import Plan
 
 
-def validate(head: Head, plan: Plan, features: Features) -> tuple[dict[str, float], Outcomes]:
-    """The figures of an epoch's history, and the open world's outcomes."""
+def validate(head: Head, plan: Plan, features: Features | ProductScores) -> tuple[dict[str, float], Outcomes]:
+    """The figures of an epoch's history, and the open world's outcomes. Scores may stand for features."""
     dataset, labels = plan.dataset, plan.dataset.labels("val")
-    scores, candidates = score_images(head, features), plan.mask.kept(dataset.seen) if plan.mask else None
+    scores = features if isinstance(features, ProductScores) else score_images(head, features)
+    candidates = plan.mask.kept(dataset.seen) if plan.mask else None
     await_compiling()
     ranking = scores.rank(labels, dataset.seen, candidates)
     found = figures(ranking.outcomes, plan.criterion)
