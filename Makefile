@@ -6,7 +6,7 @@ LOWEST ?= build/lowest
 ONE_THREAD := OMP_NUM_THREADS=1
 IN_PARALLEL := --numprocesses logical --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-lowest lint bench
+.PHONY: demo test test-lowest lint bench gpu
 
 demo: $(VENV)/.has-core
 	$(BIN)/pairspace demo
@@ -30,6 +30,10 @@ lint: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# The CUDA tests and benchmarks. Once set up, it needs no network.
+gpu: $(VENV)/.has-dev
+	$(BIN)/python -m benchmarks.gpu
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'

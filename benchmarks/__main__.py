@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 import torch
 
-from benchmarks import evaluation, extraction, finetuning, fitting, heads, large_cache, readers, scaling, training
+from benchmarks import evaluation, extraction, finetuning, fitting, heads, jobs, large_cache, readers, scaling, training
 from benchmarks.harness import Bench
 from pairspace.runtime.cores import core_count
 from pairspace.runtime.hardware import choose_device, cpu_name, has_bfloat16
@@ -27,6 +27,11 @@ ON_ANY_DEVICE = {
     "finetune": finetuning.epoch,
 }
 ON_THE_CPU = {
+    "train": jobs.training,
+    "halving": jobs.halving,
+    "ablations": jobs.ablations,
+    "ablations-cgqa": jobs.ablations_at_scale,
+    "cold": jobs.cold_start,
     "evaluate": evaluation.against_one_read,
     "stream": evaluation.streaming,
     "heads": heads.at_full_scale,
@@ -46,7 +51,8 @@ ON_THE_CPU = {
 @click.argument("stages", nargs=-1, type=click.Choice([*ON_ANY_DEVICE, *ON_THE_CPU]))
 @click.option("--device", "devices", multiple=True, help="The CPU, and CUDA when present, unless given.")
 @click.option("--repeats", default=5, type=click.IntRange(1), show_default=True)
-def main(stages: tuple[str, ...], devices: tuple[str, ...], repeats: int) -> None:
+@click.option("--synthetic", is_flag=True, help="Extract and fine-tune on drawn photos, with random weights.")
+def main(stages: tuple[str, ...], devices: tuple[str, ...], repeats: int, synthetic: bool) -> None:
     """Run with nothing else on the machine. Prints Markdown."""
     logging.getLogger("pairspace").setLevel(logging.ERROR)
     for device in map(choose_device, devices or ["cpu"] + ["cuda"] * torch.cuda.is_available()):
@@ -58,11 +64,20 @@ def main(stages: tuple[str, ...], devices: tuple[str, ...], repeats: int) -> Non
                 continue
             if name == "extract" and device.type == "cpu" and len(stages) != 1:  # rival engines leave threads behind
                 subprocess.run(
-                    [sys.executable, "-m", "benchmarks", name, "--device=cpu", f"--repeats={repeats}"], check=True
+                    [
+                        sys.executable,
+                        "-m",
+                        "benchmarks",
+                        name,
+                        "--device=cpu",
+                        f"--repeats={repeats}",
+                        *["--synthetic"] * synthetic,
+                    ],
+                    check=True,
                 )
             else:
                 with tempfile.TemporaryDirectory() as scratch:
-                    stage(Bench(device, repeats, Path(scratch)))
+                    stage(Bench(device, repeats, Path(scratch), synthetic))
 
 
 if __name__ == "__main__":

@@ -12,10 +12,10 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import transforms
 
+from benchmarks import inputs
 from benchmarks.engines import rival_extractors
 from benchmarks.harness import Bench, Job, number, show
-from benchmarks.inputs import phone_photos, zappos_photos
-from pairspace.backbones.loading import Backbone, load_backbone
+from benchmarks.inputs import phone_photos, resnet18
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.data import Dataset
 from pairspace.extract.extractor import Extractor
@@ -62,12 +62,18 @@ def into_cache(extractor: Extractor, dataset: Dataset, out: Path) -> None:
 
 def small_photos(bench: Bench) -> None:
     on_cpu = bench.device.type == "cpu"
-    dataset = zappos_photos(bench.scratch / "photos", 256 * core_count() if on_cpu else 16_384)
+    dataset = inputs.small_photos(bench, 256 * core_count() if on_cpu else 8_192)
     ours = _ours(bench, Preprocessing())
     best = next(iter(ours.values()))
     rivals = rival_extractors(best, bench.scratch) if on_cpu else {}
     limit = {"the network alone": partial(_network_alone, best, len(dataset))}
-    _compare(bench, f"Extract {len(dataset):,} UT-Zappos photos", dataset, ours | rivals, limit)
+    _compare(
+        bench,
+        f"Extract {len(dataset):,} {'synthetic' if bench.synthetic else 'UT-Zappos'} photos",
+        dataset,
+        ours | rivals,
+        limit,
+    )
     peak = bench.peak_flops(PRECISIONS[best.precision])
     print(
         f"Matrix peak in {best.precision}: {peak / 1e9:,.0f} GFLOP/s, "
@@ -76,7 +82,7 @@ def small_photos(bench: Bench) -> None:
 
 
 def large_photos(bench: Bench) -> None:
-    dataset = phone_photos(bench.scratch / "photos", 32 * core_count())
+    dataset = phone_photos(bench.scratch / "photos", min(32 * core_count(), 256))
     draft, paths = Preprocessing(draft=True), [dataset.root / name for name in dataset.images]
     limit = {"decoding alone": lambda: list(ordered_map(lambda path: load_pixels(path, draft), paths, core_count()))}
     title = f"Extract {len(dataset):,} synthetic 12-megapixel photos of {paths[0].stat().st_size / 1e6:.1f} MB"
@@ -84,7 +90,7 @@ def large_photos(bench: Bench) -> None:
 
 
 def _ours(bench: Bench, preprocessing: Preprocessing) -> dict[str, Extractor]:
-    backbone: Backbone = load_backbone()
+    backbone = resnet18(bench)
     both = [Extractor(backbone, preprocessing, str(bench.device), precision) for precision in ("auto", "float32")]
     return {f"pairspace, {extractor.precision}": extractor for extractor in both}
 
@@ -92,7 +98,7 @@ def _ours(bench: Bench, preprocessing: Preprocessing) -> dict[str, Extractor]:
 def _compare(
     bench: Bench, title: str, dataset: Dataset, extractors: dict[str, Extractor], limit: dict[str, Job]
 ) -> None:
-    model, on_cpu = load_backbone().model.to(bench.device), bench.device.type == "cpu"
+    model, on_cpu = resnet18(bench).model.to(bench.device), bench.device.type == "cpu"
     sample = dataset.subset(np.arange(len(dataset) // 4))
     options = [(batch, workers) for batch in (4, 16, 64) for workers in (0, core_count())]
     options = options if on_cpu else [(batch, core_count()) for batch in (32, 128)]

@@ -13,9 +13,8 @@ from torchvision import transforms
 
 from benchmarks.extraction import Photos
 from benchmarks.harness import Bench, show
-from benchmarks.inputs import feature_cache, zappos_photos
+from benchmarks.inputs import feature_cache, resnet18, small_photos
 from benchmarks.training import plain_mlp
-from pairspace.backbones.loading import load_backbone
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.runtime.cores import core_count
 from pairspace.runtime.hardware import has_bfloat16
@@ -29,10 +28,10 @@ _VAL = 16
 
 def epoch(bench: Bench) -> None:
     """Both sides start their decoding workers. Ours also validates on a few photos, and writes a checkpoint."""
-    images, batch = (256, 64) if bench.device.type == "cpu" else (16_384, 256)
-    photos = zappos_photos(bench.scratch / "photos", images + _VAL)
+    images, batch = (256, 64) if bench.device.type == "cpu" else (8_192, 256)
+    photos = small_photos(bench, images + _VAL)
     labels = feature_cache(bench.scratch / "labels", (16, 12), images, _VAL).dataset
-    dataset, model = replace(labels, root=photos.root, images=photos.images), load_backbone().model.to(bench.device)
+    dataset, model = replace(labels, root=photos.root, images=photos.images), resnet18(bench).model.to(bench.device)
     heads = nn.ModuleList(map(plain_mlp, (16, 12))).to(bench.device)
     optimiser = torch.optim.Adam([{"params": model.parameters(), "lr": 5e-6}, {"params": heads.parameters()}], 5e-5)
     augmented = Photos(
@@ -66,13 +65,13 @@ def epoch(bench: Bench) -> None:
     top = f"pairspace, --unfreeze 1, over the recipe's {epochs} epochs"
     jobs = {
         "plain torchvision loop, float32": plain,
-        "pairspace, float32": partial(ours, load_backbone().model, "default", precision="float32"),
-        "pairspace, float32, --recipe paper": partial(ours, load_backbone().model, "paper", precision="float32"),
-        top: partial(ours, load_backbone().model, "default", precision="float32", unfreeze=1, epochs=epochs),
+        "pairspace, float32": partial(ours, resnet18(bench).model, "default", precision="float32"),
+        "pairspace, float32, --recipe paper": partial(ours, resnet18(bench).model, "paper", precision="float32"),
+        top: partial(ours, resnet18(bench).model, "default", precision="float32", unfreeze=1, epochs=epochs),
     }
     if has_bfloat16(bench.device):
-        jobs["pairspace, bfloat16"] = partial(ours, load_backbone().model, "default")
+        jobs["pairspace, bfloat16"] = partial(ours, resnet18(bench).model, "default")
     timings = bench.race(jobs, min(bench.repeats, 3))
     timings[top] = replace(timings[top], seconds=[seconds / epochs for seconds in timings[top].seconds])
-    title = f"Fine-tune ResNet18 on {images:,} UT-Zappos photos, batch {batch}"
+    title = f"Fine-tune ResNet18 on {images:,} {'synthetic' if bench.synthetic else 'UT-Zappos'} photos, batch {batch}"
     show(title, timings, "img/s", lambda seconds: images / seconds)

@@ -3,7 +3,6 @@
 Extracting the photos takes some minutes. PAIRSPACE_BENCH_DATA names a folder that keeps them and their caches.
 """
 
-import os
 import shutil
 import warnings
 import zipfile
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness import Bench, Timing, show
-from benchmarks.inputs import SHARED, zappos_photos
+from benchmarks.inputs import SHARED, kept_folder, zappos_photos
 from pairspace.data import Dataset, read_dataset, split_dataset
 from pairspace.data.groups import group_numbers
 from pairspace.extract import extract
@@ -163,7 +162,7 @@ def _relabelled(bench: Bench, whole: Cache, dataset: Dataset) -> Cache:
 
 def _cache(bench: Bench, name: str) -> Cache:
     """With the split that `pairspace split` gives, which `train` needs."""
-    if (place := _kept(bench) / f"{name}.zarr").exists() and Cache(place).complete:
+    if (place := kept_folder(bench.scratch) / f"{name}.zarr").exists() and Cache(place).complete:
         return open_cache(place)
     dataset = replace(split_dataset(_photos(bench, name)), default_split=True)
     return extract(dataset, place, size=_SETS[name][3], device="cpu")
@@ -171,16 +170,12 @@ def _cache(bench: Bench, name: str) -> Cache:
 
 def _photos(bench: Bench, name: str) -> Dataset:
     into, source, pattern, _ = _SETS[name]
-    if not (_kept(bench) / source).exists():
+    if not (kept_folder(bench.scratch) / source).exists():
         if not (archive := SHARED / f"{name}.zip").is_file():
             raise SystemExit(f"There is no {archive}. Set PAIRSPACE_TEST_DATA.")
         with zipfile.ZipFile(archive) as zipped:
-            zipped.extractall(_kept(bench) / into)
-    return read_dataset(_kept(bench) / source, pattern=pattern, split=False)
-
-
-def _kept(bench: Bench) -> Path:
-    return Path(os.environ.get("PAIRSPACE_BENCH_DATA", bench.scratch))
+            zipped.extractall(kept_folder(bench.scratch) / into)
+    return read_dataset(kept_folder(bench.scratch) / source, pattern=pattern, split=False)
 
 
 def _strangers(bench: Bench, whole: Cache, other: str) -> dict[str, Tensor]:

@@ -24,6 +24,7 @@ class Bench:
     device: torch.device
     repeats: int
     scratch: Path
+    synthetic: bool = False  # drawn photos and random weights, which need no download and take as long
 
     def seconds(self, job: Job) -> float:
         self._wait()

@@ -60,7 +60,7 @@ def _measure(name: str, path: Path, bench: Bench) -> str:
         head.begin_epoch(1)
         start = time.perf_counter()
         stack.step(torch.arange(plan.settings.batch_size, device=bench.device))
-        assert stack.loss_sums.isfinite().all()
+        assert stack.loss_sums["loss"].isfinite().all()
     else:
         head.memorise(examples.train)
     step = time.perf_counter() - start

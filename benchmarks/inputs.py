@@ -5,11 +5,17 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import timm
+import torch
 from PIL import Image
+from safetensors.torch import save_file
 
+from benchmarks.harness import Bench
+from pairspace.backbones.loading import Backbone, load_backbone
 from pairspace.data import Dataset, Vocabulary
 from pairspace.data.readers.standard import read_pair_lists
 from pairspace.features import Cache, write_cache
+from pairspace.features.inspection import read_pairs
 
 SHARED = Path(os.environ.get("PAIRSPACE_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
 
@@ -60,6 +66,49 @@ def zappos_photos(root: Path, count: int) -> Dataset:
         for number in range(count):
             (root / f"{number}.jpg").write_bytes(zipped.read(members[number * len(members) // count]))
     return photo_set(root, [f"{number}.jpg" for number in range(count)])
+
+
+def small_photos(bench: Bench, count: int) -> Dataset:
+    """UT-Zappos's, or smooth noise of their size."""
+    root, rng = bench.scratch / "photos", np.random.default_rng(0)
+    if not bench.synthetic:
+        return zappos_photos(root, count)
+    root.mkdir(parents=True)
+    for number in range(count):
+        Image.fromarray(rng.integers(256, size=(12, 16, 3), dtype=np.uint8)).resize((136, 102)).save(
+            root / f"{number}.jpg"
+        )
+    return photo_set(root, [f"{number}.jpg" for number in range(count)])
+
+
+def resnet18(bench: Bench) -> Backbone:
+    file = bench.scratch / "random.safetensors"
+    if bench.synthetic and not file.exists():
+        torch.manual_seed(0)
+        save_file(timm.create_model("resnet18", zero_init_last=False).state_dict(), file)
+    return load_backbone("resnet18", file) if bench.synthetic else load_backbone()
+
+
+def kept_folder(scratch: Path) -> Path:
+    return Path(os.environ.get("PAIRSPACE_BENCH_DATA", scratch))
+
+
+def cgqa_cache(path: Path) -> Cache:
+    """C-GQA's real pair lists and counts of images. The 1,920 features are noise, with a trace of both labels."""
+    (vocabulary, pairs), rng, counts = (
+        read_pairs(SHARED / "czsl/cgqa-pairs"),
+        np.random.default_rng(0),
+        (26_920, 7_280, 5_098),
+    )
+    drawn = np.concatenate(
+        [rng.choice(np.flatnonzero(listed), count) for listed, count in zip(pairs, counts, strict=True)]
+    )
+    labels, splits = np.divmod(drawn.astype(np.int32), pairs.shape[2]), np.repeat(np.int8([0, 1, 2]), counts)
+    features = rng.standard_normal((len(drawn), 1920), np.float32)
+    for label, classes in zip(labels, pairs.shape[1:], strict=True):
+        features += 0.1 * rng.standard_normal((classes, 1920), np.float32)[label]
+    dataset = Dataset(path, vocabulary, tuple(map(str, range(len(drawn)))), *labels, splits, pairs)
+    return write_cache(path, dataset, features.clip(min=0), "synthetic")
 
 
 def phone_photos(root: Path, count: int) -> Dataset:

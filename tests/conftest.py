@@ -36,9 +36,13 @@ def vectors(cache):
 
 
 @pytest.fixture(scope="session")
-def resnet():
+def resnet(tmp_path_factory):
+    """The default backbone, or where no download is allowed its architecture with random weights."""
     from pairspace.backbones.loading import load_backbone
 
+    if os.environ.get("HF_HUB_OFFLINE") == "1":
+        file = tmp_path_factory.mktemp("resnet") / "random.safetensors"
+        return load_backbone(*write_backbone(file, "resnet18", zero_init_last=False).values())
     return load_backbone()
 
 

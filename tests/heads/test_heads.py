@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -6,6 +7,7 @@ from pairspace.heads import Task, layers
 from pairspace.heads.noise import Noise
 from pairspace.runs.run import build_head
 from pairspace.runtime.hardware import has_onednn
+from pairspace.runtime.nearest import Index
 from pairspace.settings import Settings
 
 TASK = Task(512, 16, 12)
@@ -53,3 +55,13 @@ def test_the_onednn_product_matches_torchs(monkeypatch):
         assert ("OneDnn" in y.grad_fn.name()) == slow
         results.append([y, *torch.autograd.grad(y.relu_().square().sum(), [x, *layer.parameters()])])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.cuda
+def test_faiss_finds_the_same_neighbours_on_a_gpu():
+    if not pytest.importorskip("faiss").get_num_gpus():
+        pytest.skip("this faiss has no GPU index: install the faiss-gpu extra")
+    features = np.random.default_rng(0).normal(size=(3000, 32)).astype(np.float32)
+    index, unit = Index(features), features / np.linalg.norm(features, axis=1, keepdims=True)
+    assert index.on_gpu is not None
+    np.testing.assert_allclose(index.search(features[:50], 5)[0], np.sort(unit[:50] @ unit.T)[:, :-6:-1], atol=1e-4)

@@ -169,3 +169,10 @@ def test_resuming_keeps_the_start_and_fills_the_maps_anew(shapes, frozen, tmp_pa
     resumed = finetune(shapes, tmp_path / "cut", **options)
     assert len(steps) == 5 * 2 + 1 and resumed.record["start"] == whole.record["start"]
     assert [entry["loss"] for entry in resumed.history] == pytest.approx([entry["loss"] for entry in whole.history])
+
+
+@pytest.mark.cuda
+def test_the_whole_recipe_on_a_gpu(shapes, tiny_backbone, tmp_path, caplog):
+    run = finetune(shapes, tmp_path, **tiny_backbone, size=32, widths=16, epochs=4, unfreeze=1, views=1, device="cuda")
+    assert len(run.history) == 4 and "every epoch" not in caplog.text
+    assert evaluate_run(run, "val").ranking.state_accuracy == pytest.approx(run.validation["state_accuracy"], abs=0.05)
