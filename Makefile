@@ -6,13 +6,16 @@ LOWEST ?= build/lowest
 ONE_THREAD := OMP_NUM_THREADS=1
 IN_PARALLEL := --numprocesses logical --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-lowest lint bench gpu
+.PHONY: demo test test-slow test-lowest lint bench gpu
 
 demo: $(VENV)/.has-core
 	$(BIN)/pairspace demo
 
 test: $(VENV)/.has-dev
-	$(ONE_THREAD) $(BIN)/pytest $(IN_PARALLEL) $(ARGS)
+	$(ONE_THREAD) $(BIN)/pytest $(IN_PARALLEL) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.has-dev
+	$(ONE_THREAD) $(BIN)/pytest $(IN_PARALLEL) -m slow $(ARGS)
 
 # The tests again, in an environment of their own, with each dependency at the lowest version that we allow.
 test-lowest:

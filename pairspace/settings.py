@@ -63,7 +63,7 @@ class Settings:
         None, "In place of that, each tensor's rate as a share of the size of its weights.", above=0
     )
     fixed_norms: bool = option(False, "Run the backbone as in evaluation, so that batch norms keep their statistics.")
-    crops: Literal["imagenet", "mild", "none"] = option("imagenet", "How training photos are cropped at random.")
+    crops: Literal["imagenet", "mild", "none"] = option("imagenet", "How training photos are cropped and flipped.")
     unfreeze: int | None = option(None, "Train only the backbone's last N stages.", least=1)
     views: int | None = option(
         None, "With --unfreeze, go round N crops of each photo, for which the frozen stages run only once.", least=1

@@ -19,8 +19,18 @@ def pytest_addoption(parser):
     parser.addoption("--fault-seed", type=int, default=0, help="Decides the moments, bits and mutations of faults.")
 
 
+SLOW = (
+    *("tests/faults/", "tests/export/", "tests/entail/test_head.py", "tests/cli/test_clusters.py"),
+    *("tests/cli/test_guide.py", "tests/cli/test_start_up.py", "tests/cli/test_commands.py::test_the_demo"),
+    *("tests/train/test_finetune.py", "tests/train/test_fine_tuning_recipe.py"),
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.nodeid.startswith(SLOW):
+            item.add_marker(pytest.mark.slow)
         if "cuda" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="there is no CUDA device"))
 

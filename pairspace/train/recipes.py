@@ -21,10 +21,10 @@ _LEAST_STEPS, _LEAST_TUNED_STEPS = 1000, 200
 _ONLY_WITH = {"power": ("standardise", True), "step_epochs": ("schedule", "step"), "step_factor": ("schedule", "step")}
 _GIVES_WAY_TO = {"tune_cutoff": "cutoff", "relative_lr": "backbone_lr"}
 FINE_TUNING = {  # the default recipe's, for any head and backbone
-    **{"warm_start": True, "relative_lr": 1e-3, "fixed_norms": True, "crops": "mild"},
+    **{"warm_start": True, "relative_lr": 2e-3, "fixed_norms": True, "crops": "mild"},
     **{"schedule": "cosine", "warmup": 0.2},
 }
-AFTER_A_WARM_START = {"batch_size": 64, "epochs": 5}
+AFTER_A_WARM_START = {"batch_size": 64, "epochs": 8}
 _VIEWS = 2  # with `unfreeze`
 
 
@@ -130,6 +130,7 @@ def _recipe(
         usual |= FINE_TUNING | ({"views": _VIEWS} if given.get("unfreeze") else {})
         if not frozen:  # the head needs its own epochs
             return usual, _least_epochs(head, usual, dataset, is_tuned=False)
+        usual["lr"] = usual.get("lr", Settings.lr) / 2  # as the batches are smaller
         return usual | AFTER_A_WARM_START, _epochs_for(_LEAST_TUNED_STEPS, AFTER_A_WARM_START, dataset)
     return usual, _least_epochs(head, usual, dataset, is_tuned=usual != _head_defaults(head, dataset, ["paper"]))
 

@@ -77,5 +77,5 @@ def test_a_masking_ablation_warns_only_of_thresholds_that_it_shows(cache, tmp_pa
     own = "--head", "mine", "--set", "heads=3", "--feasibility", file
     cli("ablate", "masking", cache.path, "--out", tmp_path / "m", *own, *QUICK)
     shown = rows(build.Report(tmp_path / "m/report/report.html", [], []), "masking-test")
-    assert [row["Head"] for row in shown] == ["My head"] * 3
-    assert warned == {row["Mask"].removesuffix(" (tuned)") for row in shown}
+    assert [row["Head"] for row in shown] == ["My head"] * 4
+    assert warned == {"oracle > 0", *(row["Mask"].removesuffix(" (tuned)") for row in shown[:-1])}

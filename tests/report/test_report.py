@@ -161,14 +161,14 @@ def test_masking_ablation_trains_once_tunes_on_validation_and_flags_an_idle_mask
     report = write_report(ablation)
 
     val, test = rows(report, "masking-val"), rows(report, "masking-test")
-    assert [row["Head"] for row in val] == ["VisProd"] * 5 + ["KG-SP"] * 5
+    assert [row["Head"] for row in val] == ["VisProd"] * 6 + ["KG-SP"] * 6
     assert [row["Mask"] for row in val] == [row["Mask"] for row in test]
-    none, idle, tuned, low, _ = val[5:]
+    none, idle, tuned, low, _, _ = val[6:]
     assert (idle["Removed"], idle["AUC gain"], idle["AUC"]) == ("0", "removes nothing", none["AUC"])
     assert (tuned["Removed"], tuned["True removed"], tuned["AUC"]) == ("1", "0", low["AUC"])
     assert float(tuned["AUC"]) > float(none["AUC"])
     typed_back = evaluate_run(ablation.runs[1], feasibility=files[0], threshold=float(tuned["Mask"].split()[2]))
-    assert 100 * typed_back.result.auc == pytest.approx(float(test[7]["AUC"]))
+    assert 100 * typed_back.result.auc == pytest.approx(float(test[8]["AUC"]))
     assert ["up.csv > 0 removes nothing" in block.text for block in report.headline if isinstance(block, Note)] == [
         True
     ]

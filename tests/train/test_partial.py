@@ -153,7 +153,7 @@ def test_the_ablation(cache, scores, tmp_path):
     printed = cli("ablate", "pseudo-labels", cache.path, "--out", tmp_path / "a", *flags).stdout
     rows = [line.split()[0] for line in printed.splitlines() if line.startswith(STRATEGIES)]
     with_and_without_mask = [name for name in STRATEGIES for _ in range(2)]
-    assert rows == [*STRATEGIES] * 2 + with_and_without_mask * 2  # for each split
+    assert rows == [*STRATEGIES] * 2 + with_and_without_mask * 2 + [*STRATEGIES]  # each split, then training
     assert (tmp_path / "a/report/figures/pseudo-labels.png").exists()
 
 

@@ -88,8 +88,7 @@ class PhotoBatches(torch.utils.data.Dataset):
         image = open_rgb(path, preprocessing.draft_side and 2 * preprocessing.draft_side)
         top, left, height, width = RandomResizedCrop.get_params(image, *crop_ranges(image.size, preprocessing, crops))
         image = image.resize(preprocessing.size, preprocessing.resampling, (left, top, left + width, top + height))
-        flip = crops == "imagenet" and torch.rand(()) < 0.5
-        return np.asarray(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else image)
+        return np.asarray(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if torch.rand(()) < 0.5 else image)
 
 
 def crop_ranges(photo: tuple[int, int], preprocessing: Preprocessing, crops: str) -> tuple[list[float], list[float]]:
