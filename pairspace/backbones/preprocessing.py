@@ -1,6 +1,7 @@
 """How a photo is to be shown to a network."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from PIL import Image
 
@@ -16,6 +17,10 @@ class Preprocessing:
     draft: bool = False  # shrink large JPEGs while decoding: far quicker, and changes pixels slightly
     interpolation: str = "bilinear"
     whole: tuple[int, int] | None = None  # in place of resize and crop, stretch the photo to this width and height
+
+    def as_json(self) -> dict[str, Any]:
+        """As a cache records it."""
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()}
 
     @property
     def size(self) -> tuple[int, int]:

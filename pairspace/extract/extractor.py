@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -81,7 +81,7 @@ class Extractor:
             **({"weights_file": str(self.backbone.weights_file)} if self.backbone.weights_file else {}),
             "weights_sha256": self.backbone.weights_hash(),
             **({"revision": self._revision} if self._revision > 1 else {}),
-            "preprocessing": _as_json(self.preprocessing),
+            "preprocessing": self.preprocessing.as_json(),
             "precision": self.precision,
             "layers": self.layers,
             "views": self.views,
@@ -93,7 +93,7 @@ class Extractor:
         backbone, preprocessing = self.backbone, self.preprocessing
         if preprocessing.draft:  # the default recipe
             rounded = replace(preprocessing, resize=rounded_resize(backbone.model.pretrained_cfg, preprocessing.crop))
-            preprocessing = rounded if extraction.get("preprocessing") == _as_json(rounded) else preprocessing
+            preprocessing = rounded if extraction.get("preprocessing") == rounded.as_json() else preprocessing
         older = extraction.get("revision", 1) < self._revision
         if older and extraction.get("weights_sha256") == backbone.weights_hash():
             backbone = replace(backbone, model=backbone.model.first_revision())
@@ -212,10 +212,6 @@ def blank_stages(backbone: Backbone, preprocessing: Preprocessing) -> list[Stage
     if again is not stages and not again[-1].positions.equal(stages[-1].positions):
         raise PairspaceError(f"{backbone.name} gives random features, even in evaluation. Choose another --backbone.")
     return stages
-
-
-def _as_json(preprocessing: Preprocessing) -> dict[str, Any]:
-    return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(preprocessing).items()}
 
 
 def _each_view(network: Network) -> Network:

@@ -1,7 +1,6 @@
 """What the paper's table 1 reports on frozen features, and how a run differs from those that it reports."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +63,7 @@ def is_closed_world(method: Mapping[str, Any]) -> bool:
 def unlike_features(extraction: Mapping[str, Any]) -> str | None:
     """A warning, unless a cache of this record has the paper's features."""
     ours = extraction.get("preprocessing", {})
-    paper = {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(Preprocessing()).items()}
+    paper = Preprocessing().as_json()
     differences = {
         f"they come from {extraction['backbone']}, and not {BACKBONE}": extraction.get("weights_sha256") != _WEIGHTS
         and extraction["backbone"] != _SAME_WEIGHTS,

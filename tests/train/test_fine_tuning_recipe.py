@@ -12,27 +12,19 @@ from safetensors.torch import load_file
 from pairspace import PairspaceError
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.data import read_dataset
-from pairspace.data.shapes import draw_shapes
 from pairspace.extract import extract
 from pairspace.heads import Task
 from pairspace.report import write_report
 from pairspace.runs.run import build_head
 from pairspace.settings import Settings
 from pairspace.train import evaluate_run, finetune, train
-from pairspace.train.finetune import batches, frozen_stages, tuner
+from pairspace.train.finetune import batches, frozen_stages
 from pairspace.train.finetune.batches import PhotoBatches, crop_ranges
 from pairspace.train.optimiser import new_slots
 from tests.helpers import cli, flags, write_backbone
 
 SMALL = {"widths": 16, "precision": "float32", "device": "cpu"}
 SHORT = SMALL | {"batch_size": 40, "epochs": 2}
-
-
-@pytest.fixture(scope="module")
-def shapes(tmp_path_factory):
-    root = tmp_path_factory.mktemp("shapes")
-    draw_shapes(root, train_per_pair=4, held_out_per_pair=2)
-    return root
 
 
 @pytest.fixture(scope="module")
@@ -152,18 +144,10 @@ def test_a_backbone_that_goes_round_its_frozen_stages_keeps_no_maps(tmp_path, ca
 
 
 @pytest.mark.parametrize("stop_at", [1, 4])
-def test_resuming_keeps_the_start_and_fills_the_maps_anew(shapes, frozen, tmp_path, monkeypatch, stop_at):
-    options, step, steps = SHORT | {"start": frozen.path, "unfreeze": 1, "views": 1, "epochs": 5}, tuner.Tuner._step, []
+def test_resuming_keeps_the_start_and_fills_the_maps_anew(shapes, frozen, tmp_path, interrupt_tuning, stop_at):
+    options = SHORT | {"start": frozen.path, "unfreeze": 1, "views": 1, "epochs": 5}
     whole = finetune(shapes, tmp_path / "whole", **options)
-
-    def interrupt_once(self, *arguments):
-        steps.append(1)
-        if len(steps) == stop_at:
-            raise KeyboardInterrupt
-        return step(self, *arguments)
-
-    monkeypatch.setattr(tuner, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(tuner.Tuner, "_step", interrupt_once)
+    steps = interrupt_tuning(stop_at)
     with pytest.raises(KeyboardInterrupt):
         finetune(shapes, tmp_path / "cut", **options)
     resumed = finetune(shapes, tmp_path / "cut", **options)

@@ -11,13 +11,11 @@ from safetensors.torch import load_file
 from pairspace import PairspaceError
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.data import read_dataset
-from pairspace.data.shapes import draw_shapes
 from pairspace.extract import extract, job
 from pairspace.report import write_report
 from pairspace.settings import Settings
 from pairspace.train import evaluate_run, finetune, train
 from pairspace.train.finetune import planning as finetuning
-from pairspace.train.finetune import tuner
 from pairspace.train.finetune.batches import PhotoBatches
 from tests.helpers import cli
 
@@ -29,13 +27,6 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 def small_images(monkeypatch):
     for module in (job, finetuning):
         monkeypatch.setattr(module, "recipe_preprocessing", lambda *_: Preprocessing(36, 32))
-
-
-@pytest.fixture(scope="module")
-def shapes(tmp_path_factory):
-    root = tmp_path_factory.mktemp("shapes")
-    draw_shapes(root, train_per_pair=4, held_out_per_pair=2)
-    return root
 
 
 @pytest.fixture(scope="module")
@@ -79,18 +70,10 @@ def test_starting_from_a_frozen_run_with_the_last_stages_unfrozen(shapes, backbo
 
 
 @pytest.mark.parametrize("stop_at", [3, 5, 7])
-def test_resuming_within_an_epoch_gives_the_uninterrupted_result(shapes, backbone, tmp_path, monkeypatch, stop_at):
-    options, step, steps = backbone | QUICK | {"partial": "half", "pseudo_labels": "gumbel"}, tuner.Tuner._step, []
+def test_resuming_within_an_epoch_gives_the_uninterrupted_result(shapes, backbone, tmp_path, interrupt_tuning, stop_at):
+    options = backbone | QUICK | {"partial": "half", "pseudo_labels": "gumbel"}
     whole = finetune(shapes, tmp_path / "whole", **options)
-
-    def interrupt_once(self, *arguments):
-        steps.append(1)
-        if len(steps) == stop_at:
-            raise KeyboardInterrupt
-        return step(self, *arguments)
-
-    monkeypatch.setattr(tuner, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(tuner.Tuner, "_step", interrupt_once)
+    steps = interrupt_tuning(stop_at)
     with pytest.raises(KeyboardInterrupt):
         finetune(shapes, tmp_path / "cut", **options)
     resumed = finetune(shapes, tmp_path / "cut", **options)
