@@ -35,6 +35,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="there is no CUDA device"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_home(tmp_path_factory):
+    """So that no test reads or leaves prompts in the user's folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PAIRSPACE_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def cache(tmp_path_factory):
     return toy_cache(tmp_path_factory.mktemp("toy") / "toy.zarr")

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
+from pairspace.backbones.hub_loading import WITH_SHARED_SPACE, from_hub
 from pairspace.backbones.stages import Stage, map_stage, patch_grid
 from pairspace.errors import PairspaceError, first_line
 from pairspace.runtime.extras import import_extra
@@ -25,22 +27,21 @@ _ONE_AT_A_TIME = threading.Lock()  # before 5.2, transformers mixes up the hidde
 class HubModel(nn.Module):
     """Of a model with a text tower, only the vision tower is kept."""
 
+    projection: Tensor | None  # CLIP's, into the space that it shares with text
+
     def __init__(self, name: str) -> None:
         super().__init__()
         transformers = import_extra("transformers", "hub", f"The backbone {name}")
+        model, notes = from_hub("AutoModel", name, "vision backbone", output_loading_info=True)
+        self.tower = getattr(model, "vision_model", model).float()
         try:
-            model, notes = transformers.AutoModel.from_pretrained(
-                name, trust_remote_code=False, output_loading_info=True
-            )
-            self.tower = getattr(model, "vision_model", model).float()
-            self.pretrained_cfg = _config(
-                transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-            )
-        except Exception as error:  # the hub client's errors have no common base
-            raise PairspaceError(
-                f"The backbone {name} could not be loaded: {first_line(error)}\n"
-                "Check the network connection and that it is a vision model, or give a folder that holds it."
-            ) from error
+            self.pretrained_cfg = _config(from_hub("AutoImageProcessor", name, "vision backbone"))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise PairspaceError(f"{name} does not say how it reads photos. Choose another --backbone.") from error
+        self.has_shared_space = model.config.model_type in WITH_SHARED_SPACE and not notes["missing_keys"]
+        projection = getattr(model, "visual_projection", None) if self.has_shared_space else None
+        # Not in the state, whose hash is the tower's alone in every cache.
+        self.register_buffer("projection", projection and projection.weight.detach().float(), persistent=False)
         if untrained := [key for key in notes["missing_keys"] if "pooler" not in key and "text" not in key]:
             raise PairspaceError(f"{name} has no weights for {untrained[0]}. Choose another --backbone.")
         if any("pooler" in key for key in notes["missing_keys"]):
@@ -78,7 +79,14 @@ class HubModel(nn.Module):
         stages = [_stage(each, *tokens, *images.shape[2:]) for each, tokens in zip(hidden, self.tokens, strict=True)]
         if self.tower.config.model_type == "hiera":  # its patches do not come row by row
             stages = [stage._replace(grid=None) for stage in stages]
-        return [*stages[:-1], stages[-1]._replace(summary=stages[-1].token if pooled is None else pooled.flatten(1))]
+        last = stages[-1]._replace(summary=stages[-1].token if pooled is None else pooled.flatten(1))
+        return [*stages[:-1], last._replace(embed=self._embed if self.has_shared_space else None)]
+
+    def _embed(self, stage: Stage, patches: Tensor | None) -> Tensor | None:
+        """SigLIP pools by attention, which can be given any patches. CLIP has only its class token."""
+        if self.projection is not None:
+            return F.linear(stage.summary, self.projection) if patches is None and stage.summary is not None else None
+        return stage.summary if patches is None else self.tower.head(patches)
 
     def _run(self, images: Tensor) -> tuple[list[Tensor], Tensor | None]:
         """Each block's output, and the model's own pooled feature."""

@@ -1,6 +1,5 @@
 """Pretrained networks from timm, the model hub or a file. Weights that cannot be had are an error."""
 
-import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from pairspace.backbones.bare_resnet import BareResNet, downloaded_weights, resnet_depth
+from pairspace.backbones.hub_loading import weights_hash
 from pairspace.backbones.hub_models import HubModel, is_hub_model
 from pairspace.errors import PairspaceError, first_line, some
 from pairspace.storage.files import FINE_TUNED_FILE, PathLike
@@ -31,12 +31,7 @@ class Backbone:
     model: Any  # a timm model without its classifier, or a HubModel, in evaluation mode
 
     def weights_hash(self) -> str:
-        """Of the tensors themselves, so that the same weights hash alike in any file format."""
-        digest = hashlib.sha256()
-        for name, tensor in sorted(self.model.state_dict().items()):
-            if tensor.is_floating_point():
-                digest.update(name.encode() + tensor.float().cpu().contiguous().numpy().tobytes())
-        return digest.hexdigest()
+        return weights_hash(self.model.state_dict())
 
 
 def load_backbone(name: str | None = None, weights: PathLike | None = None) -> Backbone:

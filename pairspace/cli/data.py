@@ -52,6 +52,7 @@ def download(name: str, out: Path, archives: tuple[Path, ...]) -> None:
     default="auto",
     help="auto is half precision where the hardware has it.",
 )
+@click.option("--held-out-only", is_flag=True, help="Leave out the training photos, which zero-shot does not need.")
 @options.skip_unreadable
 @options.overwrite
 @options.cluster

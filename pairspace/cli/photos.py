@@ -10,7 +10,6 @@ import click
 from pairspace.cli import options
 
 _shared = options.together(
-    click.argument("photos", nargs=-1, required=True, type=options.PATH, metavar="IMAGE..."),
     options.as_json,
     click.option("--csv", "as_csv", is_flag=True, help="Print CSV."),
     options.weights,
@@ -54,9 +53,14 @@ def fit(dataset: Path, out: Path, layout: dict[str, Any], as_json: bool, **choic
 
 @click.command()
 @click.argument("run", type=options.PATH)
+@click.argument("photos", nargs=-1, required=True, type=options.PATH, metavar="IMAGE...")
 @_shared
 @click.option("--topk", type=click.IntRange(1), default=3, metavar="K", help="Pairs for each photo.  [3]")
 @options.naming
+@click.option("--new-state", "new_states", multiple=True, metavar="NAME", help="One with no photos. Repeatable.")
+@click.option(
+    "--new-object", "new_objects", multiple=True, metavar="NAME", help="Likewise. Both need zero-shot or CSP."
+)
 def predict(
     run: Path, photos: tuple[Path, ...], as_json: bool, as_csv: bool, topk: int, skip_unreadable: bool, **choices: Any
 ) -> None:
@@ -76,29 +80,42 @@ def predict(
 
 @click.command()
 @click.argument("cache", type=options.CACHE)
+@click.argument("photos", nargs=-1, type=options.PATH, metavar="[IMAGE]...")
+@click.option("--text", "phrases", multiple=True, metavar="PHRASE", help="In place of a photo. Repeatable.")
 @_shared
 @click.option("--topk", type=click.IntRange(1), default=5, metavar="K", help="Neighbours for each photo.  [5]")
-def neighbors(cache: Path, photos: tuple[Path, ...], as_json: bool, as_csv: bool, **choices: Any) -> None:
-    """List the training photos nearest to a photo, with their labels.
+def neighbors(
+    cache: Path, photos: tuple[Path, ...], phrases: tuple[str, ...], as_json: bool, as_csv: bool, **choices: Any
+) -> None:
+    """List the training photos nearest to a photo, or any photos nearest to a phrase, with their labels.
+
+    A phrase needs a cache from CLIP or SigLIP.
 
     \b
     Example: pairspace neighbors caches/ut-zappos.zarr shoe.jpg
+    Example: pairspace neighbors caches/siglip.zarr --text 'red rain boots'
     """
-    from pairspace.extract import neighbors
+    from pairspace.extract import neighbors, neighbors_of_text
 
-    found = neighbors(cache, photos, **choices)
-    results = [{"image": name, "neighbors": [each._asdict() for each in nearest]} for name, nearest in found]
-    _echo(results, "neighbors", "The nearest training photos.", as_json, as_csv)
+    if bool(photos) == bool(phrases):
+        raise click.UsageError("Give either photos or --text PHRASE.")
+    if photos:
+        kind, caption, found = "image", "The nearest training photos.", neighbors(cache, photos, **choices)
+    else:
+        found = neighbors_of_text(cache, phrases, choices["topk"], device=choices["device"])
+        kind, caption = "text", "The nearest photos, of every split."
+    results = [{kind: name, "neighbors": [each._asdict() for each in nearest]} for name, nearest in found]
+    _echo(results, "neighbors", caption, as_json, as_csv)
 
 
 def _echo(results: Sequence[dict[str, Any]], key: str, caption: str, as_json: bool, as_csv: bool) -> None:
-    """Each of `results` is a photo's, with its ranked items under `key`."""
+    """Each of `results` begins with the name of a photo or a phrase, and has its ranked items under `key`."""
     from pairspace.data.readers.tables import csv_text
     from pairspace.report.document import Table
     from pairspace.report.text import table_text
 
     rows = [
-        {"image": None, "rank": rank, **item} | {name: value for name, value in photo.items() if name != key}
+        {next(iter(photo)): None, "rank": rank, **item} | {name: value for name, value in photo.items() if name != key}
         for photo in results
         for rank, item in enumerate(photo[key], 1)
     ]
@@ -113,7 +130,7 @@ def _echo(results: Sequence[dict[str, Any]], key: str, caption: str, as_json: bo
 def _shown(row: dict[str, Any]) -> dict[str, Any]:
     """What is said of the photo as a whole stands on its first row alone."""
     cells = {name.replace("_", " "): _short(value) for name, value in row.items() if name != "reason"}
-    of_photo = {"image": row["image"]} | ({"unsure": row["reason"] or "no"} if "reason" in row else {})
+    of_photo = dict([next(iter(row.items()))]) | ({"unsure": row["reason"] or "no"} if "reason" in row else {})
     return cells | {name: text * (row["rank"] == 1) for name, text in of_photo.items()}
 
 

@@ -26,7 +26,7 @@ MOVED = {  # to one module, or to several among which its names were divided
     "extract.hub_models": "backbones.hub_models",
     "extract.network": "backbones.network",
     "extract.resnet": "backbones.resnet",
-    "extract.reuse": "extract.new_photos",
+    "extract.reuse": "extract.new_photos extract.neighbours",
     "extract.sharing": "extract.division",
     "extract.stages": "backbones.stages",
     "extract.winograd": "backbones.winograd",

@@ -6,7 +6,8 @@ from pairspace.runtime.lazy import lazy_names
 
 if TYPE_CHECKING:
     from pairspace.extract.job import extract
-    from pairspace.extract.new_photos import neighbors
+    from pairspace.extract.neighbours import neighbors, neighbors_of_text
 
-__getattr__ = lazy_names(__name__, extract="job", neighbors="new_photos")  # they need timm; decoding does not
-__all__ = ["extract", "neighbors"]
+# They need timm, and decoding does not.
+__getattr__ = lazy_names(__name__, extract="job", neighbors="neighbours", neighbors_of_text="neighbours")
+__all__ = ["extract", "neighbors", "neighbors_of_text"]

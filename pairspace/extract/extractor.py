@@ -16,7 +16,7 @@ from pairspace.backbones.convolutions import CPU_BATCH
 from pairspace.backbones.loading import Backbone
 from pairspace.backbones.network import Network, plain_network, tuned_network
 from pairspace.backbones.preprocessing import Preprocessing
-from pairspace.backbones.stages import Stage, pool, run_stages, usual_layers
+from pairspace.backbones.stages import EMBEDDING, Stage, pool, run_stages, usual_layers
 from pairspace.errors import PairspaceError, first_line
 from pairspace.extract.images import Photo, UnreadablePhoto, load_views
 from pairspace.extract.recipes import rounded_resize
@@ -46,6 +46,7 @@ class Extractor:
     """`layers` are such as `stage4` and `stage4.map`. `views` counts the augmented views beside the plain one.
 
     With no `layers`, four stages are stored: each as it is usually pooled, and in each of `pools`.
+    CLIP and SigLIP then store their `embedding` too.
     `precision` is what the network computes in, and `dtype` what its features are stored in.
     """
 
@@ -65,7 +66,9 @@ class Extractor:
         self.precision = inference_precision(precision, self.device)
         self.batch_size = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
         stages = blank_stages(backbone, preprocessing)
-        self.layers = list(dict.fromkeys(layers)) or usual_layers(len(stages), pools if len(stages) > 1 else ())
+        shared = [EMBEDDING] * bool(stages[-1].embed and not backbone.weights_file)
+        usual = usual_layers(len(stages), pools if len(stages) > 1 else ())
+        self.layers, self._older_layers = list(dict.fromkeys(layers)) or usual + shared, None if layers else usual
         if len(set(preprocessing.size)) > 1 and any(".grid" in layer for layer in self.layers):
             raise PairspaceError("A grid of regions needs square images. Give --size one side.")
         pooled = list(zip(self.layers, pool(stages, self.layers), strict=True))
@@ -97,10 +100,12 @@ class Extractor:
         older = extraction.get("revision", 1) < self._revision
         if older and extraction.get("weights_sha256") == backbone.weights_hash():
             backbone = replace(backbone, model=backbone.model.first_revision())
-        if backbone is self.backbone and preprocessing == self.preprocessing:
+        layers = self._older_layers if extraction.get("layers") == self._older_layers else None
+        if backbone is self.backbone and preprocessing == self.preprocessing and layers in (None, self.layers):
             return self
+        layers = layers or self.layers
         return Extractor(
-            backbone, preprocessing, str(self.device), self.precision, self.layers, self.views, dtype=self.dtype
+            backbone, preprocessing, str(self.device), self.precision, layers, self.views, dtype=self.dtype
         )
 
     def run(self, batches: Sequence[Sequence[Photo]]) -> Generator[Extracted, None, None]:

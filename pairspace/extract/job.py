@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +50,7 @@ def extract(
     overwrite: bool = False,
     distributed: bool = False,
     cluster: Cluster | None = None,
+    held_out_only: bool = False,
 ) -> Cache:
     """Make or update the cache `out`. Running it again resumes, repairs, or does nothing.
 
@@ -57,6 +60,7 @@ def extract(
     dtype: what the features are stored in, "float32" or "float16".
     distributed: divide the work among the ranks of torchrun or srun, all of which must make this call.
     cluster: divide it among the jobs of an array. `device` is then theirs.
+    held_out_only: leave out the training photos, which the zero-shot head does not need. Their pairs stay seen.
 
     A row is reused only for a file with the same bytes, under the same weights and preprocessing.
     A cache made in another way, or from other photos, is replaced only with `overwrite`.
@@ -71,6 +75,7 @@ def extract(
             follow(ranks)
             return open_cache(out)
         dataset, network = read_dataset(dataset), load_backbone(backbone, weights)
+        dataset = _held_out(dataset, out, overwrite) if held_out_only else dataset
         preprocessing = recipe_preprocessing(recipe, network.model.pretrained_cfg, view, size)
         layers, pools = parse_setting("layers", layers), RECIPE_POOLS[recipe]
         extractor = Extractor(network, preprocessing, str(ranks.device), precision, layers, views, pools, dtype)
@@ -78,6 +83,17 @@ def extract(
             if cluster:
                 helpers = cluster_helpers(cluster, device, out.resolve().with_name(f"{out.name}.jobs"))
             return update_cache(dataset, out, extractor, skip_unreadable, overwrite, any_precision, helpers)
+
+
+def _held_out(dataset: Dataset, out: Path, overwrite: bool) -> Dataset:
+    if not len(rows := np.flatnonzero(dataset.splits)):
+        raise PairspaceError("The data set has only training photos. Leave out --held-out-only.")
+    has_training = False
+    with suppress(PairspaceError):  # `update_cache` says what is wrong with the folder
+        has_training = not Cache(out).dataset.splits.all()
+    if has_training and not overwrite:
+        raise PairspaceError(f"{out} holds the training photos too, and would lose them. Leave out --held-out-only.")
+    return replace(dataset.subset(rows), labels_from_rows=False, default_split=False)
 
 
 def update_cache(

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,22 +14,12 @@ from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.errors import PairspaceError, some
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.given_photos import Photos, list_photos
-from pairspace.features import Cache, open_cache
-from pairspace.features.inspection import vector_layers
 from pairspace.features.layers import joined_shape, part_name
 from pairspace.runtime.hardware import choose_device, inference_precision
-from pairspace.runtime.nearest import Index
 from pairspace.runtime.progress import progress
 from pairspace.storage.files import PathLike
 
 log = logging.getLogger(__name__)
-
-
-class Neighbour(NamedTuple):
-    neighbor: str  # its path
-    state: str | None
-    object: str | None
-    cosine: float
 
 
 def recorded_backbone(extraction: Mapping[str, Any], weights: PathLike | None = None) -> Backbone:
@@ -115,31 +105,3 @@ def embed(
     kept = [place for place in range(len(listed)) if place not in problems]
     joined = np.concatenate([np.concatenate(parts[layer])[kept] for layer in layers], axis=-1, dtype=np.float32)
     return [names[place] for place in kept], joined
-
-
-def neighbors(
-    cache: PathLike | Cache,
-    photos: Photos,
-    topk: int = 5,
-    *,
-    weights: PathLike | None = None,
-    device: str = "auto",
-    skip_unreadable: bool = False,
-) -> list[tuple[str, list[Neighbour]]]:
-    """Each photo's name, and the training photos nearest to it."""
-    cache = open_cache(cache)
-    dataset, rows, layers = cache.dataset, cache.dataset.rows("train"), vector_layers(cache)
-    index, extractors = Index(cache.features(layers, rows)), recorded_extractors(cache.extraction, weights, device)
-    names, features = embed(extractors, photos, layers, skip_unreadable)
-    states, objects = (*dataset.vocabulary.states, None), (*dataset.vocabulary.objects, None)  # UNKNOWN is −1
-
-    def neighbour(row: int, cosine: float) -> Neighbour:
-        return Neighbour(
-            str(dataset.root / dataset.images[row]), states[dataset.states[row]], objects[dataset.objects[row]], cosine
-        )
-
-    cosines, nearest = index.search(features, topk)
-    return [
-        (name, [*map(neighbour, rows[own], close.tolist())])
-        for name, own, close in zip(names, nearest, cosines, strict=True)
-    ]

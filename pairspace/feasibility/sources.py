@@ -1,5 +1,6 @@
 """Ways of scoring pairs. A new one is a function and a line in SOURCES."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,13 @@ import numpy as np
 from pairspace.data.dataset import Vocabulary
 from pairspace.errors import PairspaceError, look_up
 from pairspace.feasibility.table import Feasibility
-from pairspace.features.inspection import Data, read_pairs
+from pairspace.features.inspection import Data, is_cache, read_either, read_pairs
+from pairspace.features.shared_space import shared_space
 from pairspace.storage.files import PathLike
 from pairspace.words.names import plain_vocabulary
 from pairspace.words.vectors import word_vectors
+
+log = logging.getLogger(__name__)
 
 DEFAULT_LANGUAGE_MODEL = "openai-community/gpt2"
 
@@ -87,11 +91,16 @@ def build_feasibility(
 ) -> Feasibility:
     """Score every pair of a data set, a cache or a folder of pair lists.
 
-    Vectors come from the file `vectors`, the text encoder `text_model`, or else ConceptNet Numberbatch.
+    Vectors come from the file `vectors`, the text encoder `text_model`, that of a cache from CLIP or SigLIP,
+    or else ConceptNet Numberbatch.
     `sample` scores only that many listed pairs and as many others, to try out a costly source.
     """
     score = look_up(SOURCES, source, "source")
     vocabulary, pairs = read_pairs(data)
+    cache = read_either(data)[1] if is_cache(data) else None
+    if cache and not (vectors or text_model or score is language_model) and (space := shared_space(cache.extraction)):
+        text_model = space.model
+        log.info(f"The names are embedded by the cache's own text encoder, {text_model}.")
     wanted = np.full(vocabulary.shape, sample is None)
     for kind in (pairs.any(axis=0), ~pairs.any(axis=0)) if sample else ():
         wanted.flat[np.random.default_rng(0).permutation(np.flatnonzero(kind))[:sample]] = True

@@ -7,6 +7,7 @@ from pairspace.errors import PairspaceError, look_up
 from pairspace.features.layout import Shape
 
 ALL = "all"  # in place of a list of layers
+EMBEDDING = "embedding"  # the layer in the space that a backbone shares with text
 
 
 def view_name(layer: str, view: int) -> str:
@@ -33,15 +34,22 @@ def count_views(names: Iterable[str], layers: Sequence[str]) -> int:
 def choose_layers(shapes: Mapping[str, Shape], wanted: Sequence[str], where: object) -> list[str]:
     """The wanted layers, or all, or if none is named the last: in a joined cache, the last of each part.
 
-    Where there are vectors, a layer that keeps its shape is chosen only by name.
+    Where there are other vectors, a layer that keeps its shape is chosen only by name, and so is the embedding,
+    which repeats what the last stage holds.
     """
     plain = plain_layers(shapes)
-    usual = [name for name in plain if len(shapes[name]) == 1] or plain
+    vectors = [name for name in plain if len(shapes[name]) == 1]
+    staged = {_part(name) for name in vectors if "stage" in name}
+    usual = [name for name in vectors if _part(name) not in staged or EMBEDDING not in name] or plain
     if list(wanted) == [ALL]:
         return usual
     for layer in wanted:
         look_up(dict.fromkeys(plain), layer, f"layer in {where} named")
-    return list(wanted) or list({re.sub(r"\D.*", "", name): name for name in usual}.values())
+    return list(wanted) or list({_part(name): name for name in usual}.values())
+
+
+def _part(layer: str) -> str:
+    return re.sub(r"\D.*", "", layer)
 
 
 def joined_shape(shapes: Mapping[str, Shape], layers: Sequence[str]) -> Shape:

@@ -3,6 +3,7 @@
 from pairspace.heads.base import WORD_SETTINGS, Batch, ByBenchmark, Head, Task, WordOptions
 from pairspace.heads.layers import MlpOptions
 from pairspace.heads.pairs import PairHead, SeenPairs, Words
+from pairspace.heads.prompts import PromptHead
 from pairspace.heads.registry import HEADS, find_head
 from pairspace.options import option
 
@@ -14,6 +15,7 @@ __all__ = [
     "Head",
     "MlpOptions",
     "PairHead",
+    "PromptHead",
     "SeenPairs",
     "Task",
     "WordOptions",

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from pairspace.errors import PairspaceError
@@ -34,6 +35,27 @@ class WordOptions:
     aliases: str | None = option(None, "A name,alias table of other words for labels.")
 
 
+class Encoder(Protocol):
+    """The text encoder of a cache's backbone. Its embeddings have length 1."""
+
+    scale: float  # the model's own factor from cosines to logits
+
+    def embed(self, *wordings: Sequence[str], device: torch.device | str = "cpu") -> Tensor:
+        """[texts, width]. Given several wordings of the same texts, their mean direction."""
+
+    def token_means(self, names: Sequence[str]) -> Tensor:
+        """[names, token width]: the mean of the vectors that the encoder reads for each name's tokens."""
+
+    def embed_soft(self, prefix: str, vectors: Tensor) -> Tensor:
+        """[prompts, width], for `prefix` and then [prompts, tokens, token width] vectors. Gradients reach those."""
+
+
+class Text(NamedTuple):
+    encoder: Encoder
+    states: tuple[str, ...]  # their names in plain words
+    objects: tuple[str, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Task:
     width: int  # of a feature: its last dimension
@@ -45,12 +67,17 @@ class Task:
     state_names: tuple[str, ...] = ()
     object_names: tuple[str, ...] = ()
     positions: tuple[int, ...] = ()  # a feature's other dimensions: a map's height and width, or its tokens
+    text: Text | None = None  # for a head that `uses_text`
 
     @classmethod
-    def of(cls, states: Sequence[str], objects: Sequence[str], shape: Sequence[int], *known: Any) -> "Task":
+    def of(
+        cls, states: Sequence[str], objects: Sequence[str], shape: Sequence[int], *known: Any, text: Text | None = None
+    ) -> "Task":
         """`known` are the feasibility, the seen pairs and the vectors."""
         task = cls(shape[-1], len(states), len(objects), *known)
-        return replace(task, state_names=tuple(states), object_names=tuple(objects), positions=tuple(shape[:-1]))
+        return replace(
+            task, state_names=tuple(states), object_names=tuple(objects), positions=tuple(shape[:-1]), text=text
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -90,6 +117,8 @@ class Head(nn.Module):
     paper_vectors: ClassVar[str | ByBenchmark] = "glove"  # or word2vec or fasttext: what it takes from a folder
     fixed: ClassVar[dict[str, Any]] = {}  # settings that define the method, and cannot be changed
     learns: ClassVar[bool] = True  # if not, it has `memorise` in place of `loss`
+    needs_training_photos: ClassVar[bool] = True  # if not, `memorise` is given none
+    uses_text: ClassVar[bool] = False  # if so it has `task.text`, and reads the cache's embedding unless given `layers`
     takes_partial_labels: ClassVar[bool] = False
     stackable: ClassVar[bool] = False  # whether `loss` still works when every tensor gains a first dimension
     capturable: ClassVar[bool] = False  # whether `loss` never waits for the device, as a CUDA graph needs
@@ -136,6 +165,10 @@ class Head(nn.Module):
 
     def choose_on_validation(self, validate: Callable[[], float]) -> None:
         """A chance to choose buffers on validation, once the epoch is chosen. `validate` scores the head as it is."""
+
+    def take_over(self, trained: "Head") -> None:
+        """Learn from a head whose states and objects are the first of this one's, so as to name new ones."""
+        raise Lacking(self, "take_over")
 
     def rate_factor(self, parameter: str) -> float:
         """The named parameter's learning rate, as a multiple of `lr`."""

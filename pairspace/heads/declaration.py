@@ -13,7 +13,7 @@ from pairspace.settings import BUILT_IN_OPTIONS, FIELDS, KNOWN
 _ARGUMENTS = {"__init__": 2, "loss": 1, "memorise": 1, "probabilities": 1, "scorer": 0, "begin_epoch": 1}
 _TAKEN = {*FIELDS, "options", "cache", "out", "recipe", "config", "device", "cuda_graph", "overwrite", "grid", "stack"}
 _TAKEN |= {"cluster", "tensorboard", "callback", "dataset", "backbone", "weights", "source", "code", "groups"}
-_TAKEN |= {"view", "size", "halving"}
+_TAKEN |= {"view", "size", "halving", "text_encoder"}
 
 
 def head_options(head: Any) -> dict[str, Option]:

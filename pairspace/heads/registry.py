@@ -9,6 +9,7 @@ from pairspace.heads.aop import AttributesAsOperators
 from pairspace.heads.base import ByBenchmark, Head
 from pairspace.heads.cge import CGE
 from pairspace.heads.compcos import CompCos
+from pairspace.heads.csp import CSP
 from pairspace.heads.declaration import check_class, parse_for
 from pairspace.heads.kgsp import KGSP
 from pairspace.heads.knn import NearestNeighbours
@@ -16,6 +17,7 @@ from pairspace.heads.label_embed import LabelEmbed
 from pairspace.heads.symnet import SymNet
 from pairspace.heads.tmn import TMN
 from pairspace.heads.visprod import VisProd
+from pairspace.heads.zero_shot import ZeroShot
 from pairspace.settings import BUILT_IN_OPTIONS
 
 ENTRY_POINTS = "pairspace.heads"
@@ -29,6 +31,8 @@ HEADS: dict[str, type[Head]] = {
     "symnet": SymNet,
     "compcos": CompCos,
     "cge": CGE,
+    "zero-shot": ZeroShot,
+    "csp": CSP,
 }
 BUILT_IN = tuple(HEADS.values())
 

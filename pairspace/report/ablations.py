@@ -170,7 +170,7 @@ def _masking_table(variants: Sequence[tuple[Setting, Mask | None, str | None]], 
         every += evaluations
     seeds = " and ".join(dict.fromkeys(head.seeds for head, _, _ in variants))
     caption = (
-        f"Feasibility masks: {conditions_text(every)}. {protocol_text(every[0].run.is_partial)}, in percent, "
+        f"Feasibility masks: {conditions_text(every)}. {protocol_text(every[0].run.labels)}, in percent, "
         f"mean ± sd over seeds {seeds}. "
         f"Removed counts pairs, of {removed['of_pairs']:,} candidates and {removed['of_true_pairs']:,} true pairs. "
         "The oracle keeps just the pairs that occur in any split, and shows what perfect knowledge would give. "

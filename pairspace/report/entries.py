@@ -59,12 +59,16 @@ def entry_of_runs(runs: Sequence[Run], scorer: Scorer, split: str, world: str) -
     settings = group_runs(runs, scorer)
     best, evaluations = settings[0], settings[0].evaluations(split, world)
     first, own = evaluations[0], best.first.settings
-    labels = f"partial labels ({Path(own.partial).name})" if own.partial else "partial labels"
+    labels = (
+        f"partial labels ({Path(own.partial).name})"
+        if own.partial
+        else f"{best.first.labels.replace('none', 'no')} labels"
+    )
     conditions = {
         "world": f"{world} world",
         "mask": f"mask {first.mask}" if first.mask else "no mask",
         "backbone": f"backbone {first.predictions.cache.backbone}" + ", fine-tuned" * best.first.record["finetuned"],
-        "labels": labels if best.first.is_partial else "full labels",
+        "labels": labels,
         "seeds": _seeds(len(best.runs)) + f" and {len(best.failed)} that failed" * bool(best.failed),
         "leaks": _leaks([each.leaked for each in evaluations]),
     }

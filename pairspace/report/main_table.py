@@ -24,7 +24,7 @@ def main_sections(methods: Sequence[str], columns: Mapping[str, Column], split: 
     """The table, for each world that was asked for; then each data set in detail. Any warnings come first."""
     runs = [run for column in columns.values() for own in column.runs.values() for run in own]
     _refuse_unlike(columns, split)
-    scorer, protocol = next(iter(columns.values())).scorer, protocol_text(any(run.is_partial for run in runs))
+    scorer, protocol = next(iter(columns.values())).scorer, protocol_text(runs[0].labels if runs else "full")
     by_world = {world: _entries(methods, columns, split, world) for world in scorer.worlds}
     if not (shown := by_world[scorer.world]):
         raise PairspaceError(f"Every run failed, as {runs[0].path} did: {runs[0].failure}. Try a lower --lr.")

@@ -65,7 +65,7 @@ def _method_text(settings: Sequence[Setting]) -> str:
     spread = ", mean ± sd over seeds" if any(len(setting.runs) > 1 for setting in settings) else ""
     closed = [setting.first.settings.select == "closed" for setting in settings]
     chosen = f" Epochs were chosen by closed-world validation AUC{'' if all(closed) else ' where select is closed'}."
-    return f"{protocol_text(settings[0].first.is_partial)}, in percent{spread}.{chosen * any(closed)}"
+    return f"{protocol_text(settings[0].first.labels)}, in percent{spread}.{chosen * any(closed)}"
 
 
 def ranking_blocks(settings: Sequence[Setting], test: str) -> list[Block]:

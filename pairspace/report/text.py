@@ -64,7 +64,9 @@ def worlds_text(results: Iterable[Mapping[str, Any]]) -> str:
     """One table of several evaluations of one run or file, each given by its `as_dict`."""
     rows: list[dict[str, Cell]] = []
     for result in results:
-        names = [name for name in _FIGURES[result.get("labels", "full")] if name in result]
+        names = [
+            name for name in _FIGURES["full" if result.get("labels", "full") == "full" else "partial"] if name in result
+        ]
         removed = result["mask_removed"]
         rows.append(
             {"World": result["world"], "Mask": result["mask"] or "none"}
@@ -74,7 +76,7 @@ def worlds_text(results: Iterable[Mapping[str, Any]]) -> str:
         )
     source = f"{result['run']}, epoch {result['epoch']}" if "run" in result else result["file"]
     images = f"{SPLIT_NAMES[result['split']]} split" if result["split"] else "the file's own images"
-    protocol = protocol_text(result.get("labels") == "partial")
+    protocol = protocol_text(result.get("labels", "full"))
     caption = (
         f"{source}: {images}, top-{result['topk']}, backbone {result['backbone'] or 'unknown'}"
         f"{_leak_text(result.get('leaked_images'))}. {protocol}, with state and object accuracy, in percent."
@@ -96,8 +98,10 @@ def figures_text(caption: str, figures: dict[str, dict[str, float]], ranking: Ra
     )
 
 
-def protocol_text(partial_labels: bool) -> str:
-    return "Partial labels, at zero bias" if partial_labels else "Published protocol"
+def protocol_text(labels: str) -> str:
+    return {"partial": "Partial labels, at zero bias", "none": "No seen pairs, at zero bias"}.get(
+        labels, "Published protocol"
+    )
 
 
 def conditions_text(evaluations: Iterable[Evaluation]) -> str:

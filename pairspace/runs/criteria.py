@@ -2,7 +2,7 @@
 
 auc: full labels. The published protocol, with a bias on unseen pairs.
 hm: partial labels. The seen pairs are unknown to the model, so there is no bias.
-accuracy: partial labels, where not even the data set can tell seen images from unseen ones.
+accuracy: partial labels, where not even the data set can tell seen images from unseen ones; or no seen pairs.
 """
 
 import numpy as np
@@ -12,11 +12,16 @@ from pairspace.errors import PairspaceError
 from pairspace.eval import Outcomes
 
 
-def choose_criterion(dataset: Dataset) -> str:
-    if not len(dataset.rows("train")):
-        raise PairspaceError("The data set has no training images. Mark some as train, and extract again.")
-    is_seen = _is_seen(dataset, "val")
-    if dataset.is_partial and len(is_seen):
+def choose_criterion(dataset: Dataset, needs_training: bool = True) -> str:
+    if needs_training and not len(dataset.rows("train")):
+        raise PairspaceError(
+            "The data set has no training images. Mark some as train, and extract again without --held-out-only."
+        )
+    if not len(is_seen := _is_seen(dataset, "val")):
+        raise PairspaceError(
+            "The data set has no val images, which set a run's bias and probabilities. Mark some as val."
+        )
+    if dataset.is_partial or not dataset.seen.any():
         return "hm" if 0 < is_seen.sum() < len(is_seen) else "accuracy"
     require_both_kinds(dataset, "val")
     return "auc"

@@ -157,7 +157,7 @@ class Evaluation:
             "mask": str(self.mask) if self.mask else None,
             "topk": self.topk,
             "backbone": self.predictions.cache.backbone,
-            "labels": "partial" if self.run.is_partial else "full",
+            "labels": self.run.labels,
         }
 
     @property

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
+from pairspace.errors import PairspaceError
 from pairspace.extract.given_photos import Photos
 from pairspace.extract.new_photos import embed, recorded_extractors
 from pairspace.runs.naming import Namer
+from pairspace.runs.new_words import Names, WiderRun
 from pairspace.runs.run import Run, open_run
 from pairspace.storage.files import PathLike
 
@@ -58,13 +60,24 @@ class Predictor:
     """A run's own backbone, preprocessing, head, mask, bias and calibration, loaded once. It needs no cache.
 
     `choices` replace the run's own: `bias`, `world`, `feasibility`, `threshold` and `mask_seen`, as `Namer` has them.
+    `new_states` and `new_objects` are names that it had no photos of, which a zero-shot or CSP run can name too.
     """
 
     def __init__(
-        self, run: PathLike | Run, *, weights: PathLike | None = None, device: str = "auto", **choices: Any
+        self,
+        run: PathLike | Run,
+        *,
+        weights: PathLike | None = None,
+        device: str = "auto",
+        new_states: Names = (),
+        new_objects: Names = (),
+        **choices: Any,
     ) -> None:
-        self.run = run = open_run(run)
+        run = open_run(run)
         run.warn_of_changed_code()
+        if (new_states or new_objects) and choices.get("world", "open") != "open":
+            raise PairspaceError("Only the open world has the pairs of new names. Leave out --world.")
+        self.run = run = WiderRun(run, new_states, new_objects) if new_states or new_objects else run
         self.namer = Namer(run, device=device, **choices)
         self.head, self.candidates = self.namer.head, None if self.namer.candidates.all() else self.namer.candidates
         self.extractors = recorded_extractors(run.extraction, weights or run.own_backbone, device)

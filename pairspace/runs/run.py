@@ -19,6 +19,7 @@ from pairspace.feasibility import Feasibility, Mask
 from pairspace.features import Cache, open_cache
 from pairspace.features.layers import joined_shape
 from pairspace.heads import Head, Task, find_head
+from pairspace.heads.base import Text
 from pairspace.heads.blend import Blend
 from pairspace.heads.code_hash import code_hash, has_changed
 from pairspace.heads.registry import head_names
@@ -33,6 +34,7 @@ from pairspace.runs.folder import (
 from pairspace.runtime.seeding import seeded
 from pairspace.settings import FILE_SETTINGS, Settings
 from pairspace.storage.files import FINE_TUNED_FILE, PathLike
+from pairspace.words.text_encoder import TextEncoder
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +94,11 @@ class Run(RunFolder):
         return self.record["fit"]["partial"] if self.is_fitted else self.criterion != "auc"
 
     @property
+    def labels(self) -> str:
+        """What its training photos had: "full", "partial", or "none" if there were no such photos."""
+        return self.record.get("labels") or ("partial" if self.is_partial else "full")
+
+    @property
     def seen(self) -> np.ndarray:
         return self._pairs["seen"].numpy()
 
@@ -105,12 +112,8 @@ class Run(RunFolder):
 
     def head(self) -> Head:
         """`head(features)` gives the probabilities of states and of objects."""
-        scores = self.mask.feasibility.scores if self.mask else None
-        vectors = self._pairs["vectors"].numpy() if "vectors" in self._pairs else None
-        shape, seen = (*self.record.get("positions", ()), self.width), None if self.is_partial else self.seen
-        task = Task.of(self.vocabulary.states, self.vocabulary.objects, shape, scores, seen, vectors)
         self._head_class()
-        head = Blend(task, self.settings) if self.is_fitted else build_head(task, self.settings)
+        head = (Blend if self.is_fitted else build_head)(self._task(), self.settings)
         try:
             head.load_state_dict(self.tensors(WEIGHTS))
         except RuntimeError as error:
@@ -181,6 +184,18 @@ class Run(RunFolder):
             )
         return cache
 
+    def _task(self) -> Task:
+        scores = self.mask.feasibility.scores if self.mask else None
+        vectors = self._pairs["vectors"].numpy() if "vectors" in self._pairs else None
+        shape, seen = (*self.record.get("positions", ()), self.width), None if self.is_partial else self.seen
+        return Task.of(self.vocabulary.states, self.vocabulary.objects, shape, scores, seen, vectors, text=self._text)
+
+    @cached_property
+    def _text(self) -> Text | None:
+        if not (text := self.record.get("text")):
+            return None
+        return Text(TextEncoder(**text["encoder"]), tuple(text["states"]), tuple(text["objects"]))
+
     def _head_class(self) -> type[Head]:
         """A plugin is imported only when the user names it."""
         if self.is_fitted:
@@ -212,6 +227,11 @@ def build_head(task: Task, settings: Settings) -> Head:
     if head.learns and not [*head.parameters()]:
         raise PairspaceError(f"The head {settings.head} has no parameters to learn. Assign its layers to self.")
     return head
+
+
+def text_record(text: Text) -> dict[str, Any]:
+    assert isinstance(text.encoder, TextEncoder)
+    return text._asdict() | {"encoder": text.encoder.record()}
 
 
 def selected_by(settings: Settings, criterion: str) -> str:

@@ -25,6 +25,12 @@ class NewerFormat(PairspaceError):
     """What this version cannot read, it does not replace either."""
 
 
+def home_folder() -> Path:
+    """For what is downloaded or computed once, and serves every project of this user."""
+    caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("PAIRSPACE_HOME") or Path(caches, "pairspace"))
+
+
 @contextmanager
 def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a temporary path that takes the place of `path` once it is written in full.

@@ -32,11 +32,12 @@ class Reference(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan, training: Features, validation: Features) -> Self:
-        """From features as the cache has them."""
+        """From features as the cache has them. With no training photos, half of the validation photos stand in."""
         room = _VALUES // math.prod(plan.task.shape)
         places = _spread(len(validation), min(_VALIDATION_PHOTOS, room, _SCORES // plan.dataset.seen.size))
         features, usual = validation[places], training[_spread(len(training), min(_TRAINING_PHOTOS, room))]
-        novelty = Novelty.of(pooled(usual).cpu(), pooled(features).cpu())
+        usual, others = (usual, features) if len(usual) else (features[::2], features[len(features) > 1 :: 2])
+        novelty = Novelty.of(pooled(usual).cpu(), pooled(others).cpu())
         return cls(features, plan.dataset.true_pairs("val")[places], novelty, validation)
 
     @classmethod

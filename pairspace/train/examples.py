@@ -30,7 +30,8 @@ class Examples:
 
     def __init__(self, cache: Cache, plan: Plan, device: torch.device) -> None:
         self.cache, self.dataset, self.settings, self.device = cache, plan.dataset, plan.settings, device
-        self.rows, layers = plan.dataset.rows("train"), plan.settings.layers
+        wanted = None if find_head(plan.settings.head).needs_training_photos else 0
+        self.rows, layers = plan.dataset.rows("train")[:wanted], plan.settings.layers
         self.views = 1 + (count_views(cache.widths, layers) if plan.settings.augment else 0)
         self.val_features = held_out_features(cache, layers, plan.dataset.rows("val"), device)
         self.shape = plan.task.shape

@@ -1,5 +1,6 @@
 """All that decides a run: its settings, resolved, and the inputs that they name."""
 
+import hashlib
 import logging
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -22,7 +23,9 @@ from pairspace.feasibility import Feasibility, Mask, read_feasibility
 from pairspace.feasibility.mask import blind_mask, gives_away
 from pairspace.features import Cache
 from pairspace.features.layers import choose_layers, count_views, joined_shape
-from pairspace.heads import WORD_SETTINGS, Head, Task, find_head
+from pairspace.features.shared_space import require_shared_space, shared_space
+from pairspace.heads import WORD_SETTINGS, Head, PromptHead, Task, find_head
+from pairspace.heads.base import Text
 from pairspace.heads.code_hash import code_hash
 from pairspace.heads.registry import BUILT_IN
 from pairspace.runs.criteria import choose_criterion
@@ -35,6 +38,7 @@ from pairspace.storage.opening import as_given
 from pairspace.train.recipes import for_dataset, resolve
 from pairspace.words.families import find_vectors
 from pairspace.words.names import plain_vocabulary
+from pairspace.words.text_encoder import TextEncoder
 from pairspace.words.vectors import word_vectors
 
 log = logging.getLogger(__name__)
@@ -91,6 +95,12 @@ class Planner:
 
         if self.recipe == "paper" and cache.extraction.get("preprocessing", {}).get("whole"):
             self._warn("The backbone sees the whole photo, where --recipe paper has a crop, so results will differ.")
+        space = require_shared_space(cache.extraction, f"The head {values['head']}") if head.uses_text else None
+        if space and issubclass(head, PromptHead) and (self.finetuning or values["layers"] not in ((), (space.layer,))):
+            raise PairspaceError(
+                f"The head {values['head']} reads only the frozen layer {space.layer}. Use `train`, with no --layers."
+            )
+        values["layers"] = values["layers"] or ((space.layer,) if space else ())
         values["layers"] = layers = tuple(choose_layers(cache.shapes, values["layers"], cache.path))
         *positions, width = joined_shape(cache.shapes, layers)
         if head.learns and not self.finetuning and "window" not in given:
@@ -118,15 +128,24 @@ class Planner:
         _refuse_conflicts(values, head, dataset, feasibility, cache.dataset.seen, bool(positions))
         if values["pseudo_labels"] == "auto":
             values["pseudo_labels"] = "knowledge" if dataset.is_partial and feasibility else "none"
-        criterion = choose_criterion(dataset)
+        criterion = choose_criterion(dataset, head.needs_training_photos)
         if "vectors" in head.reads:
             if values["vectors"] and Path(values["vectors"]).is_dir():
                 values["vectors"] = str(self._vectors_in(Path(values["vectors"]), head))
+            if not values["vectors"] and "text_model" in head.reads and (own := shared_space(cache.extraction)):
+                values["text_model"] = values["text_model"] or own.model
+                once(log.info, f"The word vectors come from the text encoder of {values['text_model']}.")
             vectors = once(self._vectors, *map(values.get, WORD_SETTINGS))
             inputs["vectors"] = array_hash(vectors)
+        text = None
+        if space:
+            encoder = once(TextEncoder.load, space.model, space.vision_sha256)
+            words = once(plain_vocabulary, dataset.vocabulary, values.get("aliases"))
+            text = Text(encoder, words.states, words.objects)
+            inputs["text_encoder"] = hashlib.sha256(repr((encoder.sha256, words)).encode()).hexdigest()
 
         known = feasibility and feasibility.scores, None if dataset.is_partial else dataset.seen, vectors
-        task = Task.of(dataset.vocabulary.states, dataset.vocabulary.objects, (*positions, width), *known)
+        task = Task.of(dataset.vocabulary.states, dataset.vocabulary.objects, (*positions, width), *known, text=text)
         photos = once(self._photos, split, layers, values["start"], values["allow_leaks"])
         origin = Origin(cache.path, cache.identity, cache.extraction)
         return Plan(Settings.from_dict(values), task, dataset, mask, criterion, origin, inputs, photos, code_hash(head))

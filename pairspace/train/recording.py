@@ -15,6 +15,7 @@ from pairspace.heads.declaration import settings_of
 from pairspace.runs import Run
 from pairspace.runs import folder as files
 from pairspace.runs.replacing import discard_events, discard_run
+from pairspace.runs.run import text_record
 from pairspace.runtime.extras import import_extra
 from pairspace.runtime.plugins import PLUGINS
 from pairspace.settings import KNOWN, Settings
@@ -67,6 +68,8 @@ class Recorder:
             "finetuned": False,
             "feature_width": plan.task.width,
             **({"positions": plan.task.positions} if plan.task.positions else {}),
+            **({"text": text_record(plan.task.text)} if plan.task.text else {}),
+            **({} if plan.dataset.is_partial or plan.dataset.seen.any() else {"labels": "none"}),
             "criterion": plan.criterion,
             "best_epoch": None,
             "failure": None,

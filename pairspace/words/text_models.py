@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from pairspace.errors import PairspaceError, first_line
-from pairspace.runtime.extras import import_extra
+from pairspace.backbones.hub_loading import from_hub
+from pairspace.errors import PairspaceError
 from pairspace.runtime.hardware import choose_device
 from pairspace.runtime.progress import progress
 
@@ -58,17 +58,8 @@ def _batches(tokenizer: Any, texts: Sequence[str], device: torch.device) -> Iter
 
 
 def _load(name: str, kind: str, device: str) -> tuple[Any, Any]:
-    transformers, place = import_extra("transformers", "hub", "A text model"), choose_device(device)
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model, notes = getattr(transformers, kind).from_pretrained(
-            name, trust_remote_code=False, output_loading_info=True
-        )
-    except Exception as error:  # the hub client's errors have no common base
-        raise PairspaceError(
-            f"The model {name} could not be loaded: {first_line(error)}\n"
-            "Check the name and the network connection, or give a folder that holds it."
-        ) from error
+    place, tokenizer = choose_device(device), from_hub("AutoTokenizer", name, "text model")
+    model, notes = from_hub(kind, name, "text model", output_loading_info=True)
     if untrained := [key for key in notes["missing_keys"] if "pooler" not in key]:
         raise PairspaceError(
             f"{name} has no weights for {untrained[0]}, so it is not this kind of model. Choose another."

@@ -1,7 +1,6 @@
 """A vector for each state and object, from Numberbatch or another file of word vectors."""
 
 import logging
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import numpy as np
 from pairspace.data.dataset import Vocabulary
 from pairspace.data.download.fetch import fetch
 from pairspace.errors import PairspaceError, some
-from pairspace.storage.files import PathLike, sole_writer
+from pairspace.storage.files import PathLike, home_folder, sole_writer
 from pairspace.words.names import resolve, spellings
 from pairspace.words.vector_files import read_vectors
 
@@ -21,10 +20,7 @@ NUMBERBATCH_URL = "https://conceptnet.s3.amazonaws.com/downloads/2019/numberbatc
 
 def numberbatch_file() -> Path:
     """ConceptNet Numberbatch (CC BY-SA 4.0), downloaded on first use."""
-    base = os.environ.get("PAIRSPACE_HOME") or Path(
-        os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pairspace"
-    )
-    with sole_writer(Path(base)):
+    with sole_writer(base := home_folder()):
         remedy = "Get numberbatch-en-19.08.txt.gz another way, and pass it with --vectors FILE."
         return fetch(NUMBERBATCH_URL, Path(base, NUMBERBATCH_URL.rsplit("/", 1)[1]), remedy)
 
@@ -40,8 +36,12 @@ def word_vectors(
     if file and text_model:
         raise PairspaceError("Give --vectors or --text-model, not both.")
     if text_model:
+        from pairspace.runtime.hardware import choose_device
+        from pairspace.words.text_encoder import TextEncoder, has_shared_space
         from pairspace.words.text_models import encode
 
+        if has_shared_space(text_model):
+            return TextEncoder.load(text_model).embed(texts, device=choose_device(device)).cpu().double().numpy()
         return encode(texts, text_model, device)
     return from_file(Path(file) if file else numberbatch_file(), texts, complete)
 

@@ -121,7 +121,7 @@ def test_every_head_predicts_and_fine_tunes(drawn, tiny_backbone, tmp_path):
     dataset = read_dataset(drawn).subset(np.arange(0, 540, 3))
     cache = extract(dataset, tmp_path / "cache", size=32, device="cpu", **tiny_backbone)
     vectors, rows = write_vectors(tmp_path / "vectors.txt", dataset.vocabulary), dataset.rows("test")
-    for name in (name for name, head in HEADS.items() if head.learns):
+    for name in (name for name, head in HEADS.items() if head.learns and not head.uses_text):
         frozen = train(cache, tmp_path / name, **small_settings(name, vectors) | {"epochs": 1})
         tuned = finetune(dataset, tmp_path / f"{name}-tuned", start=frozen.path, epochs=1, device="cpu")
         predictions = Predictor(tuned, device="cpu")([dataset.root / dataset.images[row] for row in rows], 1)

@@ -22,7 +22,8 @@ from pairspace.train.trainee import Trainee
 from tests.eval.brute_force import BruteForce
 from tests.helpers import cli, small_settings, toy_data
 
-LEARNERS = [name for name, head in HEADS.items() if head.learns]
+ON_ANY_CACHE = [name for name, head in HEADS.items() if not head.uses_text]  # the others are in test_prompts.py
+LEARNERS = [name for name in ON_ANY_CACHE if HEADS[name].learns]
 
 
 def plan_of(cache, name, vectors, **more):
@@ -31,7 +32,7 @@ def plan_of(cache, name, vectors, **more):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("name", ON_ANY_CACHE)
 def test_a_head_learns_and_its_stored_run_gives_the_protocols_figures(name, device, cache, vectors, tmp_path):
     if name == "knn":
         pytest.importorskip("faiss")
@@ -124,7 +125,7 @@ def test_partial_labels_never_show_a_head_the_seen_pairs(name, cache, vectors, t
     assert evaluate_run(runs[0], "val").score == runs[0].validation["hm"]
 
 
-@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("name", ON_ANY_CACHE)
 def test_a_head_reads_only_settings_that_it_declares(name, cache, vectors, monkeypatch):
     plan, used = plan_of(cache, name, vectors), set()
 

@@ -1,0 +1,34 @@
+"""Loading a model of the transformers library, and hashing its weights."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from pairspace.errors import PairspaceError, first_line
+from pairspace.runtime.extras import import_extra
+
+WITH_SHARED_SPACE = ("clip", "siglip", "siglip2")  # the kinds of model whose text encoders we can run
+
+
+def from_hub(kind: str, name: str, role: str, **options: Any) -> Any:
+    """`kind` is such as `AutoModel`, `name` a hub's name or a folder, and `role` what a message calls it."""
+    transformers = import_extra("transformers", "hub", f"The {role} {name}")
+    try:
+        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # the hub client's errors have no common base
+        remedy = f"Check the network connection and that it is a {role}, or give a folder that holds it."
+        if isinstance(error, ImportError):
+            remedy = 'In your clone of pairspace, run: pip install ".[hub]"'
+        raise PairspaceError(f"The {role} {name} could not be loaded: {first_line(error)}\n{remedy}") from error
+
+
+def weights_hash(weights: Mapping[str, Tensor]) -> str:
+    """Of the tensors themselves, so that the same weights hash alike in any file format."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(weights.items()):
+        if tensor.is_floating_point():
+            digest.update(name.encode())
+            digest.update(tensor.detach().float().cpu().contiguous().numpy().data)
+    return digest.hexdigest()

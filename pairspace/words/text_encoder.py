@@ -1,0 +1,165 @@
+"""The text encoder of CLIP or SigLIP, whose embeddings lie in one space with those of photos."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+from weakref import WeakValueDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from pairspace.backbones.hub_loading import WITH_SHARED_SPACE, from_hub, weights_hash
+from pairspace.errors import PairspaceError
+from pairspace.runtime.hardware import true_float32
+from pairspace.runtime.progress import progress
+from pairspace.words.kept_prompts import KeptPrompts
+
+log = logging.getLogger(__name__)
+
+_BATCH = 32
+_MOST_AT_ONCE = 128  # soft prompts whose activations are kept for the backward pass
+_MANY = 10_000
+
+
+class _Tower(NamedTuple):
+    model: Any  # without its vision tower
+    tokenizer: Any
+    sha256: str  # of all that decides a text's embedding
+    vision_sha256: str  # as a cache records it
+
+
+class TextEncoder:
+    """It is loaded only when a text is asked for that it has not embedded before. All embeddings have length 1."""
+
+    def __init__(self, name: str, sha256: str, scale: float, width: int) -> None:
+        self.name, self.sha256, self.width = name, sha256, width
+        self.scale = scale  # the model's own factor from cosines to logits
+        self._in_use: WeakValueDictionary[object, Tensor] = WeakValueDictionary()  # heads share a large table
+
+    @classmethod
+    def load(cls, name: str, vision_sha256: str | None = None) -> Self:
+        """With `vision_sha256`, it must be the partner of the vision tower that has this hash."""
+        tower = _load(name)
+        if vision_sha256 not in (None, tower.vision_sha256):
+            raise PairspaceError(f"{name} no longer has the weights that made these features. Extract them again.")
+        model = tower.model
+        width = getattr(model.config, "projection_dim", None) or model.config.text_config.projection_size
+        encoder = cls(name, tower.sha256, model.logit_scale.exp().item(), width)
+        encoder._tower = tower
+        return encoder
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, or a job on a cluster, loads the model for itself."""
+        return type(self), (*self.record().values(),)
+
+    def record(self) -> dict[str, Any]:
+        """The arguments that make it again."""
+        return {"name": self.name, "sha256": self.sha256, "scale": self.scale, "width": self.width}
+
+    def embed(self, *wordings: Sequence[str], device: torch.device | str = "cpu") -> Tensor:
+        """[texts, width]. Given several wordings of the same texts, their mean direction. Do not change the result."""
+        key = hashlib.sha256(repr(wordings).encode()).digest(), torch.device(device)
+        if (table := self._in_use.get(key)) is None:
+            table = torch.zeros(len(wordings[0]), self.width)
+            with KeptPrompts(self.sha256) as kept:
+                self._fill(kept, [text for texts in wordings for text in texts], device)
+                for texts in wordings:
+                    kept.add_to(table.numpy(), texts)
+            table = self._in_use[key] = table.div_(table.norm(dim=1, keepdim=True)).to(device)
+        return table
+
+    @torch.no_grad()
+    def token_means(self, names: Sequence[str]) -> Tensor:
+        """[names, token width]: the mean of the vectors that the encoder reads for each name's tokens."""
+        table, tokens = self._token_table.weight, self._tower.tokenizer(list(names), add_special_tokens=False).input_ids
+        for name, own in zip(names, tokens, strict=True):
+            if not own:
+                raise PairspaceError(f"{self.name} has no token for {name!r}. Give it other words with --aliases.")
+        return torch.stack([table[own].mean(0) for own in tokens]).cpu()
+
+    def embed_soft(self, prefix: str, vectors: Tensor) -> Tensor:
+        """[prompts, width], for `prefix` and then [prompts, tokens, token width] vectors. Gradients reach those."""
+        *before, end = self._tokens([prefix], vectors.shape[1])[0]
+        start, stop = len(before), len(before) + vectors.shape[1]
+        tokens = self._padded([[*before, *[int(end == 0)] * vectors.shape[1], end]], vectors.device)
+
+        def run(part: Tensor) -> Tensor:
+            def put_in(_module: object, _tokens: object, own: Tensor) -> Tensor:
+                return torch.cat([own[:, :start], part.to(own.dtype), own[:, stop:]], dim=1)
+
+            with self._token_table.register_forward_hook(put_in):
+                return self._run(tokens.expand(len(part), -1))
+
+        again = torch.is_grad_enabled() and len(vectors) > _MOST_AT_ONCE
+        parts = vectors.split(_BATCH if vectors.is_cpu else _MOST_AT_ONCE)
+        return torch.cat([checkpoint(run, part, use_reentrant=False) if again else run(part) for part in parts])
+
+    @torch.no_grad()
+    def _fill(self, kept: KeptPrompts, texts: Sequence[str], device: torch.device | str) -> None:
+        if not (missing := kept.lacking(texts)):
+            return
+        tokens, size = self._tokens(missing), _BATCH * (1 if torch.device(device).type == "cpu" else 16)
+        if len(missing) >= _MANY:
+            log.info(f"Embedding {len(missing):,} prompts into {kept.path}. If it is stopped, it goes on from there.")
+        with progress("Embedding", len(missing), "prompt") as bar, true_float32():
+            for start in range(0, len(missing), size):
+                embeddings = self._run(self._padded(tokens[start : start + size], device))
+                kept.add(missing[start : start + size], embeddings.cpu().numpy())
+                bar.update(len(embeddings))
+
+    def _tokens(self, texts: Sequence[str], room: int = 0) -> list[list[int]]:
+        """Both models were trained on lower case."""
+        tokens = self._tower.tokenizer([text.lower() for text in texts], verbose=False).input_ids
+        for text, own in zip(texts, tokens, strict=True):
+            if len(own) + room > self._most_tokens:
+                raise PairspaceError(
+                    f"{text[:60]!r}... has {len(own) + room} tokens, and {self.name} reads {self._most_tokens}. "
+                    "Shorten it."
+                )
+        return tokens
+
+    def _padded(self, tokens: Sequence[list[int]], device: torch.device | str) -> Tensor:
+        """CLIP ignores all after a text's end. SigLIP reads the last position, and was trained at its full length."""
+        length = max(map(len, tokens)) if self._tower.model.config.model_type == "clip" else self._most_tokens
+        pad = self._tower.tokenizer.pad_token_id
+        return torch.tensor([own + [pad] * (length - len(own)) for own in tokens], device=device)
+
+    def _run(self, tokens: Tensor) -> Tensor:
+        features = self._tower.model.to(tokens.device).get_text_features(input_ids=tokens)
+        return F.normalize(features.pooler_output.float(), dim=1)
+
+    @property
+    def _most_tokens(self) -> int:
+        return int(self._tower.model.config.text_config.max_position_embeddings)
+
+    @property
+    def _token_table(self) -> Any:
+        return self._tower.model.text_model.embeddings.token_embedding
+
+    @cached_property
+    def _tower(self) -> _Tower:
+        if (tower := _load(self.name)).sha256 != self.sha256:
+            raise PairspaceError(f"The text encoder of {self.name} has changed since. Restore it, or train again.")
+        return tower
+
+
+def has_shared_space(name: str) -> bool:
+    return from_hub("AutoConfig", name, "text model").model_type in WITH_SHARED_SPACE
+
+
+def _load(name: str) -> _Tower:
+    with torch.random.fork_rng(devices=[]):
+        model, notes = from_hub("AutoModel", name, "text model", output_loading_info=True)
+    if model.config.model_type not in WITH_SHARED_SPACE or notes["missing_keys"]:
+        raise PairspaceError(f"{name} is not a whole CLIP or SigLIP model, with both of its towers. Choose one.")
+    tokenizer = from_hub("AutoTokenizer", name, "text model")
+    vision = weights_hash(model.vision_model.state_dict(prefix="tower."))
+    del model.vision_model
+    own = weights_hash(model.state_dict()) + repr(sorted(tokenizer.get_vocab().items()))
+    return _Tower(
+        model.float().eval().requires_grad_(False), tokenizer, hashlib.sha256(own.encode()).hexdigest(), vision
+    )
