@@ -1,7 +1,8 @@
 """The annotated claims whose photos are at hand, after training on a few Flickr photos.
 
 python benchmarks/entailment_flickr.py FOLDER, which holds amr_annotations.json, esnlive_dev.csv, esnlive_test.csv
-and images.zip. No AMR parser is used: a training graph is its sentence's content words, in a chain.
+and images.zip. No AMR parser is used: a training graph is its sentence's content words, in a chain in which
+each word modifies the next.
 """
 
 import csv
@@ -26,7 +27,7 @@ _SEEDS = range(3)
 
 def word_chain(sentence: str) -> str:
     words = [word for word in re.findall("[a-z]+", sentence.lower()) if word not in _FUNCTION_WORDS.split()] or ["it"]
-    return " :mod ".join(f"(z{place} / {word}" for place, word in enumerate(words)) + ")" * len(words)
+    return " :mod-of ".join(f"(z{place} / {word}" for place, word in enumerate(words)) + ")" * len(words)
 
 
 def write_claims(source: Path, folder: Path) -> list[Path]:
@@ -50,35 +51,52 @@ def write_claims(source: Path, folder: Path) -> list[Path]:
     return [folder / "claims.csv", folder / "annotated.json"]
 
 
-def accuracy_interval(judgements: list) -> list[float]:
-    """95%, of the mean over seeds, from 2,000 resamples of the claims."""
+def resampled_recall(judgements: list, draws: np.ndarray) -> np.ndarray:
+    """Mean recall in percent, as a mean over seeds, for each row of [draws, claims] weights."""
     claims = judgements[0].claims
-    scored = np.array([sum(truth != UNLABELLED for truth in claim.truths) for claim in claims])
+    truths = [np.equal.outer(claim.truths, range(UNLABELLED)) for claim in claims]  # each [elements, labels]
     hits = [
-        [np.equal(own, claim.truths).sum() for own, claim in zip(each.verdicts, claims, strict=True)]
+        [
+            np.equal(own, claim.truths) @ truth.astype(int)
+            for own, claim, truth in zip(each.verdicts, claims, truths, strict=True)
+        ]
         for each in judgements
     ]
-    draws = np.random.default_rng(0).integers(len(claims), size=(2000, len(claims)))
-    return np.percentile(100 * np.mean(hits, axis=0)[draws].sum(1) / scored[draws].sum(1), [2.5, 97.5]).tolist()
+    return 100 * (draws @ np.mean(hits, axis=0) / (draws @ [truth.sum(0) for truth in truths])).mean(1)
+
+
+def photo_draws(claims: list) -> np.ndarray:
+    """The claims as they are, and then 2,000 resamples of their photos."""
+    photos, photo_of = np.unique([claim.image for claim in claims], return_inverse=True)
+    counts = np.random.default_rng(0).multinomial(len(photos), np.full(len(photos), 1 / len(photos)), 2000)
+    return np.vstack([np.ones(len(claims)), counts[:, photo_of]])
 
 
 @click.command()
 @click.argument("source", type=click.Path(exists=True, path_type=Path))
-def main(source: Path) -> None:
-    scores = {}
+@click.option("--backbone", default="google/siglip-base-patch16-224")
+@click.option("--keep", type=click.Path(path_type=Path), help="A folder in which to keep the cache and the runs.")
+def main(source: Path, backbone: str, keep: Path | None) -> None:
+    scores, recalls = {}, {}
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        cache = entail.extract_claims(write_claims(source, folder), folder / "cache", images=folder / "images")
+        folder = keep or Path(scratch)
+        files = write_claims(source, folder)
+        cache = entail.extract_claims(files, folder / "cache", images=folder / "images", backbone=backbone)
+        draws = photo_draws(cache.claims("test"))
         for control in ("none", "text-only", "shuffled"):
             runs = [entail.train(cache, folder / f"{control}-{seed}", control=control, seed=seed) for seed in _SEEDS]
             judgements = [entail.evaluate(run.path) for run in runs]
             for ways in (each.scores() for each in judgements):
                 for way, figures in (ways if control == "none" else {control: ways["elements"]}).items():
                     scores.setdefault(way, []).append(figures)
-            click.echo(
-                "Control {}: element accuracy from {:.1f} to {:.1f}".format(control, *accuracy_interval(judgements))
-            )
-    click.echo(table_text(scores_table("The annotated claims, over seeds 0, 1 and 2.", scores)))
+            recalls[control] = resampled_recall(judgements, draws)
+    click.echo(table_text(scores_table(f"The annotated claims, with {backbone}, over seeds 0, 1 and 2.", scores)))
+    for control in ("text-only", "shuffled"):
+        gain, *resampled = recalls["none"] - recalls[control]
+        low, high = np.percentile(resampled, [2.5, 97.5])
+        click.echo(
+            f"Mean recall over the {control} control: {gain:+.1f}, with a 95% interval of {low:.1f} to {high:.1f}."
+        )
 
 
 if __name__ == "__main__":

@@ -20,7 +20,13 @@ def pytest_addoption(parser):
 
 
 SLOW = (
-    *("tests/faults/", "tests/export/", "tests/entail/test_head.py", "tests/cli/test_clusters.py"),
+    *(
+        "tests/faults/",
+        "tests/export/",
+        "tests/entail/test_head.py",
+        "tests/entail/test_aligned.py",
+        "tests/cli/test_clusters.py",
+    ),
     *("tests/cli/test_guide.py", "tests/cli/test_start_up.py", "tests/cli/test_commands.py::test_the_demo"),
     *("tests/train/test_finetune.py", "tests/train/test_fine_tuning_recipe.py"),
 )

@@ -82,8 +82,12 @@ def check(file: Path) -> None:
 def extract(files: tuple[Path, ...], out: Path, **choices: Any) -> None:
     """Cache the regions of the claims' photos, and the words of their elements.
 
+    A CLIP or SigLIP backbone knows already what words look like, so it suits few photos and many words.
+    It takes no --grid and no --text-model.
+
     \b
     Example: pairspace entail extract claims.csv --out caches/claims
+    Example: pairspace entail extract claims.csv --out caches/claims --backbone google/siglip-base-patch16-224
     """
     from pairspace.entail import extract_claims
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from os.path import commonpath
 from pathlib import Path
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pairspace.backbones.loading import load_backbone
-from pairspace.backbones.stages import usual_layers
+from pairspace.backbones.stages import EMBEDDING, usual_layers
 from pairspace.data import SPLITS, Dataset, Vocabulary
 from pairspace.entail.batches import Graphs, pack, words_of
 from pairspace.entail.claims import Claim, read_claims
@@ -24,9 +24,12 @@ from pairspace.extract.extractor import blank_stages
 from pairspace.extract.recipes import recipe_preprocessing
 from pairspace.features import Cache, open_cache, write_cache
 from pairspace.features.claims_folder import MANIFEST, PHOTOS, WORDS, open_parts, write_record
+from pairspace.features.shared_space import shared_space
 from pairspace.runtime.extras import import_extra
+from pairspace.runtime.hardware import choose_device
 from pairspace.storage.files import PathLike, local_path, sole_writer
 from pairspace.storage.ownership import require_ours
+from pairspace.words.text_encoder import TextEncoder
 from pairspace.words.text_models import encode
 
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -62,7 +65,7 @@ class ClaimCache:
             [self.photos.features([layer], rows) for layer in self.photos.widths], self.extraction["grid"]
         )
         word_rows = {word: row for row, word in enumerate(self.words.dataset.images)}
-        graphs = pack([claim.elements for claim in claims], word_rows, device)
+        graphs = pack([claim.elements for claim in claims], word_rows, device, bool(shared_space(self.extraction)))
         return regions.to(device), torch.tensor(photo_of, device=device), graphs
 
     def word_features(self, device: torch.device) -> Tensor:
@@ -79,15 +82,19 @@ def extract_claims(
     out: PathLike,
     *,
     images: PathLike | None = None,
-    grid: int = 3,
-    text_model: str = TEXT_MODEL,
+    grid: int | None = None,
+    text_model: str | None = None,
     backbone: str | None = None,
     weights: PathLike | None = None,
     size: str | int | None = None,
     device: str = "auto",
     overwrite: bool = False,
 ) -> ClaimCache:
-    """Cache a `grid` × `grid` of regions for each photo, and a vector for each word. Running it again resumes."""
+    """Cache a `grid` × `grid` of regions for each photo, and a vector for each word. Running it again resumes.
+
+    A CLIP or SigLIP `backbone` gives the embeddings of whole photos, words and phrases, in its shared space.
+    Given a `grid` or a `text_model`, it is used as any other backbone is.
+    """
     import_extra("transformers", "entail", "Encoding claims")
     files = files if isinstance(files, Sequence) and not isinstance(files, str) else [files]
     folder, claims = local_path(out), [claim for file in files for claim in read_claims(file, images)]
@@ -97,23 +104,40 @@ def extract_claims(
     if leaked := sorted({claim.image for claim in claims if split_of[claim.image] != claim.split}):
         raise PairspaceError(f"{len(leaked):,} photos have claims in two splits: {some(leaked)}. Keep each in one.")
     network = load_backbone(backbone, weights)
-    stages = len(blank_stages(network, recipe_preprocessing("default", network.model.pretrained_cfg, size=size)))
-    layers = [f"{layer}.grid{grid}" for layer in usual_layers(stages)[-3:]]
+    stages = blank_stages(network, recipe_preprocessing("default", network.model.pretrained_cfg, size=size))
     require_ours(folder, MANIFEST, "claims")
+    aligned = stages[-1].embedding is not None and not network.weights_file and grid is None and text_model is None
+    aligned = aligned and (overwrite or not _holds_regions(folder))
+    grid, text_model = (1, network.architecture) if aligned else (3 if grid is None else grid, text_model or TEXT_MODEL)
+    layers = [EMBEDDING] if aligned else [f"{layer}.grid{grid}" for layer in usual_layers(len(stages))[-3:]]
 
     with sole_writer(folder):
         if not (folder / MANIFEST).exists():
             write_record(folder, {})
-        words = words_of([claim.elements for claim in claims])
-        vectors = encode(words, text_model, device)
+        words = words_of([claim.elements for claim in claims], aligned)
         options: dict[str, Any] = {"backbone": backbone, "weights": weights, "size": size, "overwrite": overwrite}
         photos = extract(_unlabelled(root, split_of), folder / PHOTOS, layers=layers, device=device, **options)
+        vectors = encode_words(words, photos.extraction | {"text_model": text_model}, device)
         texts = _store_words(folder / WORDS, _unlabelled(root, dict.fromkeys(words, "train")), vectors, text_model)
         graphs = {elements: number for number, elements in enumerate(dict.fromkeys(claim.elements for claim in claims))}
         rows = [(*claim[:3], graphs[claim.elements], claim.truths) for claim in claims]
         record = {"parts": [photos.identity, texts.identity], "grid": grid, "graphs": list(graphs), "claims": rows}
         write_record(folder, record)
     return ClaimCache(folder)
+
+
+def encode_words(words: Sequence[str], extraction: Mapping[str, Any], device: str) -> np.ndarray:
+    if not (space := shared_space(extraction)):
+        return encode(words, extraction["text_model"], device)
+    encoder = TextEncoder.load(space.model, space.vision_sha256, space.precision)
+    return encoder.embed([f"a photo of {word}" for word in words], device=choose_device(device)).cpu().numpy()
+
+
+def _holds_regions(folder: Path) -> bool:
+    """A cache that was begun with them goes on with them."""
+    with suppress(PairspaceError):
+        return not shared_space(Cache(folder / PHOTOS).extraction)
+    return False
 
 
 def _store_words(path: Path, words: Dataset, vectors: np.ndarray, text_model: str) -> Cache:

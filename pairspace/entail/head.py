@@ -38,6 +38,10 @@ class ClaimHead(nn.Module):
         self.claim = nn.Linear(3, 3)
         nn.init.eye_(self.claim.weight)
 
+    def fit(self, regions: Tensor, graphs: Graphs, word_features: Tensor) -> None:
+        """Take the statistics of the training photos."""
+        self.standardise.fit(regions.flatten(0, 1))
+
     def forward(self, regions: Tensor, graphs: Graphs, word_features: Tensor) -> tuple[Tensor, Tensor]:
         """[claims, regions, width] -> logits [claims, elements, 3] and [claims, 3]."""
         used, rows = graphs.words.clamp(min=0).unique(return_inverse=True)
@@ -51,10 +55,10 @@ class ClaimHead(nn.Module):
         logits = self.evidence(ends * attended) + self.prior(ends)
         weights = logits[..., CONTRADICTED] - logits[..., ENTAILED] + self.role(words[:, :, 1]).tanh()
         elements = (weights.softmax(2)[..., None] * logits).sum(2)
-        return elements, self.claim(_falsest(elements, graphs.present & ~is_tuple[..., 0, 0]))
+        return elements, self.claim(falsest(elements, graphs.present & ~is_tuple[..., 0, 0]))
 
 
-def _falsest(logits: Tensor, counted: Tensor) -> Tensor:
+def falsest(logits: Tensor, counted: Tensor) -> Tensor:
     """[claims, 3]: the log probability of each label's being the falsest among independent elements."""
     at_most = (logits.log_softmax(2).logcumsumexp(2) * counted[..., None]).sum(1)
     steps = at_most.diff(dim=1).clamp(min=1e-6)

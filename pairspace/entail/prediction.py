@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 from pairspace.entail.batches import pack, words_of
-from pairspace.entail.cache import by_region
+from pairspace.entail.cache import by_region, encode_words
 from pairspace.entail.claims import LABELS, claim_elements
 from pairspace.entail.run import ClaimRun
 from pairspace.errors import PairspaceError
 from pairspace.extract.new_photos import Photos, embed, recorded_extractors
+from pairspace.features.shared_space import shared_space
 from pairspace.runs.folder import PROBE
 from pairspace.storage.files import PathLike
-from pairspace.words.text_models import encode
 
 
 class Verdict(NamedTuple):
@@ -46,15 +46,16 @@ def predict(
         raise PairspaceError(
             f"{run} is a {opened.settings.control} control, which is blind to photos. Use another run."
         )
-    head, extraction, words = opened.head(), opened.extraction, words_of([elements])
+    head, extraction, phrases = opened.head(), opened.extraction, bool(shared_space(opened.extraction))
+    words = words_of([elements], phrases)
     (probe,) = opened.tensors(PROBE)
-    vectors = torch.from_numpy(encode([*words, probe], extraction["text_model"], device)).float()
+    vectors = torch.from_numpy(encode_words([*words, probe], extraction, device)).float()
     opened.require_same_encoder(lambda _: vectors[-1])
     (extractor,) = recorded_extractors(extraction, weights, device)
     names, features = embed([extractor], photos, extractor.layers, skip_unreadable)
     edges = np.cumsum([extractor.widths[layer] for layer in extractor.layers])[:-1]
     regions = by_region(np.split(features, edges, axis=1), extraction["grid"])
-    graphs = pack([elements] * len(names), {word: row for row, word in enumerate(words)})
+    graphs = pack([elements] * len(names), {word: row for row, word in enumerate(words)}, phrases=phrases)
     confidences, labels = head(regions, graphs, vectors)[0].max(2)
     return [
         Finding(

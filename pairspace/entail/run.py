@@ -1,7 +1,7 @@
 """A trained claim head, and its figures on one split."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pairspace.entail.aligned_head import AlignedHead
 from pairspace.entail.batches import Graphs
 from pairspace.entail.cache import ClaimCache
 from pairspace.entail.claims import ENTAILED, Claim
@@ -16,6 +17,7 @@ from pairspace.entail.head import ClaimHead
 from pairspace.entail.metrics import Verdicts, copied, score, trivial_scores
 from pairspace.entail.settings import ClaimSettings
 from pairspace.errors import PairspaceError
+from pairspace.features.shared_space import shared_space
 from pairspace.runs.folder import PHOTOS, PROBE, WEIGHTS, RunFolder, find_cache
 from pairspace.runs.known_photos import KnownPhotos
 from pairspace.runs.leaks import Leaks
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 
 TASK = "entail"
 _CLAIMS_AT_ONCE = 1024
+AnyHead = ClaimHead | AlignedHead
 
 
 class ClaimRun(RunFolder):
@@ -34,10 +37,10 @@ class ClaimRun(RunFolder):
         self.settings = ClaimSettings(**self.record["settings"])
         self.extraction: dict[str, Any] = self.record["cache"]["extraction"]
 
-    def head(self) -> ClaimHead:
+    def head(self) -> AnyHead:
         self.require_finished()
         with torch.random.fork_rng(devices=[]):
-            head = ClaimHead(self.record["shape"], self.settings.dropout)
+            head = new_head(self.extraction, self.record["shape"], self.settings)
         head.load_state_dict(self.tensors(WEIGHTS))
         return head.eval()
 
@@ -62,6 +65,10 @@ class ClaimRun(RunFolder):
             )
 
 
+def new_head(extraction: Mapping[str, Any], shape: Sequence[int], settings: ClaimSettings) -> AnyHead:
+    return (AlignedHead if shared_space(extraction) else ClaimHead)(shape, settings.dropout)
+
+
 def known_photos(cache: ClaimCache) -> KnownPhotos:
     return KnownPhotos.of(cache.photos.dataset, cache.photos.fingerprints)
 
@@ -83,7 +90,7 @@ class Inputs:
         return self.regions[self.photo_of[rows]], self.graphs.take(rows), self.words
 
     @torch.no_grad()
-    def judge(self, head: ClaimHead) -> tuple[Verdicts, list[int]]:
+    def judge(self, head: AnyHead) -> tuple[Verdicts, list[int]]:
         """Each element's label, and the classifier's label of each claim."""
         starts = range(0, len(self.claims), _CLAIMS_AT_ONCE)
         logits = [head.eval()(*self.batch(slice(start, start + _CLAIMS_AT_ONCE))) for start in starts]

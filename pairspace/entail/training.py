@@ -11,9 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pairspace.entail.cache import ClaimCache
-from pairspace.entail.head import ClaimHead
 from pairspace.entail.losses import instance_loss, structural_loss
-from pairspace.entail.run import TASK, ClaimRun, Inputs, known_photos
+from pairspace.entail.run import TASK, AnyHead, ClaimRun, Inputs, known_photos, new_head
 from pairspace.entail.settings import ClaimSettings
 from pairspace.errors import PairspaceError
 from pairspace.runs.folder import MANIFEST, PHOTOS, PROBE, WEIGHTS, cache_record, write_run
@@ -46,7 +45,7 @@ def train(
         discard_run(folder, [WEIGHTS, PROBE, PHOTOS])
         write_run(folder, record | {"status": "training"})
         with seeded(settings.seed, place):
-            weights, history = _fit(ClaimHead(shape, settings.dropout).to(place), inputs, validation, settings)
+            weights, history = _fit(new_head(cache.extraction, shape, settings).to(place), inputs, validation, settings)
         files = {
             WEIGHTS: weights,
             PROBE: {cache.words.dataset.images[-1]: inputs.words[-1]},
@@ -57,10 +56,10 @@ def train(
 
 
 def _fit(
-    head: ClaimHead, inputs: Inputs, validation: Inputs, settings: ClaimSettings
+    head: AnyHead, inputs: Inputs, validation: Inputs, settings: ClaimSettings
 ) -> tuple[dict[str, Tensor], list[dict[str, float]]]:
     keep_freed_memory()
-    head.standardise.fit(inputs.regions.flatten(0, 1))
+    head.fit(inputs.regions, inputs.graphs, inputs.words)
     count, device = len(inputs.claims), inputs.labels.device
     matrices, vectors = ([weight for weight in head.parameters() if weight.ndim == ndim] for ndim in (2, 1))
     groups: Any = [{"params": matrices, "weight_decay": settings.weight_decay}, {"params": vectors, "weight_decay": 0}]
@@ -92,7 +91,7 @@ def _fit(
     return best, history
 
 
-def _loss(head: ClaimHead, inputs: Inputs, rows: Tensor, settings: ClaimSettings) -> Tensor:
+def _loss(head: AnyHead, inputs: Inputs, rows: Tensor, settings: ClaimSettings) -> Tensor:
     (regions, graphs, words), labels = inputs.batch(rows), inputs.labels[rows]
     elements, claims = head(regions, graphs, words)
     return (

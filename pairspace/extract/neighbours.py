@@ -52,7 +52,8 @@ def neighbors_of_text(
         raise PairspaceError("A phrase is empty. Describe the photos to find, as in 'red rain boots'.")
     space = require_shared_space(cache.extraction, "A search by phrase")
     index = Index(cache.features([space.layer]))
-    queries = TextEncoder.load(space.model, space.vision_sha256).embed(phrases, device=choose_device(device))
+    encoder = TextEncoder.load(space.model, space.vision_sha256, space.precision)
+    queries = encoder.embed(phrases, device=choose_device(device))
     return _listed(cache, np.arange(len(cache.dataset)), phrases, *index.search(queries.cpu().numpy(), topk))
 
 

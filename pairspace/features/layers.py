@@ -7,7 +7,7 @@ from pairspace.errors import PairspaceError, look_up
 from pairspace.features.layout import Shape
 
 ALL = "all"  # in place of a list of layers
-EMBEDDING = "embedding"  # the layer in the space that a backbone shares with text
+EMBEDDING = "embedding"  # the layer in the space that CLIP or SigLIP shares with text
 
 
 def view_name(layer: str, view: int) -> str:

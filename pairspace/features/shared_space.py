@@ -11,6 +11,7 @@ class SharedSpace(NamedTuple):
     layer: str
     model: str  # the name that loads it, with its text encoder
     vision_sha256: str
+    precision: str
 
 
 def shared_space(extraction: Mapping[str, Any]) -> SharedSpace | None:
@@ -18,7 +19,7 @@ def shared_space(extraction: Mapping[str, Any]) -> SharedSpace | None:
     for number, part in enumerate(extraction.get("parts", [extraction]), 1):
         if EMBEDDING in part.get("layers", ()) and "weights_sha256" in part and "weights_file" not in part:
             layer = EMBEDDING if part is extraction else part_name(EMBEDDING, number)
-            return SharedSpace(layer, part["architecture"], part["weights_sha256"])
+            return SharedSpace(layer, part["architecture"], part["weights_sha256"], part["precision"])
     return None
 
 

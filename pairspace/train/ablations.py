@@ -48,6 +48,7 @@ _SHORTCUTS: dict[str, dict[str, Any]] = {
     "tmn": {"patience": 10, "widths": 16},
     "aop": {"patience": 200},
     "le+": {"patience": 200},
+    "visprod": {"patience": 200},
     "symnet": {"patience": 10},
     "cge": {"patience": 50},
 }

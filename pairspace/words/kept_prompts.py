@@ -14,10 +14,10 @@ _WAIT_SECONDS = 120  # for another process that is writing
 
 
 class KeptPrompts:
-    """A context manager, over a file for each encoder."""
+    """A context manager, over a file for each encoder and precision."""
 
-    def __init__(self, encoder_sha256: str) -> None:
-        self.path = home_folder() / "prompts" / f"{encoder_sha256[:32]}.sqlite"
+    def __init__(self, encoder: str) -> None:
+        self.path = home_folder() / "prompts" / f"{encoder}.sqlite"
 
     def __enter__(self) -> Self:
         try:

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 from weakref import WeakValueDictionary
@@ -14,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pairspace.backbones.hub_loading import WITH_SHARED_SPACE, from_hub, weights_hash
 from pairspace.errors import PairspaceError
-from pairspace.runtime.hardware import true_float32
+from pairspace.runtime.hardware import PRECISIONS, inference_precision, true_float32
 from pairspace.runtime.progress import progress
 from pairspace.words.kept_prompts import KeptPrompts
 
@@ -33,22 +34,25 @@ class _Tower(NamedTuple):
 
 
 class TextEncoder:
-    """It is loaded only when a text is asked for that it has not embedded before. All embeddings have length 1."""
+    """It is loaded only when a text is asked for that it has not embedded before. All embeddings have length 1.
 
-    def __init__(self, name: str, sha256: str, scale: float, width: int) -> None:
-        self.name, self.sha256, self.width = name, sha256, width
+    `precision` is that of the photos' embeddings. A device whose own it is not computes in float32.
+    """
+
+    def __init__(self, name: str, sha256: str, scale: float, width: int, precision: str) -> None:
+        self.name, self.sha256, self.width, self.precision = name, sha256, width, precision
         self.scale = scale  # the model's own factor from cosines to logits
         self._in_use: WeakValueDictionary[object, Tensor] = WeakValueDictionary()  # heads share a large table
 
     @classmethod
-    def load(cls, name: str, vision_sha256: str | None = None) -> Self:
+    def load(cls, name: str, vision_sha256: str | None = None, precision: str = "float32") -> Self:
         """With `vision_sha256`, it must be the partner of the vision tower that has this hash."""
         tower = _load(name)
         if vision_sha256 not in (None, tower.vision_sha256):
             raise PairspaceError(f"{name} no longer has the weights that made these features. Extract them again.")
         model = tower.model
         width = getattr(model.config, "projection_dim", None) or model.config.text_config.projection_size
-        encoder = cls(name, tower.sha256, model.logit_scale.exp().item(), width)
+        encoder = cls(name, tower.sha256, model.logit_scale.exp().item(), width, precision)
         encoder._tower = tower
         return encoder
 
@@ -58,14 +62,14 @@ class TextEncoder:
 
     def record(self) -> dict[str, Any]:
         """The arguments that make it again."""
-        return {"name": self.name, "sha256": self.sha256, "scale": self.scale, "width": self.width}
+        return {name: getattr(self, name) for name in ("name", "sha256", "scale", "width", "precision")}
 
     def embed(self, *wordings: Sequence[str], device: torch.device | str = "cpu") -> Tensor:
         """[texts, width]. Given several wordings of the same texts, their mean direction. Do not change the result."""
         key = hashlib.sha256(repr(wordings).encode()).digest(), torch.device(device)
         if (table := self._in_use.get(key)) is None:
             table = torch.zeros(len(wordings[0]), self.width)
-            with KeptPrompts(self.sha256) as kept:
+            with KeptPrompts(f"{self.sha256[:32]}-{self._precision_on(torch.device(device))}") as kept:
                 self._fill(kept, [text for texts in wordings for text in texts], device)
                 for texts in wordings:
                     kept.add_to(table.numpy(), texts)
@@ -129,8 +133,15 @@ class TextEncoder:
         return torch.tensor([own + [pad] * (length - len(own)) for own in tokens], device=device)
 
     def _run(self, tokens: Tensor) -> Tensor:
-        features = self._tower.model.to(tokens.device).get_text_features(input_ids=tokens)
+        """In training, the run's own precision holds."""
+        dtype = PRECISIONS[self._precision_on(tokens.device)]
+        half = torch.autocast(tokens.device.type, dtype) if dtype != torch.float32 else nullcontext()
+        with nullcontext() if torch.is_grad_enabled() else half:
+            features = self._tower.model.to(tokens.device).get_text_features(input_ids=tokens)
         return F.normalize(features.pooler_output.float(), dim=1)
+
+    def _precision_on(self, device: torch.device) -> str:
+        return self.precision if self.precision == inference_precision("auto", device) else "float32"
 
     @property
     def _most_tokens(self) -> int:

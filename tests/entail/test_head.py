@@ -10,7 +10,7 @@ import torch
 from pairspace import PairspaceError, entail
 from pairspace.backbones.stages import Stage, pool
 from pairspace.entail.batches import pack, words_of
-from pairspace.entail.head import ClaimHead, _falsest
+from pairspace.entail.head import ClaimHead, falsest
 from pairspace.entail.losses import instance_loss, structural_loss
 from tests.helpers import cli, flags
 
@@ -67,7 +67,7 @@ def test_the_falsest_label_by_enumeration():
     logits, expected = torch.randn(1, 4, 3), torch.zeros(3)
     for labels in itertools.product(range(3), repeat=3):
         expected[max(labels)] += logits.softmax(2)[0, range(3), labels].prod()
-    torch.testing.assert_close(_falsest(logits, torch.tensor([[True, True, True, False]]))[0].exp(), expected)
+    torch.testing.assert_close(falsest(logits, torch.tensor([[True, True, True, False]]))[0].exp(), expected)
 
 
 def test_padding_changes_no_logit():

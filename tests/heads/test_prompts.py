@@ -24,7 +24,6 @@ from pairspace.train import finetune, loop, train
 from pairspace.train.plan import Planner
 from pairspace.train.trainee import Trainee
 from pairspace.words import text_encoder
-from pairspace.words.kept_prompts import KeptPrompts
 from pairspace.words.text_encoder import TextEncoder
 from tests.eval.brute_force import BruteForce
 from tests.helpers import cli, write_scores
@@ -161,13 +160,14 @@ def test_prompt_heads_are_not_fine_tuned(model, dataset, tmp_path):
 
 def test_prompts_are_embedded_once_and_a_damaged_store_is_named(runs, model, tmp_path, monkeypatch):
     run = runs["zero-shot"]
-    expected, path = evaluate_run(run.path).score, KeptPrompts(run.record["text"]["encoder"]["sha256"]).path
+    expected = evaluate_run(run.path).score
     with monkeypatch.context() as patch:
         patch.setattr(text_encoder, "_load", None)
         assert evaluate_run(run.path).score == expected
     monkeypatch.setenv("PAIRSPACE_HOME", str(tmp_path))
     assert evaluate_run(run.path).score == pytest.approx(expected)
-    with sqlite3.connect(own := tmp_path / "prompts" / path.name) as db:
+    (own,) = (tmp_path / "prompts").iterdir()
+    with sqlite3.connect(own) as db:
         db.execute("UPDATE prompts SET embedding = zeroblob(length(embedding)) WHERE rowid = 3")
     db.close()
     for _ in range(2):
@@ -325,6 +325,14 @@ def test_a_joined_cache_keeps_the_shared_space(cache, runs, dataset, tiny_backbo
     other = extract(dataset, tmp_path / "other", size=32, **tiny_backbone)
     run = train(join_caches([other, cache], tmp_path / "both"), tmp_path / "run", head="zero-shot")
     assert run.settings.layers == ("2_embedding",) and run.history == runs["zero-shot"].history
+
+
+def test_half_precision_follows_float32_and_is_kept_apart(model, library, tmp_path, monkeypatch):
+    monkeypatch.setenv("PAIRSPACE_HOME", str(tmp_path))
+    monkeypatch.setattr(text_encoder, "inference_precision", lambda *_: "bfloat16")
+    half, full = (TextEncoder.load(model, precision=name).embed(["a red star"]) for name in ("bfloat16", "float32"))
+    torch.testing.assert_close(full, library.texts(["a red star"]))
+    assert 0 < torch.dist(half, full) < 0.05
 
 
 def test_an_encoder_travels_without_its_weights(model):
