@@ -1,10 +1,14 @@
 """Every head at C-GQA's size: its real pair lists and word vectors, with synthetic features."""
 
 import multiprocessing
+import os
 import resource
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -12,16 +16,21 @@ import torch
 from benchmarks.harness import Bench, number
 from benchmarks.inputs import SHARED
 from pairspace.data import Dataset
-from pairspace.features import open_cache, write_cache
+from pairspace.features import Cache, open_cache, write_cache
 from pairspace.features.inspection import read_pairs
+from pairspace.features.shared_space import SharedSpace
 from pairspace.heads import HEADS
 from pairspace.runs.head_outputs import score_images
 from pairspace.train.examples import load_examples
 from pairspace.train.plan import Planner
 from pairspace.train.stack import Stack
 from pairspace.train.trainee import Trainee
+from pairspace.words.kept_prompts import KeptPrompts
+from pairspace.words.names import plain_vocabulary
+from pairspace.words.text_encoder import TextEncoder
 
 _TRAIN, _SCORED = 512, 64
+_SIGLIP = "google/siglip-base-patch16-224"
 
 
 def at_full_scale(bench: Bench) -> None:
@@ -33,13 +42,34 @@ def at_full_scale(bench: Bench) -> None:
         np.repeat(np.int8([0, 1]), [_TRAIN, _SCORED]),
     )
     dataset = Dataset(bench.scratch, vocabulary, tuple(map(str, range(len(splits)))), *labels, splits, pairs)
-    cache = write_cache(bench.scratch / "cache", dataset, rng.normal(size=(len(splits), 512)).clip(min=0), "synthetic")
+    caches = [
+        write_cache(bench.scratch / str(width), dataset, rng.normal(size=(len(splits), width)).clip(min=0), "synthetic")
+        for width in (512, 768)  # as from ResNet18, and from SigLIP
+    ]
 
     print(f"\n### Each head under its paper recipe, over {pairs[0].size:,} pairs\n")
     print(f"| Head | Batch | First step, s | Scoring {_SCORED} images, s | Peak memory |\n|---|--:|--:|--:|--:|")
-    for name in HEADS:
+    for name in (name for name in HEADS if name != "csp"):  # its text encoder is all of its cost
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            print(process.submit(_measure, name, cache.path, bench).result(), flush=True)
+            print(process.submit(_measure, name, caches[HEADS[name].uses_text].path, bench).result(), flush=True)
+
+
+@contextmanager
+def _synthetic_prompts(cache: Cache) -> Iterator[None]:
+    """As when SigLIP has embedded every pair's prompt before, which takes a CPU hours. Its weights stay loaded."""
+    encoder, words = TextEncoder.load(_SIGLIP), plain_vocabulary(cache.dataset.vocabulary, None)
+    os.environ["PAIRSPACE_HOME"], rng = str(cache.path.parent), np.random.default_rng(0)
+    with KeptPrompts(f"{encoder.sha256[:32]}-float32") as kept:
+        for state in words.states:
+            kept.add(
+                [f"a photo of {state} {name}" for name in words.objects], rng.normal(size=(len(words.objects), 768))
+            )
+    space = SharedSpace(next(iter(cache.shapes)), _SIGLIP, "", "float32")
+    with (
+        patch("pairspace.train.plan.require_shared_space", lambda *_: space),
+        patch.object(TextEncoder, "load", lambda *_: encoder),
+    ):
+        yield
 
 
 def _measure(name: str, path: Path, bench: Bench) -> str:
@@ -47,7 +77,8 @@ def _measure(name: str, path: Path, bench: Bench) -> str:
         open_cache(path),
         {"vectors": SHARED / "knowledge/glove-cgqa.txt"} if "vectors" in HEADS[name].reads else {},
     )
-    plan = Planner(cache, "paper").plan({"head": name, **vectors})
+    with _synthetic_prompts(cache) if HEADS[name].uses_text else nullcontext():
+        plan = Planner(cache, "paper").plan({"head": name, **vectors})
     trainee, examples, dataset = (
         Trainee(plan, path, bench.device),
         load_examples(cache, plan, bench.device),

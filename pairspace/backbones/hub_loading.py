@@ -15,6 +15,8 @@ WITH_SHARED_SPACE = ("clip", "siglip", "siglip2")  # the kinds of model whose te
 def from_hub(kind: str, name: str, role: str, **options: Any) -> Any:
     """`kind` is such as `AutoModel`, `name` a hub's name or a folder, and `role` what a message calls it."""
     transformers = import_extra("transformers", "hub", f"The {role} {name}")
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it warns of sound models too, and callers check for missing weights
     try:
         return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # the hub client's errors have no common base
@@ -22,6 +24,8 @@ def from_hub(kind: str, name: str, role: str, **options: Any) -> Any:
         if isinstance(error, ImportError):
             remedy = 'In your clone of pairspace, run: pip install ".[hub]"'
         raise PairspaceError(f"The {role} {name} could not be loaded: {first_line(error)}\n{remedy}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 def weights_hash(weights: Mapping[str, Tensor]) -> str:

@@ -39,6 +39,8 @@ class Pipeline(nn.Module):
         ]
         self.read = [names.index(layer) for layer in predictor.run.settings.layers]
         self.eval().requires_grad_(False)
+        if (task := self.probabilities.head.task).text:  # its prompts are fetched at first use, which cannot be traced
+            self.probabilities(torch.ones(1, *task.shape))
 
     def forward(self, photos: Tensor) -> tuple[Tensor, ...]:
         layers = [layer for backbone in self.backbones for layer in backbone(photos)]

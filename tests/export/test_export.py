@@ -14,6 +14,7 @@ from PIL import Image
 
 from pairspace import PairspaceError
 from pairspace.backbones.preprocessing import Preprocessing
+from pairspace.data import read_dataset
 from pairspace.export import export_model, onnx_file
 from pairspace.export.resizing import FILTERS, plain_view
 from pairspace.extract import extract
@@ -22,6 +23,7 @@ from pairspace.features import join_caches
 from pairspace.runs import predict
 from pairspace.train import train
 from tests.helpers import SMALL, cli, small_settings, write_vectors
+from tests.vision_language import save_dual_model
 
 
 @pytest.fixture(scope="module")
@@ -126,3 +128,12 @@ def test_what_cannot_be_exported_is_refused(run, cache, drawn_cache, tmp_path):
     model.write_bytes(b"someone's own")
     assert "left alone" in cli("export", run.path, "--out", model, "--overwrite", fails=True).stderr
     assert model.read_bytes() == b"someone's own"
+
+
+@pytest.mark.parametrize(("kind", "head"), [("clip", "zero-shot"), ("siglip", "csp")])
+def test_a_prompt_head_is_exported_with_its_prompts(kind, head, drawn, tmp_path):
+    dataset, model = read_dataset(drawn).subset(np.arange(0, 540, 3)), save_dual_model(tmp_path / "dual", kind)
+    cache = extract(dataset, tmp_path / "cache", backbone=model, precision="float32")
+    run = train(cache, tmp_path / "run", head=head, epochs=1)
+    export_model(run.path, tmp_path / "model.onnx")
+    assert_agrees(tmp_path / "model.onnx", run, [Image.open(file).resize((32, 32)) for file in photos_of(cache)])
