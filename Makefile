@@ -6,7 +6,7 @@ LOWEST ?= build/lowest
 ONE_THREAD := OMP_NUM_THREADS=1
 IN_PARALLEL := --numprocesses logical --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-slow test-lowest lint bench gpu
+.PHONY: demo test test-slow test-lowest lint docs bench gpu
 
 demo: $(VENV)/.has-core
 	$(BIN)/pairspace demo
@@ -30,6 +30,10 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The two pages of reference, from the code.
+docs: $(VENV)/.has-core
+	$(BIN)/python -m docs.generate
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -22,7 +22,7 @@ class Settings:
     settings of runs stored before a field existed, so they never change: a recipe overrides them.
     """
 
-    head: str = option("kgsp", "The method, built in or your own. `pairspace heads` lists them, with their options.")
+    head: str = option("kgsp", "The method, built in or your own. `pairspace heads` lists them.")
     layers: tuple[str, ...] = option((), "Cached layers to read, or all.")
     augment: bool = option(False, "Each epoch, draw one of each photo's views, if the cache has several.")
     standardise: bool = option(False, "Give each feature mean 0 and sd 1 over the training images.")
@@ -30,8 +30,8 @@ class Settings:
     average: bool = option(False, "Validate and keep each epoch's mean weights, not its last.")
     optimizer: Literal["adam", "adamw", "sgd"] = option("adam", "adamw decays the weights apart from the gradient.")
     lr: float = option(5e-5, "The learning rate.", above=0)
-    weight_decay: float = option(5e-5, "L2 decay.", least=0)
-    momentum: float = option(0.9, "Of sgd, or Adam's first beta.", least=0, below=1)
+    weight_decay: float = option(5e-5, "The strength of L2 decay.", least=0)
+    momentum: float = option(0.9, "SGD's momentum, or Adam's first beta.", least=0, below=1)
     schedule: Literal["constant", "cosine", "step"] = option("constant", "How the rate falls after any warm-up.")
     warmup: float = option(0.0, "Epochs over which the rate first rises from 0.", least=0)
     step_epochs: int | None = option(None, "Epochs between falls of the step schedule; else a third of all.", least=1)
@@ -45,13 +45,15 @@ class Settings:
     patience: int | None = option(None, "Stop after this many epochs with no gain on validation.", least=1)
     select: Literal["open", "closed"] = option("open", "The world whose validation AUC chooses the epoch to keep.")
     seed: int = option(0, "Decides initial weights, batches and every random draw.", least=0)
-    precision: Literal["auto", "float32", "bfloat16"] = option("auto", "Of the products.")
+    precision: Literal["auto", "float32", "bfloat16"] = option("auto", "What the matrix products are computed in.")
     feasibility: str | None = option(None, "Scores that mask pairs: a state,object,score table or a .npy.")
     threshold: float = option(0.0, "Mask pairs that score this or less.")
     mask_seen: bool = option(False, "Let the mask remove seen pairs too.")
     partial: str | None = option(None, "Keep one label of each training image: a partial_*_split.pkl, or half.")
     partial_seed: int = option(0, "Decides which label each image keeps under --partial half.", least=0)
-    pseudo_labels: Strategy = option("auto", "For missing labels. auto is knowledge if there is --feasibility.")
+    pseudo_labels: Strategy = option(
+        "auto", "How missing labels are guessed. auto is knowledge if there is --feasibility."
+    )
     confidence: float = option(0.95, "The probability that a confident pseudo-label must exceed.", least=0, below=1)
     folds: int | None = option(
         None, "Cross-validate over held-out pairs, within training and validation images.", least=2
@@ -60,7 +62,7 @@ class Settings:
     allow_leaks: bool = option(False, "Train although a training photo is in another split too.")
     backbone_lr: float = option(5e-6, "The backbone's learning rate.", above=0)
     relative_lr: float | None = option(
-        None, "In place of that, each tensor's rate as a share of the size of its weights.", above=0
+        None, "In place of one backbone rate, each tensor's rate as a share of the size of its weights.", above=0
     )
     fixed_norms: bool = option(False, "Run the backbone as in evaluation, so that batch norms keep their statistics.")
     crops: Literal["imagenet", "mild", "none"] = option("imagenet", "How training photos are cropped and flipped.")
@@ -111,7 +113,7 @@ BUILT_IN_OPTIONS = RELEASED_OPTIONS | {"regularise_last": False, "tune_cutoff": 
 KNOWN = FIELDS | {name: Option(name, option_type(name, value), value) for name, value in BUILT_IN_OPTIONS.items()}
 STRATEGIES = get_args(Strategy)[1:]
 FILE_SETTINGS = ("feasibility", "partial", "start", "vectors", "aliases")  # each counts by what is in its file
-CACHE_SETTINGS = ("augment", "average", "window", "folds")  # fine-tuning has no use for these
+CACHE_SETTINGS = ("augment", "window", "folds")  # fine-tuning has no use for these
 FINETUNE_SETTINGS = ("backbone_lr", "relative_lr", "fixed_norms", "crops", "unfreeze", "views", "start", "warm_start")
 HALF = "half"  # for `partial`, in place of a file
 

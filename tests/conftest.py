@@ -27,8 +27,13 @@ SLOW = (
         "tests/entail/test_aligned.py",
         "tests/cli/test_clusters.py",
     ),
-    *("tests/cli/test_guide.py", "tests/cli/test_start_up.py", "tests/cli/test_commands.py::test_the_demo"),
-    *("tests/train/test_finetune.py", "tests/train/test_fine_tuning_recipe.py"),
+    *(
+        "tests/cli/test_guide.py",
+        "tests/cli/test_walk_throughs.py",
+        "tests/cli/test_start_up.py",
+        "tests/cli/test_commands.py::test_the_demo",
+    ),
+    *("tests/heads/test_prompts.py", "tests/train/test_finetune.py", "tests/train/test_fine_tuning_recipe.py"),
 )
 
 

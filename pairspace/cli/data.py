@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from pairspace.cli import options
+from pairspace.cli.help import command
 from pairspace.runtime.launch import current_launch
 
 _dtype = click.option(
@@ -16,7 +17,7 @@ _dtype = click.option(
 )
 
 
-@click.command()
+@command()
 @click.argument("name", type=click.Choice(["ut-zappos", "mit-states", "cgqa"]))
 @options.out("DIR")
 @click.option(
@@ -33,7 +34,7 @@ def download(name: str, out: Path, archives: tuple[Path, ...]) -> None:
     click.echo(f"{out}: {data.download(name, out, archives).summary()}")
 
 
-@click.command()
+@command()
 @click.argument("dataset", type=options.PATH)
 @options.out("CACHE")
 @options.layout
@@ -74,13 +75,20 @@ def extract(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) ->
         click.echo(f"{out}: {cache.dataset.summary()}; {cache.backbone} in {cache.extraction['precision']}")
 
 
-@click.command()
+@command()
 @click.argument("dataset", type=options.PATH)
 @click.option("--out", required=True, type=options.PATH, metavar="CSV", help="The table to write.")
 @options.layout
-@click.option("--seed", type=click.IntRange(0), metavar="N", help="[0]")
-@click.option("--unseen", type=float, metavar="SHARE", help="Of the pairs, for val and test together.  [0.3]")
-@click.option("--held-out", type=float, metavar="SHARE", help="Of each seen pair's photos, likewise.  [0.3]")
+@click.option("--seed", type=click.IntRange(0), metavar="N", help="Decides the split.  [0]")
+@click.option(
+    "--unseen",
+    type=float,
+    metavar="SHARE",
+    help="The share of the pairs to hold out whole, for val and test together.  [0.3]",
+)
+@click.option(
+    "--held-out", type=float, metavar="SHARE", help="The share of each other pair's photos to hold out.  [0.3]"
+)
 @click.option("--stratified", is_flag=True, help="Hold out a share of every pair's photos, and no whole pair.")
 @click.option("--keep", type=options.FILE, help="An earlier split, whose photos stay where they are.  [that at --out]")
 @click.option("--anew", is_flag=True, help="Keep no earlier split.")
@@ -104,7 +112,7 @@ def split(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -> N
     click.echo(f"{blocks_text(split_tables(result))}\n\nWritten to {out}.")
 
 
-@click.command()
+@command()
 @click.argument("data", type=options.CACHE)
 @options.layout
 @click.option("--near", default=0.98, metavar="COSINE", help="In a cache, what counts as a near-duplicate.  [0.98]")
@@ -134,7 +142,7 @@ def check(data: Path, layout: dict[str, Any], near: float, labels: bool, as_json
         raise click.ClickException("Mend the problems above before training.")
 
 
-@click.command()
+@command()
 @click.argument("caches", nargs=-1, required=True, type=options.CACHE, metavar="CACHE...")
 @options.out("CACHE")
 @options.overwrite
@@ -150,7 +158,7 @@ def join(caches: tuple[Path, ...], out: Path, overwrite: bool) -> None:
     click.echo(f"{out}: {cache.dataset.summary()}; {cache.backbone}")
 
 
-@click.command("import")
+@command("import")
 @click.argument("features", type=options.FILE)
 @click.argument("dataset", type=options.PATH)
 @options.out("CACHE")
@@ -176,7 +184,7 @@ def import_(features: Path, dataset: Path, out: Path, layout: dict[str, Any], **
     click.echo(f"{out}: {cache.dataset.summary()}; {cache.backbone}")
 
 
-@click.command()
+@command()
 @click.argument("path", type=options.CACHE, metavar="CACHE_OR_RUN")
 def verify(path: Path) -> None:
     """Read every byte of a cache, a run or a sweep, and name what is damaged.

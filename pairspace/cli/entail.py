@@ -7,17 +7,18 @@ from typing import Any
 import click
 
 from pairspace.cli import options
+from pairspace.cli.help import group
 from pairspace.cli.results import allow_leaks
 
 _images = click.option("--images", type=options.PATH, metavar="DIR", help="Where paths start.  [beside the file]")
 _claim = options.together(
     click.option("--amr", metavar="GRAPH", help="The claim, as in '(r / ride-01 :ARG0 (b / boy))'."),
     click.option("--state", metavar="NAME", help="With --object, a claim in place of --amr."),
-    click.option("--object", metavar="NAME", help="With --state."),
+    click.option("--object", metavar="NAME", help="The object of that claim."),
 )
 
 
-@click.group()
+@group()
 def entail() -> None:
     """Say which parts of a claim a photo supports, leaves open or contradicts."""
 
@@ -26,7 +27,7 @@ def entail() -> None:
 @click.argument("dataset", type=options.PATH)
 @options.layout
 @click.option("--out", required=True, type=options.PATH, metavar="CSV", help="The table to write.")
-@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="[0]")
+@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Decides the wrong words.  [0]")
 @click.option("--by-frequency", is_flag=True, help="Draw wrong words as often as they are right, which is harder.")
 @options.overwrite
 def claims(dataset: Path, layout: dict[str, Any], out: Path, **choices: Any) -> None:
@@ -83,7 +84,7 @@ def extract(files: tuple[Path, ...], out: Path, **choices: Any) -> None:
     """Cache the regions of the claims' photos, and the words of their elements.
 
     A CLIP or SigLIP backbone knows already what words look like, so it suits few photos and many words.
-    It takes no --grid and no --text-model.
+    Given --grid or --text-model, it is used as any other backbone is.
 
     \b
     Example: pairspace entail extract claims.csv --out caches/claims
@@ -91,23 +92,25 @@ def extract(files: tuple[Path, ...], out: Path, **choices: Any) -> None:
     """
     from pairspace.entail import extract_claims
 
-    cache = extract_claims(files, out, **options.given(choices))
+    cache = extract_claims(files, out, regions=bool(choices["grid"] or choices["text_model"]), **options.given(choices))
     click.echo(f"{out}: {len(cache.photos.dataset):,} photos and {len(cache.words.dataset):,} words")
 
 
 @entail.command()
 @click.argument("cache", type=options.PATH)
 @options.out("RUN")
-@click.option("--claim-weight", type=float, metavar="X", help="Of the claim classifier's loss; 0 turns it off.  [0.5]")
-@click.option("--instance-weight", type=float, metavar="X", help="Of the multiple-instance loss.  [1]")
-@click.option("--structural-weight", type=float, metavar="X", help="Of the structural loss.  [1]")
+@click.option(
+    "--claim-weight", type=float, metavar="X", help="The weight of the claim classifier's loss; 0 turns it off.  [0.5]"
+)
+@click.option("--instance-weight", type=float, metavar="X", help="The weight of the multiple-instance loss.  [1]")
+@click.option("--structural-weight", type=float, metavar="X", help="The weight of the structural loss.  [1]")
 @click.option("--control", type=click.Choice(["none", "text-only", "shuffled"]), help="Blank or shuffle the photos.")
 @click.option("--lr", metavar="X", help="AdamW's first learning rate, which falls to 0.  [0.001]")
-@click.option("--weight-decay", metavar="X", help="[0.05]")
-@click.option("--dropout", metavar="P", help="[0.3]")
-@click.option("--batch-size", metavar="N", help="[128]")
-@click.option("--epochs", metavar="N", help="[10]")
-@click.option("--seed", metavar="N", help="[0]")
+@click.option("--weight-decay", metavar="X", help="The strength of AdamW's decay.  [0.05]")
+@click.option("--dropout", metavar="X", help="Share of hidden units dropped.  [0.3]")
+@click.option("--batch-size", metavar="N", help="Claims in a step.  [128]")
+@click.option("--epochs", metavar="N", help="Passes over the training claims.  [10]")
+@click.option("--seed", metavar="N", help="Decides initial weights, batches and every random draw.  [0]")
 @options.together(options.device, options.overwrite)
 def train(cache: Path, out: Path, **choices: Any) -> None:
     """Train on whole-claim labels, and keep the best epoch on validation.
@@ -125,7 +128,7 @@ def train(cache: Path, out: Path, **choices: Any) -> None:
 
 @entail.command()
 @click.argument("run", type=options.PATH)
-@click.option("--split", type=click.Choice(["val", "test"]), default="test", help="[test]")
+@click.option("--split", type=click.Choice(["val", "test"]), default="test", help="The claims to score.  [test]")
 @click.option("--cache", type=options.PATH, metavar="CACHE", help="Other claims, or the cache if it has moved.")
 @click.option("--out", type=options.PATH, metavar="DIR", help="Write the table and its plot here too.")
 @options.together(allow_leaks, options.device, options.as_json)

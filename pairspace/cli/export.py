@@ -6,12 +6,15 @@ from typing import Any
 import click
 
 from pairspace.cli import options
+from pairspace.cli.help import command
 
 
-@click.command()
+@command()
 @click.argument("cache", type=options.CACHE, metavar="CACHE_OR_RUN")
 @click.option("--out", required=True, type=options.PATH, metavar="FILE", help="A .npz for a cache, a .onnx for a run.")
-@click.option("--with-unsure", is_flag=True, default=None, help="Give a run's model a second output: who is unsure.")
+@click.option(
+    "--with-unsure", is_flag=True, default=None, help="Give a run's model a second output, which marks unsure photos."
+)
 @options.naming
 @options.weights
 @options.overwrite

@@ -6,9 +6,10 @@ from typing import Any
 import click
 
 from pairspace.cli import options
+from pairspace.cli.help import group
 
 
-@click.group()
+@group()
 def feasibility() -> None:
     """Score how feasible each pair is, for any vocabulary."""
 

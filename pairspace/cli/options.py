@@ -7,7 +7,6 @@ from typing import Any, Literal, get_args, get_origin
 
 import click
 
-from pairspace.compat.settings import RELEASED_SETTINGS
 from pairspace.options import Option
 from pairspace.settings import CACHE_SETTINGS, FIELDS, FILE_SETTINGS, FINETUNE_SETTINGS, KNOWN, show_setting
 from pairspace.storage.files import is_url
@@ -15,6 +14,25 @@ from pairspace.storage.opening import why_absent
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _OTHER_SPELLINGS = {"--start": ("--start-from",)}  # torchrun takes --start for a prefix of its own flags
+_FROM_THE_RECIPE = {
+    "layers",
+    "power",
+    "lr",
+    "weight_decay",
+    "batch_size",
+    "epochs",
+    "backbone_lr",
+    "relative_lr",
+    "crops",
+}
+_COMMON_OPTIONS = {
+    "depth": "Linear layers in each MLP.",
+    "widths": "Their hidden widths.",
+    "dropout": "Share of hidden units dropped.",
+    "vectors": "Word vectors, for a head that reads them: a file, or a folder to take its own from.",
+    "text_model": "A text encoder, in place of word vectors.",
+    "aliases": "A name,alias table of other words for labels.",
+}
 
 
 class _PathOrUrl(click.Path):
@@ -59,13 +77,13 @@ def together(*decorators: Decorator) -> Decorator:
 
 
 device = click.option(
-    "--device", default="auto", metavar="D", help="auto (CUDA, else MPS, else CPU), cpu, cuda:N or mps."
+    "--device", default="auto", metavar="D", help="cpu, cuda, cuda:N or mps.  [CUDA, else MPS, else the CPU]"
 )
 recipe = click.option(
     "--recipe",
     default="default",
     metavar="NAME",
-    help="default, quick for a smaller head, or paper for the paper's settings.",
+    help="A set of defaults: default, quick for a smaller head, or paper for the published settings.",
 )
 overwrite = click.option("--overwrite", is_flag=True, help="Replace what pairspace wrote at --out before.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -115,10 +133,12 @@ scoring = together(
         "--world",
         type=click.Choice(["open", "closed", "both"]),
         default="open",
-        help="Every pair, the listed ones, or both side by side, each with any mask and without.",
+        help="Every pair, the listed ones, or both side by side, each with any mask and without.  [open]",
     ),
     masking,
-    click.option("--topk", type=click.IntRange(1), default=1, metavar="K", help="A hit is a true pair in the top K."),
+    click.option(
+        "--topk", type=click.IntRange(1), default=1, metavar="K", help="A hit is a true pair in the top K.  [1]"
+    ),
     click.option("--cache", type=CACHE, metavar="CACHE", help="Where the cache is, if it has moved or changed."),
     device,
 )
@@ -170,7 +190,7 @@ def settings(several: Collection[str] = (), without: Collection[str] = (), finet
     lists = "set" in several
 
     def with_set(command: Callable[..., Any]) -> Callable[..., Any]:
-        text = "One of the head's own options, which `pairspace heads` lists. Repeatable."
+        text = "Any option of the head, as `pairspace heads` lists them. Repeatable."
 
         @click.option("--set", "pairs", multiple=True, metavar="NAME=VALUE" + ",..." * lists, help=text)
         @functools.wraps(command)
@@ -189,29 +209,32 @@ def settings(several: Collection[str] = (), without: Collection[str] = (), finet
 
         return gathered
 
-    flags = [_flag(own, name in several) for name, own in KNOWN.items() if name not in left_out]
+    flags = [_flag(own, name in several, finetuning) for name, own in KNOWN.items() if name not in left_out]
     general = len(FIELDS.keys() - left_out)
     return together(*flags[:general], with_set, *flags[general:])
 
 
-def _flag(setting: Option, many: bool) -> Decorator:
+def _flag(setting: Option, many: bool, finetuning: bool) -> Decorator:
     name, flag, kinds = setting.name, f"--{setting.name.replace('_', '-')}", get_args(setting.kind) or [setting.kind]
-    text = setting.help or f"Short for --set {name}=..."
+    text = setting.help or _COMMON_OPTIONS.get(name, "")
+    shown: dict[str, Any] = {"hidden": not text}  # a head's rarer options have flags, but help sends users to --set
     if setting.kind is bool and not many:
-        return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=text)
+        return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=text, **shown)
     if get_origin(setting.kind) is Literal:
         metavar, text = "NAME", f"{setting.expected().capitalize()}. {text}"
     else:
         metavar = {bool: "BOOL", int: "N", float: "X", str: "NAME"}[kinds[0]]
         metavar = "FILE" if name in FILE_SETTINGS else f"{metavar}+{metavar}" if ... in kinds else metavar
-    if setting.help and not many and name != "epochs" and setting.default not in (None, ()):
-        text += (
-            f"  [{'paper: ' * (name in RELEASED_SETTINGS or name in FINETUNE_SETTINGS)}{show_setting(setting.default)}]"
-        )
+    if name in _FROM_THE_RECIPE or (finetuning and name in ("schedule", "warmup")):
+        text += "  [the recipe's]"
+    elif setting.help and not many and setting.default is not None:
+        text += f"  [{show_setting(setting.default)}]"
     split = many and name not in FILE_SETTINGS
     names = flag, *_OTHER_SPELLINGS.get(flag, ()), name
     metavar = "RUN" if name == "start" else metavar + ",..." * split
-    return click.option(*names, metavar=metavar, multiple=many, callback=by_commas if split else None, help=text)
+    return click.option(
+        *names, metavar=metavar, multiple=many, callback=by_commas if split else None, help=text, **shown
+    )
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from pairspace.cli import options
+from pairspace.cli.help import command
 
 _shared = options.together(
     options.as_json,
@@ -18,7 +19,7 @@ _shared = options.together(
 )
 
 
-@click.command()
+@command()
 @click.argument("dataset", type=options.CACHE)
 @options.out("RUN")
 @options.layout
@@ -51,16 +52,20 @@ def fit(dataset: Path, out: Path, layout: dict[str, Any], as_json: bool, **choic
         click.echo(f"{blocks_text(summary(estimate))}\n\nReport, with each label and the suspect ones: {page}")
 
 
-@click.command()
+@command()
 @click.argument("run", type=options.PATH)
 @click.argument("photos", nargs=-1, required=True, type=options.PATH, metavar="IMAGE...")
 @_shared
 @click.option("--topk", type=click.IntRange(1), default=3, metavar="K", help="Pairs for each photo.  [3]")
 @options.naming
-@click.option("--new-state", "new_states", multiple=True, metavar="NAME", help="One with no photos. Repeatable.")
 @click.option(
-    "--new-object", "new_objects", multiple=True, metavar="NAME", help="Likewise. Both need zero-shot or CSP."
+    "--new-state",
+    "new_states",
+    multiple=True,
+    metavar="NAME",
+    help="A further state, for a zero-shot or CSP run. Repeatable.",
 )
+@click.option("--new-object", "new_objects", multiple=True, metavar="NAME", help="A further object, likewise.")
 def predict(
     run: Path, photos: tuple[Path, ...], as_json: bool, as_csv: bool, topk: int, skip_unreadable: bool, **choices: Any
 ) -> None:
@@ -78,7 +83,7 @@ def predict(
     _echo(results, "pairs", predictor.namer.caption(), as_json, as_csv)
 
 
-@click.command()
+@command()
 @click.argument("cache", type=options.CACHE)
 @click.argument("photos", nargs=-1, type=options.PATH, metavar="[IMAGE]...")
 @click.option("--text", "phrases", multiple=True, metavar="PHRASE", help="In place of a photo. Repeatable.")
@@ -87,9 +92,9 @@ def predict(
 def neighbors(
     cache: Path, photos: tuple[Path, ...], phrases: tuple[str, ...], as_json: bool, as_csv: bool, **choices: Any
 ) -> None:
-    """List the training photos nearest to a photo, or any photos nearest to a phrase, with their labels.
+    """List the photos nearest to a photo or to a phrase, with their labels.
 
-    A phrase needs a cache from CLIP or SigLIP.
+    A photo is compared with the training photos. A phrase is compared with all, and needs a cache from CLIP or SigLIP.
 
     \b
     Example: pairspace neighbors caches/ut-zappos.zarr shoe.jpg

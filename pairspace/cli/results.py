@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pairspace.cli import options
+from pairspace.cli.help import command
 
 if TYPE_CHECKING:
     from pairspace.report import Report
@@ -27,9 +28,14 @@ allow_leaks = click.option(
 )
 
 
-@click.command()
+@command()
 @click.argument("run", type=options.PATH, metavar="RUN_OR_FILE")
-@click.option("--split", type=click.Choice(["val", "test"]), default="test", help="[test; with --photos, every photo]")
+@click.option(
+    "--split",
+    type=click.Choice(["val", "test"]),
+    default="test",
+    help="The photos to score.  [test; with --photos, all]",
+)
 @options.scoring
 @allow_leaks
 @click.option("--per-class", is_flag=True, help="Add the accuracy for each state and each object, as JSON always does.")
@@ -134,7 +140,7 @@ def _by_protocol(run: Path, as_json: bool, per_class: bool, biased: bool, data: 
         click.echo(f"\n{blocks_text(class_tables(columns, 'conditions as above'))}")
 
 
-@click.command()
+@command()
 @click.argument("sources", nargs=-1, type=options.PATH, metavar="RUN_OR_SWEEP...")
 @click.option("--out", type=options.PATH, metavar="DIR", help="The folder to write.  [report, in the first source]")
 @options.scoring
@@ -181,8 +187,10 @@ def _renaming(text: str) -> tuple[str, str]:
     return text[:place], text[place + 1 :]
 
 
-@click.command()
-@click.option("--out", type=options.PATH, default="pairspace-demo", metavar="DIR", help="[pairspace-demo]")
+@command()
+@click.option(
+    "--out", type=options.PATH, default="pairspace-demo", metavar="DIR", help="The folder to write.  [pairspace-demo]"
+)
 @options.device
 def demo(out: Path, device: str) -> None:
     """Run the whole pipeline on synthetic shapes, with the real ResNet18.

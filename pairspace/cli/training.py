@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pairspace.cli import options
+from pairspace.cli.help import command, group
 from pairspace.runtime.launch import current_launch
 from pairspace.settings import BUILT_IN_OPTIONS, KNOWN
 
@@ -16,7 +17,7 @@ cache_argument = click.argument("cache", type=options.CACHE)
 _NOT_FOR_KGSP = {*BUILT_IN_OPTIONS} - {"depth", "widths", "dropout", "regularise_last", "temperature"}
 
 
-@click.command()
+@command()
 @cache_argument
 @options.out("RUN")
 @options.training
@@ -39,7 +40,7 @@ def train(cache: Path, out: Path, **choices: Any) -> None:
     click.echo(evaluation_text(evaluate_run(run, "val", world=run.settings.select, device=choices["device"])))
 
 
-@click.command()
+@command()
 @cache_argument
 @options.out("DIR")
 @options.training
@@ -84,7 +85,7 @@ def sweep(cache: Path, out: Path, **choices: Any) -> None:
     scorer.warn()
 
 
-@click.command()
+@command()
 @click.argument("dataset", type=options.PATH)
 @options.out("RUN")
 @options.together(options.recipe, options.config, options.device, options.backbone, options.view)
@@ -111,7 +112,7 @@ def finetune(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -
         click.echo(evaluation_text(evaluate_run(run, "val", world=run.settings.select, device=choices["device"])))
 
 
-@click.command()
+@command()
 @cache_argument
 @options.out("DIR")
 @options.together(
@@ -137,7 +138,7 @@ def baselines(cache: Path, out: Path, head: tuple[str, ...], seed: tuple[str, ..
     _show(baselines(cache, out, **_arguments(choices, heads=head, seeds=seed)), choices)
 
 
-@click.command()
+@command()
 @click.argument("names", nargs=-1, metavar="[HEAD]...")
 def heads(names: tuple[str, ...]) -> None:
     """List the heads, with the options that each takes by --set.
@@ -151,7 +152,7 @@ def heads(names: tuple[str, ...]) -> None:
     click.echo(blocks_text(head_tables(names)))
 
 
-@click.group()
+@group()
 def ablate() -> None:
     """Run one of the paper's ablations, ending in a table and a plot."""
 

@@ -38,6 +38,8 @@ class Vocabulary:
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
+    """Labelled photos: each one's path, state, object and split, and the pairs that each split lists."""
+
     root: Path  # the folder that image names are relative to
     vocabulary: Vocabulary
     images: tuple[str, ...]

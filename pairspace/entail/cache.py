@@ -33,9 +33,12 @@ from pairspace.words.text_encoder import TextEncoder
 from pairspace.words.text_models import encode
 
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_GRID = 3
 
 
 class ClaimCache:
+    """A folder from `extract_claims`: the claims, and the features of their photos and words."""
+
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
         record, self.photos, self.words = open_parts(self.path)
@@ -82,18 +85,19 @@ def extract_claims(
     out: PathLike,
     *,
     images: PathLike | None = None,
-    grid: int | None = None,
-    text_model: str | None = None,
+    grid: int = _GRID,
+    text_model: str = TEXT_MODEL,
     backbone: str | None = None,
     weights: PathLike | None = None,
     size: str | int | None = None,
     device: str = "auto",
     overwrite: bool = False,
+    regions: bool = False,
 ) -> ClaimCache:
     """Cache a `grid` × `grid` of regions for each photo, and a vector for each word. Running it again resumes.
 
     A CLIP or SigLIP `backbone` gives the embeddings of whole photos, words and phrases, in its shared space.
-    Given a `grid` or a `text_model`, it is used as any other backbone is.
+    With `regions`, or another `grid` or `text_model`, it is used as any other backbone is.
     """
     import_extra("transformers", "entail", "Encoding claims")
     files = files if isinstance(files, Sequence) and not isinstance(files, str) else [files]
@@ -106,9 +110,9 @@ def extract_claims(
     network = load_backbone(backbone, weights)
     stages = blank_stages(network, recipe_preprocessing("default", network.model.pretrained_cfg, size=size))
     require_ours(folder, MANIFEST, "claims")
-    aligned = stages[-1].embedding is not None and not network.weights_file and grid is None and text_model is None
-    aligned = aligned and (overwrite or not _holds_regions(folder))
-    grid, text_model = (1, network.architecture) if aligned else (3 if grid is None else grid, text_model or TEXT_MODEL)
+    regions = regions or (grid, text_model) != (_GRID, TEXT_MODEL) or (not overwrite and _holds_regions(folder))
+    if aligned := stages[-1].embedding is not None and not network.weights_file and not regions:
+        grid, text_model = 1, network.architecture
     layers = [EMBEDDING] if aligned else [f"{layer}.grid{grid}" for layer in usual_layers(len(stages))[-3:]]
 
     with sole_writer(folder):

@@ -32,6 +32,8 @@ _COLUMNS: dict[str, Sequence[str]] = {
 
 
 class Claim(NamedTuple):
+    """A statement about a photo, with its label and its elements."""
+
     image: str
     split: str
     label: int  # an index into LABELS
@@ -40,7 +42,10 @@ class Claim(NamedTuple):
 
 
 def read_claims(file: PathLike, images: PathLike | None = None) -> list[Claim]:
-    """Photos' paths start from `images`, or else from the file's folder, and come back absolute."""
+    """Read a table of claims, or the authors' annotation file.
+
+    Photos' paths start from `images`, or else from the file's folder, and come back absolute.
+    """
     path = Path(file)
     is_annotations = ".json" in map(str.lower, path.suffixes) and re.match(r'\s*\{\s*"[^"]*"\s*:\s*\{', read_text(path))
     claims = list(_annotations(path) if is_annotations else _rows(path))

@@ -16,7 +16,10 @@ _LINKS |= {"destination": "to", "direction": "towards", "source": "from", "purpo
 
 
 class Element(NamedTuple):
-    """Named as in the authors' annotations: `z1 boy`, or `z0 ride :arg0 z1 boy`."""
+    """A node or a tuple of a claim's graph.
+
+    Named as in the authors' annotations: `z1 boy`, or `z0 ride :arg0 z1 boy`.
+    """
 
     name: str
     words: tuple[str, ...]  # a node's concept, or a tuple's head, role and tail
@@ -35,7 +38,10 @@ Elements = tuple[Element, ...]
 
 
 def amr_elements(amr: str) -> Elements:
-    """Of one AMR graph in PENMAN notation, simplified: no sense suffixes, no numbers on :op and :snt, no inverses."""
+    """The elements of a claim that is given as an AMR graph.
+
+    Of one AMR graph in PENMAN notation, simplified: no sense suffixes, no numbers on :op and :snt, no inverses.
+    """
     graph = _decode(amr)
     nodes = {variable: f"{variable} {_simple(concept)}" for variable, _, concept in graph.instances()}
     edges = []

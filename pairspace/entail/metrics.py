@@ -12,7 +12,10 @@ Verdicts = Sequence[Sequence[int]]  # for each claim, the label of each of its e
 
 
 def score(claims: Sequence[Claim], verdicts: Verdicts) -> dict[str, Any]:
-    """Elements are pooled over claims. `recall` is the mean over the classes that occur. None: nothing to count."""
+    """The accuracies and recalls of some verdicts, as fractions.
+
+    Elements are pooled over claims. `recall` is the mean over the classes that occur. None: nothing to count.
+    """
     if [len(own) for own in verdicts] != [len(claim.elements) for claim in claims]:
         raise PairspaceError("Give one verdict for each element of each claim.")
     truths = np.array([truth for claim in claims for truth in claim.truths])

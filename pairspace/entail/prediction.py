@@ -40,7 +40,10 @@ def predict(
     device: str = "auto",
     skip_unreadable: bool = False,
 ) -> list[Finding]:
-    """The claim is an `amr` graph, or a `state` and an `object`. It needs no cache."""
+    """Judge one claim, element by element, against each photo.
+
+    The claim is an `amr` graph, or a `state` and an `object`. It needs no cache.
+    """
     opened, elements = ClaimRun(run), claim_elements(amr, state, object)
     if opened.settings.control != "none":
         raise PairspaceError(

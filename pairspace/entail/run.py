@@ -32,6 +32,8 @@ AnyHead = ClaimHead | AlignedHead
 
 
 class ClaimRun(RunFolder):
+    """A trained claim head, in its folder."""
+
     def __init__(self, path: PathLike) -> None:
         super().__init__(path, TASK)
         self.settings = ClaimSettings(**self.record["settings"])
@@ -134,7 +136,10 @@ def evaluate(
     device: str = "auto",
     allow_leaks: bool = False,
 ) -> Judgement:
-    """`cache` may hold other claims, made with the same models. Photos that were trained on are refused."""
+    """Judge the claims of one split with a run.
+
+    `cache` may hold other claims, made with the same models. Photos that were trained on are refused.
+    """
     opened, place = ClaimRun(run), choose_device(device)
     head, found = opened.head().to(place), ClaimCache(cache or find_cache(opened))
     if not cache and found.identity != opened.record["cache"]["identity"]:

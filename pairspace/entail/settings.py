@@ -10,7 +10,10 @@ CONTROLS = ("none", "text-only", "shuffled")
 
 @dataclass(frozen=True)
 class ClaimSettings:
-    """The weights and regularisers are the paper's. Its rate of 5e-5 is for fine-tuning, and too low for a new head."""
+    """What a claim head is trained with.
+
+    The weights and regularisers are the paper's. Its rate of 5e-5 is for fine-tuning, and too low for a new head.
+    """
 
     claim_weight: float = option(0.5, least=0)
     instance_weight: float = option(1.0, least=0)

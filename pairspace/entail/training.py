@@ -28,7 +28,10 @@ log = logging.getLogger(__name__)
 def train(
     cache: PathLike | ClaimCache, out: PathLike, *, device: str = "auto", overwrite: bool = False, **given: Any
 ) -> ClaimRun:
-    """`given` are fields of `ClaimSettings`. The epoch with the best claim accuracy on validation is kept."""
+    """Train a claim head on the labels of whole claims.
+
+    `given` are fields of `ClaimSettings`. The epoch with the best claim accuracy on validation is kept.
+    """
     cache = cache if isinstance(cache, ClaimCache) else ClaimCache(cache)
     settings, folder, place = ClaimSettings(**given), local_path(out), choose_device(device)
     require_run_folder(folder, overwrite)

@@ -11,6 +11,8 @@ from pairspace.feasibility.table import Feasibility
 
 @dataclass(frozen=True, eq=False)
 class Mask:
+    """Feasibility scores and a threshold, which together rule pairs out."""
+
     feasibility: Feasibility
     threshold: float = 0.0
     mask_seen: bool = False  # whether seen pairs can be removed too

@@ -28,6 +28,8 @@ Entry = tuple[str, str, str, float]  # where it stands in its file, state, objec
 
 @dataclass(frozen=True, eq=False)
 class Feasibility:
+    """A score for each pair of a vocabulary, which says how likely that pair is to exist."""
+
     name: str  # of the source, as printed beside figures
     vocabulary: Vocabulary
     scores: np.ndarray  # [states, objects] float64; NaN where the source has no score, which no mask removes

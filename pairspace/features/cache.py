@@ -25,7 +25,10 @@ _REQUESTS = 16  # at a time, to a URL
 
 
 class Cache:
-    """Labels are read and checked on opening; features when they are asked for. `path` is a folder or a URL."""
+    """The features and the labels of a data set, as they are stored.
+
+    Labels are read and checked on opening; features when they are asked for. `path` is a folder or a URL.
+    """
 
     def __init__(self, path: PathLike, mode: Literal["r", "r+"] = "r") -> None:
         self.path: Path | str = str(path).rstrip("/") if is_url(path) else Path(path)

@@ -58,6 +58,8 @@ class Text(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Task:
+    """What a head is told of its data: the shape of the features, the vocabulary, and what is known of the pairs."""
+
     width: int  # of a feature: its last dimension
     states: int
     objects: int
@@ -86,7 +88,10 @@ class Task:
 
 
 class Batch(NamedTuple):
-    """Leading dimensions, written `...`, are empty for one head and count the heads of a stack."""
+    """The features and the labels of a step's images.
+
+    Leading dimensions, written `...`, are empty for one head and count the heads of a stack.
+    """
 
     features: Tensor  # [..., images, *task.shape]
     states: Tensor  # [..., images], NO_LABEL where it is unknown

@@ -84,6 +84,8 @@ class BatchNorm(nn.BatchNorm1d):
 
 @dataclass(frozen=True)
 class MlpOptions:
+    """A head whose options inherit these takes `depth`, `widths` and `dropout`."""
+
     depth: int = option(3, "Linear layers in each MLP.", least=1)
     widths: tuple[int, ...] = option((768, 1024), "Hidden widths. A deeper MLP repeats the first.", least=1)
     dropout: float = option(0.5, "Share of hidden units dropped.", least=0, below=1)

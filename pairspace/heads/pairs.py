@@ -20,7 +20,10 @@ _SCORES_PER_BLOCK = 1 << 26
 
 
 class PairHead(Head):
-    """Its `probabilities` are the marginals of a softmax over all pairs, and under `marginalise` they are its score."""
+    """A head that scores each pair as a whole, through `scorer`.
+
+    Its `probabilities` are the marginals of a softmax over all pairs, and under `marginalise` they are its score.
+    """
 
     @dataclass(frozen=True)
     class Options:

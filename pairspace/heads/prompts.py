@@ -13,7 +13,7 @@ from pairspace.settings import Settings
 
 
 class PromptHead(PairHead):
-    """It reads the cache's embedding as it is."""
+    """A head that compares a photo's embedding, as the cache has it, with those of prompts."""
 
     @dataclass(frozen=True)
     class Options:

@@ -38,6 +38,7 @@ BUILT_IN = tuple(HEADS.values())
 
 
 def find_head(name: str) -> type[Head]:
+    """The class of a built-in, registered or installed head."""
     head = _look_up(name)
     if not (isinstance(head, type) and issubclass(head, Head)):
         raise PairspaceError(f"The head {name} is registered as {head!r}. Register a subclass of `Head` itself.")

@@ -35,6 +35,8 @@ Source = PathLike | Run | Sweep
 
 @dataclass(frozen=True)
 class Report:
+    """A report that was written: the path of its page, and its contents."""
+
     path: Path  # of the HTML page; the other formats lie beside it
     sections: list[Section]
     headline: list[Block]  # the main table, or the ablations if there are any, or else the ranking

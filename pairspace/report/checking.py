@@ -26,6 +26,8 @@ _GRID_MOST = (30, 8)  # states and objects that a terminal can show
 
 @dataclass(frozen=True)
 class Check:
+    """What `check` found: its tables, errors and warnings."""
+
     tables: list[Table]
     errors: list[str]  # these stop extraction or training
     warnings: list[str]

@@ -26,7 +26,10 @@ class Trade(NamedTuple):
 
 
 class Estimate:
-    """Each photo was named by a model that had learnt neither from it nor from its group."""
+    """How well a fitted run will do on new photos, from its cross-validation.
+
+    Each photo was named by a model that had learnt neither from it nor from its group.
+    """
 
     def __init__(self, run: PathLike | Run) -> None:
         self.run = run = open_run(run)

@@ -67,6 +67,8 @@ def _fold(run: Run, cache: Cache) -> Dataset:
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
+    """A run's figures on one split, in one world and under one mask."""
+
     predictions: Predictions
     split: str
     world: str = "open"

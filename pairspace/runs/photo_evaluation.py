@@ -32,6 +32,8 @@ _BLOCK = 4096  # photos whose features are held at a time
 
 @dataclass(frozen=True, eq=False)
 class PhotoEvaluation:
+    """How often a run named some labelled photos rightly."""
+
     run: Run
     conditions: str
     vocabulary: Vocabulary  # the run's, and after its names those that it does not know

@@ -57,7 +57,9 @@ class Prediction(_Prediction, _WithAttributes):
 
 
 class Predictor:
-    """A run's own backbone, preprocessing, head, mask, bias and calibration, loaded once. It needs no cache.
+    """Names new photos with a run.
+
+    A run's own backbone, preprocessing, head, mask, bias and calibration, loaded once. It needs no cache.
 
     `choices` replace the run's own: `bias`, `world`, `feasibility`, `threshold` and `mask_seen`, as `Namer` has them.
     `new_states` and `new_objects` are names that it had no photos of, which a zero-shot or CSP run can name too.

@@ -1,4 +1,4 @@
-"""The mean of a head's weights over an epoch, which is steadier than the weights at its end."""
+"""The mean of the weights over an epoch, which is steadier than the weights at its end."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +10,8 @@ _SAMPLES = 16  # in an epoch: neighbouring steps differ too little to be worth a
 
 
 class EpochMean:
-    def __init__(self, head: nn.Module, steps: int) -> None:
-        self.weights = [weight.data for weight in head.parameters()]
+    def __init__(self, module: nn.Module, steps: int) -> None:
+        self.weights = [weight.data for weight in module.parameters()]
         self.means = [weight.clone() for weight in self.weights]
         self.sampled = range(steps - 1, -1, -max(1, steps // _SAMPLES))[::-1]
 

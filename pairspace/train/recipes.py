@@ -22,7 +22,7 @@ _ONLY_WITH = {"power": ("standardise", True), "step_epochs": ("schedule", "step"
 _GIVES_WAY_TO = {"tune_cutoff": "cutoff", "relative_lr": "backbone_lr"}
 FINE_TUNING = {  # the default recipe's, for any head and backbone
     **{"warm_start": True, "relative_lr": 2e-3, "fixed_norms": True, "crops": "mild"},
-    **{"schedule": "cosine", "warmup": 0.2},
+    **{"schedule": "cosine", "warmup": 0.2, "average": True},
 }
 AFTER_A_WARM_START = {"batch_size": 64, "epochs": 8}
 _VIEWS = 2  # with `unfreeze`

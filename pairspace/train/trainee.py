@@ -38,6 +38,7 @@ class Trainee:
         self.head = build_head(plan.task, plan.settings).to(device)
         self.parts = nn.ModuleDict({"head": self.head} | ({"backbone": backbone} if backbone else {}))
         self.slots = new_slots(self.head, backbone)
+        self.epoch_means: list[Tensor] = []  # of the weights, for one that is saved within an epoch
         self.history: list[dict[str, float]] = []
         self.start: dict[str, float] | None = None  # the figures of weights that came trained, and are a candidate
         self.failure: str | None = None
@@ -183,6 +184,7 @@ class Trainee:
             "best": self.best.items(),
             "mean": enumerate(slot.mean for slot in self.slots),
             "square": enumerate(slot.square for slot in self.slots),
+            "epoch_mean": enumerate(self.epoch_means),
         }
         return {f"{part}/{name}": tensor for part, items in parts.items() for name, tensor in items}
 

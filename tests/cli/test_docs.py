@@ -7,7 +7,9 @@ from pathlib import Path
 import click
 import pytest
 
+from docs import generate
 from pairspace.cli import main
+from tests.helpers import cli
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -38,6 +40,24 @@ def test_commands_flags_and_links(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+@pytest.mark.parametrize("file", generate.PAGES)
+def test_the_reference_is_that_of_the_code(file):
+    assert (ROOT / "docs" / file).read_text("utf-8") == generate.PAGES[file](), "Run `make docs`."
+
+
+def test_every_public_name_and_every_option_is_described():
+    packages = {path.parent.name for path in ROOT.glob("pairspace/*/__init__.py") if "__all__" in path.read_text()}
+    assert packages == set(generate.PACKAGES)
+    for page in generate.PAGES.values():
+        assert not re.search(r"^\| `.*` \| (?:\[.*\])? \|$|^\| `(\w+)` \| \1\(.*", page(), re.MULTILINE)
+
+
+def test_help_is_in_groups_and_leaves_a_heads_rare_options_to_set():
+    text = cli("train", "--help").stdout
+    assert "Train a head" in text and re.search(r"\nMask:\n +--feasibility", text)
+    assert "--depth" in text and "--gate-lr" not in text
 
 
 def test_every_command_has_an_example():

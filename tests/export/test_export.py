@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -46,7 +47,8 @@ def assert_agrees(model, run, photos, **choices):
     session = onnxruntime.InferenceSession(model)
     states, objects = (json.loads(session.get_modelmeta().custom_metadata_map[key]) for key in ("states", "objects"))
     outputs = session.run(None, {"photos": np.stack([np.asarray(photo) for photo in photos])})
-    predictions = predict(run, photos, len(states) * len(objects), device="cpu", **choices)
+    with mock.patch("pairspace.runtime.hardware.has_bfloat16", lambda _: False):  # as the model computes in float32
+        predictions = predict(run, photos, len(states) * len(objects), device="cpu", **choices)
     for row, prediction in zip(outputs[0], predictions, strict=True):
         wanted = np.zeros((len(states), len(objects)))
         for guess in prediction.pairs:

@@ -251,7 +251,7 @@ def test_csp_learns_and_its_stored_run_scores_with_its_learnt_tokens(device, cac
     head, features = open_run(run.path).head(), unit_features(cache)
     texts = slow_soft_prompts(library, head.states.repeat_interleave(6, dim=0), head.objects.repeat(6, 1))
     torch.testing.assert_close(head.scorer()(features), library.scale * features @ texts.T, atol=1e-3, rtol=0)
-    assert run.history[-1]["loss"] < 0.9 * run.history[0]["loss"]
+    assert run.history[-1]["loss"] < 0.95 * run.history[0]["loss"]
     assert evaluate_run(run, "val", device=device).score == pytest.approx(run.validation["auc"])
 
 

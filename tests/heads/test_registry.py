@@ -184,7 +184,7 @@ def test_the_table_of_baselines(options, methods, cache, vectors, tmp_path):
 
 
 def test_the_documented_head_registers_from_another_package(cache, vectors, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/heads.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/own-method.md").read_text(encoding="utf-8")
     code = next(block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "class " in block)
     assert len(code.splitlines()) <= 30
     (tmp_path / "my_heads.py").write_text(code)

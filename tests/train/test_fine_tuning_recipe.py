@@ -20,11 +20,20 @@ from pairspace.settings import Settings
 from pairspace.train import evaluate_run, finetune, train
 from pairspace.train.finetune import batches, frozen_stages
 from pairspace.train.finetune.batches import PhotoBatches, crop_ranges
+from pairspace.train.finetune.tuner import Tuner
 from pairspace.train.optimiser import new_slots
 from tests.helpers import cli, flags, write_backbone
 
 SMALL = {"widths": 16, "precision": "float32", "device": "cpu"}
 SHORT = SMALL | {"batch_size": 40, "epochs": 2}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _extraction_in_float32():
+    """As training is here, so that a start has the same figures frozen and fine-tuned on any CPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pairspace.runtime.hardware.has_bfloat16", lambda _: False)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +72,26 @@ def test_an_epoch_that_beats_the_start_is_kept(shapes, tiny_backbone, frozen, tm
     before, after = load_file(tiny_backbone["weights"]), load_file(run.own_backbone)
     moved = {name.rsplit(".", 1)[1] for name in after if not torch.equal(before[name], after[name])}
     assert moved == {"weight", "bias"}  # and no statistic of a batch norm
+
+
+def test_the_kept_weights_are_the_mean_of_an_epoch_even_if_it_was_interrupted(
+    shapes, frozen, tmp_path, monkeypatch, interrupt_tuning
+):
+    options = SMALL | {"start": frozen.path, "warm_start": False, "epochs": 1, "batch_size": 24}
+    after_each, step = [], Tuner._step
+
+    def noting(self, *arguments):
+        terms = step(self, *arguments)
+        after_each.append(self.model.conv1[0].weight.detach().clone())
+        return terms
+
+    monkeypatch.setattr(Tuner, "_step", noting)
+    interrupt_tuning(3)
+    with pytest.raises(KeyboardInterrupt):
+        finetune(shapes, tmp_path, **options)
+    kept = load_file(finetune(shapes, tmp_path, **options).own_backbone)["conv1.0.weight"]
+    assert len(after_each) == 3 and not torch.allclose(kept, after_each[-1])
+    torch.testing.assert_close(kept, torch.stack(after_each).mean(0), atol=1e-7, rtol=1e-6)
 
 
 def test_divergence_falls_back_on_the_start(shapes, frozen, tmp_path, caplog):

@@ -4,6 +4,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from pairspace.runtime.hardware import PRECISIONS, training_precision
 from pairspace.runtime.progress import progress
 from pairspace.runtime.ranks import Ranks
 from pairspace.runtime.seeding import seeded
+from pairspace.train.averaging import EpochMean
 from pairspace.train.finetune.batches import PhotoBatch, PhotoBatches
 from pairspace.train.finetune.frozen_stages import KeptMaps, freeze, last_frozen
 from pairspace.train.optimiser import Optimiser
@@ -70,6 +72,8 @@ class Tuner:
         self.frozen = freeze(self.model, plan.settings.unfreeze)
         self.trainee = Trainee(plan, folder, self.device, self.model)
         self.batches = PhotoBatches(plan.dataset, plan.settings, preprocessing, ranks.rank, ranks.count)
+        self.mean = EpochMean(self.trainee.parts, self.batches.train_steps) if plan.settings.average else None
+        self.trainee.epoch_means = self.mean.means if self.mean else []
         dtype = PRECISIONS[training_precision(plan.settings.precision, self.device)]
         self.loss = _Loss(self.model, self.trainee.head, preprocessing, dtype).to(self.device)
         self.shared_loss: nn.Module = self.loss
@@ -129,8 +133,11 @@ class Tuner:
                     with seeded(seed, self.device):
                         for name, term in self._step(*next(stream), optimiser).items():
                             sums[name] += count * term
+                    if self.mean:
+                        self.mean.after_step(index)
                     bar.update(count)
-                self._validate(stream, {name: float(each) / images for name, each in sums.items()})
+                with self.mean.in_place_of_weights() if self.mean else nullcontext():
+                    self._validate(stream, {name: float(each) / images for name, each in sums.items()})
                 bar.set_postfix_str(f"best val {trainee.selected_by} {100 * max(trainee.scores, default=0):.1f}")
                 step, sums = 0, defaultdict(float)
         if self.loss.maps:

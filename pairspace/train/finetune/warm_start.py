@@ -23,7 +23,7 @@ _SHAPE = (
 )
 _OF_THE_TUNING = {  # the frozen head has its recipe's
     *("optimizer", "lr", "weight_decay", "momentum", "schedule", "warmup", "step_epochs", "step_factor", "clip"),
-    *("batch_size", "epochs", "patience", *CACHE_SETTINGS, *FINETUNE_SETTINGS),
+    *("batch_size", "epochs", "patience", "average", *CACHE_SETTINGS, *FINETUNE_SETTINGS),
 }
 _PATIENCE = 1_200_000  # photos, or 53 epochs of UT-Zappos: some published recipes have thousands
 
