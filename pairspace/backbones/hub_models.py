@@ -80,9 +80,13 @@ class HubModel(nn.Module):
         if self.tower.config.model_type == "hiera":  # its patches do not come row by row
             stages = [stage._replace(grid=None) for stage in stages]
         last = stages[-1]._replace(summary=stages[-1].token if pooled is None else pooled.flatten(1))
-        if self.has_shared_space and pooled is not None:
-            last = last._replace(embedding=pooled if self.projection is None else F.linear(pooled, self.projection))
-        return [*stages[:-1], last]
+        return [*stages[:-1], last._replace(embed=self._embed if self.has_shared_space else None)]
+
+    def _embed(self, stage: Stage, patches: Tensor | None) -> Tensor | None:
+        """SigLIP pools by attention, which can be given any patches. CLIP has only its class token."""
+        if self.projection is not None:
+            return F.linear(stage.summary, self.projection) if patches is None and stage.summary is not None else None
+        return stage.summary if patches is None else self.tower.head(patches)
 
     def _run(self, images: Tensor) -> tuple[list[Tensor], Tensor | None]:
         """Each block's output, and the model's own pooled feature."""

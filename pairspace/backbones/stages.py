@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pairspace.errors import PairspaceError
 
-EMBEDDING = "embedding"
+EMBEDDING = "embedding"  # the layer in the space that a backbone shares with text
 
 
 class Stage(NamedTuple):
@@ -19,7 +19,8 @@ class Stage(NamedTuple):
     token: Tensor | None = None  # [batch, channels]: a transformer's class token
     summary: Tensor | None = None  # the last stage has the model's own pooled feature
     grid: tuple[int, int] | None = None  # the height and width that the positions fill, row by row, if known
-    embedding: Tensor | None = None  # the last stage of CLIP or SigLIP has the photo in the space shared with text
+    # The last stage of CLIP or SigLIP: from itself and some of its positions, or None for all, to the shared space.
+    embed: "Callable[[Stage, Tensor | None], Tensor | None] | None" = None
 
 
 def _std(stage: Stage) -> Tensor:
@@ -27,15 +28,28 @@ def _std(stage: Stage) -> Tensor:
     return (values - values.mean(1, keepdim=True)).square().mean(1).add(1e-12).sqrt()
 
 
-def _grid(side: int, stage: Stage) -> Tensor | None:
-    """[batch, side² × channels]: the means of a grid of regions, row by row. The positions must form a square."""
+def _regions(side: int, stage: Stage) -> list[Tensor]:
+    """A grid of [batch, height, width, channels] regions, row by row. None unless the positions form a square."""
     rows = math.isqrt(stage.positions.shape[1])
     if rows**2 != stage.positions.shape[1]:
-        return None
+        return []
     feature_map = stage.positions.float().unflatten(1, (rows, rows))
     # The regions of adaptive pooling, which MPS refuses where `side` does not divide `rows`.
     bands = [slice(band * rows // side, -(-(band + 1) * rows // side)) for band in range(side)]
-    return torch.cat([feature_map[:, down, across].mean((1, 2)) for down in bands for across in bands], dim=1)
+    return [feature_map[:, down, across] for down in bands for across in bands]
+
+
+def _grid(side: int, stage: Stage) -> Tensor | None:
+    """[batch, side² × channels]: the regions' means."""
+    means = [region.mean((1, 2)) for region in _regions(side, stage)]
+    return torch.cat(means, dim=1) if means else None
+
+
+def _embedding(side: int, stage: Stage) -> Tensor | None:
+    """In the space shared with text: [batch, side² × channels] for regions, or the photo's own if `side` is 0."""
+    parts = [region.flatten(1, 2) for region in _regions(side, stage)] if side else [None]
+    found = [each for part in parts if stage.embed and (each := stage.embed(stage, part)) is not None]
+    return torch.cat(found, dim=1) if found else None
 
 
 POOLS: dict[str, Callable[[Stage], Tensor | None]] = {
@@ -48,6 +62,9 @@ POOLS: dict[str, Callable[[Stage], Tensor | None]] = {
     "map": lambda stage: stage.grid and stage.positions.unflatten(1, stage.grid),
     "tokens": lambda stage: stage.positions if stage.grid or stage.positions.shape[1] > 1 else None,
 }
+
+
+_SHARED = {EMBEDDING: 0} | {f"{EMBEDDING}.grid{side}": side for side in (2, 3, 4)}
 
 
 def by_position(feature_map: Tensor) -> Tensor:
@@ -99,8 +116,9 @@ def pool(stages: Sequence[Stage], layers: Sequence[str]) -> list[Tensor]:
         match = re.fullmatch(r"stage([1-9]\d{0,3})(?:\.(\w+))?", layer)
         known = match and int(match[1]) <= len(stages) and (match[2] or "") in POOLS
         values = POOLS[match[2] or ""](stages[int(match[1]) - 1]) if match and known else None
-        if layer == EMBEDDING and (values := stages[-1].embedding) is None:
-            raise PairspaceError(f"This backbone has no layer {layer!r}, which needs CLIP or SigLIP. Leave it out.")
+        if layer in _SHARED and (values := _embedding(_SHARED[layer], stages[-1])) is None:
+            models = "SigLIP, on square images" if _SHARED[layer] else "CLIP or SigLIP"
+            raise PairspaceError(f"This backbone has no layer {layer!r}, which needs {models}. Leave it out.")
         if values is None:
             suffixes = ", ".join(f".{name}" for name, way in POOLS.items() if name and way(stages[-1]) is not None)
             raise PairspaceError(

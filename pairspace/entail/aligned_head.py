@@ -11,16 +11,16 @@ from pairspace.entail.claims import CONTRADICTED, ENTAILED
 from pairspace.entail.head import falsest
 
 _WIDTH = 192
-_SURELY_TRUE = (10.0, -10.0, -10.0)
+_SURELY_TRUE, _FOR_AND_AGAINST = (10.0, -10.0, -10.0), (1.0, 0.0, -1.0)
 _MOST_PHOTOS = 2048  # that set the scale of a likeness
 
 
 class AlignedHead(nn.Module):
     """A node's logits follow the likeness of its word to the photo, from a prior for that word.
 
-    A tuple blends its two ends with its relation, towards the falsest. The relation is judged by what its phrase says
-    beyond its two words, and has no prior but its role's. A false word makes its relations false too, and they would
-    take all the blame. So in training, half of the claims are judged by their words alone.
+    A tuple blends its two ends with its relation, towards the falsest. The relation is judged by whether its two words
+    show in the same regions, as far as that matters to its role. A false word makes its relations false too, and they
+    would take all the blame. So in training, half of the claims are judged by their words alone.
     """
 
     photo_mean: Tensor
@@ -36,10 +36,11 @@ class AlignedHead(nn.Module):
             nn.LayerNorm(width), nn.Dropout(dropout), nn.Linear(width, _WIDTH), nn.GELU(), nn.Linear(_WIDTH, _WIDTH)
         )
         self.prior, self.role, self.claim = nn.Linear(_WIDTH, 3), nn.Linear(_WIDTH, 3), nn.Linear(3, 3)
-        self.of_word, self.of_relation = (nn.Parameter(torch.tensor([1.0, 0.0, -1.0])) for _ in range(2))
+        self.of_word, self.of_place = nn.Parameter(torch.tensor(_FOR_AND_AGAINST)), nn.Linear(_WIDTH, 3)
         nn.init.eye_(self.claim.weight)
         with torch.no_grad():
             self.role.bias[ENTAILED] += 2  # most relations between true things are true
+            self.of_place.bias += torch.tensor(_FOR_AND_AGAINST)
 
     @torch.no_grad()
     def fit(self, regions: Tensor, graphs: Graphs, word_features: Tensor) -> None:
@@ -50,19 +51,20 @@ class AlignedHead(nn.Module):
         self.spread = likeness.square().mean().sqrt().clamp(min=1e-6)
 
     def forward(self, regions: Tensor, graphs: Graphs, word_features: Tensor) -> tuple[Tensor, Tensor]:
-        """[claims, 1, width] -> logits [claims, elements, 3] and [claims, 3]."""
+        """[claims, regions, width], the whole photo first -> logits [claims, elements, 3] and [claims, 3]."""
         present, is_tuple = graphs.present, graphs.words[..., 1] != ABSENT
-        photos = (F.normalize(regions[:, 0]) - self.photo_mean) / self.spread
-        photo_of, rows, tuples = present.nonzero()[:, 0], graphs.words[present], is_tuple[present]
-        rows = torch.where(tuples[:, None], rows, rows[:, :1])  # [elements, 4]; a node is both of its own ends
-        head, tail, phrase = F.normalize(word_features[rows[:, [0, 2, 3]]] - self.word_mean, dim=2).unbind(1)
-        directions = torch.stack([head, tail, beyond(phrase, head, tail)], dim=1)
-        likeness = (directions * photos[photo_of, None]).sum(2, keepdim=True)
+        photos, photo_of = F.normalize(regions, dim=2), present.nonzero()[:, 0]
+        rows, tuples = graphs.words[present], is_tuple[present]
+        rows = torch.where(tuples[:, None], rows, rows[:, :1])  # [elements, 3]; a node is both of its own ends
+        directions = F.normalize(word_features[rows[:, ::2]] - self.word_mean, dim=2)
+        likeness = directions @ (photos - self.photo_mean)[photo_of].mT / self.spread  # [elements, ends, regions]
+        by_place = likeness[..., 1:] - likeness[..., 1:].mean(2, keepdim=True)
+        together = F.cosine_similarity(*by_place.unbind(1), eps=1e-2)  # 0 where there are no regions
 
-        used, places = rows[:, :3].unique(return_inverse=True)
+        used, places = rows.unique(return_inverse=True)
         words = F.embedding(places, self.word(word_features[used] - self.word_mean))
-        ends = self.prior(words[:, ::2]) + likeness[:, :2] * self.of_word
-        relation = self.role(words[:, 1]) + likeness[:, 2] * self.of_relation
+        ends = self.prior(words[:, ::2]) + likeness[..., :1] * self.of_word
+        relation = self.role(words[:, 1]) + together[:, None] * self.of_place(words[:, 1])
         if self.training:
             alone = torch.rand(len(present), device=present.device) < 0.5
             relation = torch.where(alone[photo_of, None], relation.new_tensor(_SURELY_TRUE), relation)
@@ -74,13 +76,3 @@ class AlignedHead(nn.Module):
             return own.new_zeros(*present.shape, 3).index_put((present,), own)
 
         return padded(blend), self.claim(falsest(padded(relation), present))
-
-
-def beyond(phrase: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """[..., width] each, of length 1: the direction of what the phrase has that neither word has."""
-
-    def without(vector: Tensor, direction: Tensor) -> Tensor:
-        return vector - (vector * direction).sum(-1, keepdim=True) * direction
-
-    other = F.normalize(without(second, first), dim=-1, eps=1e-3)  # nothing, where the words are the same
-    return F.normalize(without(without(phrase, first), other), dim=-1, eps=1e-3)

@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pairspace.entail.elements import Element, Elements
+from pairspace.entail.elements import Elements
 
 ABSENT = -1
 
 
 class Graphs(NamedTuple):
-    words: Tensor  # [claims, elements, 3] rows of the word features; ABSENT after a node's one word, and for padding.
-    # With phrases, a fourth column has each tuple's.
+    words: Tensor  # [claims, elements, 3] rows of the word features; ABSENT after a node's one word, and for padding
     nodes: Tensor  # [claims, elements, 2] the places of a tuple's nodes; ABSENT elsewhere
 
     @property
@@ -26,23 +25,16 @@ class Graphs(NamedTuple):
         return Graphs(self.words[rows], self.nodes[rows])
 
 
-def words_of(claims: Sequence[Elements], phrases: bool = False) -> list[str]:
-    return sorted({word for elements in set(claims) for element in elements for word in _texts(element, phrases)})
+def words_of(claims: Sequence[Elements]) -> list[str]:
+    return sorted({word for elements in set(claims) for element in elements for word in element.words})
 
 
-def _texts(element: Element, phrases: bool) -> tuple[str, ...]:
-    return (*element.words, element.phrase) if phrases and len(element.words) > 1 else element.words
-
-
-def pack(
-    claims: Sequence[Elements], row_of: Mapping[str, int], device: torch.device | None = None, phrases: bool = False
-) -> Graphs:
+def pack(claims: Sequence[Elements], row_of: Mapping[str, int], device: torch.device | None = None) -> Graphs:
     distinct = {elements: number for number, elements in enumerate(dict.fromkeys(claims))}
-    words, nodes = (np.full((len(distinct), max(map(len, distinct)), width), ABSENT) for width in (3 + phrases, 2))
+    words, nodes = (np.full((len(distinct), max(map(len, distinct)), width), ABSENT) for width in (3, 2))
     for elements, number in distinct.items():
         for place, element in enumerate(elements):
-            texts = _texts(element, phrases)
-            words[number, place, : len(texts)] = [row_of[word] for word in texts]
+            words[number, place, : len(element.words)] = [row_of[word] for word in element.words]
             nodes[number, place, : len(element.nodes)] = element.nodes
     rows = [distinct[elements] for elements in claims]
     return Graphs(torch.tensor(words[rows], device=device), torch.tensor(nodes[rows], device=device))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pairspace.backbones.loading import load_backbone
-from pairspace.backbones.stages import EMBEDDING, usual_layers
+from pairspace.backbones.stages import EMBEDDING, pool, usual_layers
 from pairspace.data import SPLITS, Dataset, Vocabulary
 from pairspace.entail.batches import Graphs, pack, words_of
 from pairspace.entail.claims import Claim, read_claims
@@ -64,15 +64,20 @@ class ClaimCache:
         """[photos, regions, width] features, each claim's row among those, and the claims' graphs."""
         claims, row_of = self.claims(split), {image: row for row, image in enumerate(self.photos.dataset.images)}
         rows, photo_of = np.unique([row_of[claim.image] for claim in claims], return_inverse=True)
-        regions = by_region(
-            [self.photos.features([layer], rows) for layer in self.photos.widths], self.extraction["grid"]
-        )
+        regions = regions_of([self.photos.features([layer], rows) for layer in self.photos.widths], self.extraction)
         word_rows = {word: row for row, word in enumerate(self.words.dataset.images)}
-        graphs = pack([claim.elements for claim in claims], word_rows, device, bool(shared_space(self.extraction)))
+        graphs = pack([claim.elements for claim in claims], word_rows, device)
         return regions.to(device), torch.tensor(photo_of, device=device), graphs
 
     def word_features(self, device: torch.device) -> Tensor:
         return torch.from_numpy(self.words.features()).to(device)
+
+
+def regions_of(layers: Sequence[np.ndarray], extraction: Mapping[str, Any]) -> Tensor:
+    """[photos, regions, width]. In a shared space, the first region is the whole photo."""
+    if not shared_space(extraction):
+        return by_region(layers, extraction["grid"])
+    return torch.from_numpy(np.concatenate(layers, axis=1)).unflatten(1, (-1, layers[0].shape[1]))
 
 
 def by_region(layers: Sequence[np.ndarray], grid: int) -> Tensor:
@@ -96,7 +101,7 @@ def extract_claims(
 ) -> ClaimCache:
     """Cache a `grid` × `grid` of regions for each photo, and a vector for each word. Running it again resumes.
 
-    A CLIP or SigLIP `backbone` gives the embeddings of whole photos, words and phrases, in its shared space.
+    A CLIP or SigLIP `backbone` gives the embeddings of photos, their regions and words, in its shared space.
     With `regions`, or another `grid` or `text_model`, it is used as any other backbone is.
     """
     import_extra("transformers", "entail", "Encoding claims")
@@ -111,14 +116,18 @@ def extract_claims(
     stages = blank_stages(network, recipe_preprocessing("default", network.model.pretrained_cfg, size=size))
     require_ours(folder, MANIFEST, "claims")
     regions = regions or (grid, text_model) != (_GRID, TEXT_MODEL) or (not overwrite and _holds_regions(folder))
-    if aligned := stages[-1].embedding is not None and not network.weights_file and not regions:
-        grid, text_model = 1, network.architecture
-    layers = [EMBEDDING] if aligned else [f"{layer}.grid{grid}" for layer in usual_layers(len(stages))[-3:]]
+    if stages[-1].embed is not None and not network.weights_file and not regions:
+        text_model, layers = network.architecture, [EMBEDDING]
+        with suppress(PairspaceError):  # CLIP has no regions
+            pool(stages, [f"{EMBEDDING}.grid{grid}"])
+            layers.append(f"{EMBEDDING}.grid{grid}")
+    else:
+        layers = [f"{layer}.grid{grid}" for layer in usual_layers(len(stages))[-3:]]
 
     with sole_writer(folder):
         if not (folder / MANIFEST).exists():
             write_record(folder, {})
-        words = words_of([claim.elements for claim in claims], aligned)
+        words = words_of([claim.elements for claim in claims])
         options: dict[str, Any] = {"backbone": backbone, "weights": weights, "size": size, "overwrite": overwrite}
         photos = extract(_unlabelled(root, split_of), folder / PHOTOS, layers=layers, device=device, **options)
         vectors = encode_words(words, photos.extraction | {"text_model": text_model}, device)

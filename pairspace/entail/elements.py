@@ -10,9 +10,6 @@ from pairspace.runtime.extras import import_extra
 from pairspace.words.names import plain_words
 
 _MOST_BRACKETS = 200
-_BEFORE_THE_HEAD = {"arg0", "mod", "quant", "poss", "domain", "degree", "age"}  # the roles whose tails are said first
-_LINKS = {"location": "in", "time": "at", "instrument": "with", "accompanier": "with", "part": "with"}
-_LINKS |= {"destination": "to", "direction": "towards", "source": "from", "purpose": "for", "beneficiary": "for"}
 
 
 class Element(NamedTuple):
@@ -24,14 +21,6 @@ class Element(NamedTuple):
     name: str
     words: tuple[str, ...]  # a node's concept, or a tuple's head, role and tail
     nodes: tuple[int, ...] = ()  # for a tuple, the places of its nodes among the claim's elements
-
-    @property
-    def phrase(self) -> str:
-        """It in words: `boy`, `boy ride` or `ride in park`."""
-        if len(self.words) == 1:
-            return self.words[0]
-        head, role, tail = self.words
-        return " ".join([tail, head] if role in _BEFORE_THE_HEAD else [head, *_LINKS.get(role, "").split(), tail])
 
 
 Elements = tuple[Element, ...]

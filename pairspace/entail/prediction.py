@@ -6,12 +6,11 @@ import numpy as np
 import torch
 
 from pairspace.entail.batches import pack, words_of
-from pairspace.entail.cache import by_region, encode_words
+from pairspace.entail.cache import encode_words, regions_of
 from pairspace.entail.claims import LABELS, claim_elements
 from pairspace.entail.run import ClaimRun
 from pairspace.errors import PairspaceError
 from pairspace.extract.new_photos import Photos, embed, recorded_extractors
-from pairspace.features.shared_space import shared_space
 from pairspace.runs.folder import PROBE
 from pairspace.storage.files import PathLike
 
@@ -49,16 +48,15 @@ def predict(
         raise PairspaceError(
             f"{run} is a {opened.settings.control} control, which is blind to photos. Use another run."
         )
-    head, extraction, phrases = opened.head(), opened.extraction, bool(shared_space(opened.extraction))
-    words = words_of([elements], phrases)
+    head, extraction, words = opened.head(), opened.extraction, words_of([elements])
     (probe,) = opened.tensors(PROBE)
     vectors = torch.from_numpy(encode_words([*words, probe], extraction, device)).float()
     opened.require_same_encoder(lambda _: vectors[-1])
     (extractor,) = recorded_extractors(extraction, weights, device)
     names, features = embed([extractor], photos, extractor.layers, skip_unreadable)
     edges = np.cumsum([extractor.widths[layer] for layer in extractor.layers])[:-1]
-    regions = by_region(np.split(features, edges, axis=1), extraction["grid"])
-    graphs = pack([elements] * len(names), {word: row for row, word in enumerate(words)}, phrases=phrases)
+    regions = regions_of(np.split(features, edges, axis=1), extraction)
+    graphs = pack([elements] * len(names), {word: row for row, word in enumerate(words)})
     confidences, labels = head(regions, graphs, vectors)[0].max(2)
     return [
         Finding(

@@ -66,7 +66,7 @@ class Extractor:
         self.precision = inference_precision(precision, self.device)
         self.batch_size = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
         stages = blank_stages(backbone, preprocessing)
-        shared = [EMBEDDING] * (stages[-1].embedding is not None and not backbone.weights_file)
+        shared = [EMBEDDING] * (stages[-1].embed is not None and not backbone.weights_file)
         usual = usual_layers(len(stages), pools if len(stages) > 1 else ())
         self.layers, self._older_layers = list(dict.fromkeys(layers)) or usual + shared, None if layers else usual
         if len(set(preprocessing.size)) > 1 and any(".grid" in layer for layer in self.layers):

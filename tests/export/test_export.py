@@ -97,8 +97,9 @@ def test_the_free_axes_have_plain_names(model):
 
 
 def test_a_head_of_pairs_on_joined_caches_keeps_its_world_and_is_unsure(drawn, drawn_cache, tiny_backbone, tmp_path):
-    crops = extract(drawn, tmp_path / "crops", size=24, view="crop", dtype="float16", device="cpu", **tiny_backbone)
-    joined = join_caches([drawn_cache, crops], tmp_path / "joined")
+    exact = {"device": "cpu", "precision": "float32", **tiny_backbone}  # so that every CPU has the same limit
+    crops = extract(drawn, tmp_path / "crops", size=24, view="crop", dtype="float16", **exact)
+    joined = join_caches([extract(drawn, tmp_path / "whole", size=32, **exact), crops], tmp_path / "joined")
     vectors = write_vectors(tmp_path / "vectors.txt", joined.dataset.vocabulary)
     run = train(joined, tmp_path / "run", standardise=True, **small_settings("compcos", vectors))
     model = export_model(run, tmp_path / "model.onnx", with_unsure=True, world="seen")
