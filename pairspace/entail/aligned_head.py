@@ -40,7 +40,7 @@ class AlignedHead(nn.Module):
         nn.init.eye_(self.claim.weight)
         with torch.no_grad():
             self.role.bias[ENTAILED] += 2  # most relations between true things are true
-            self.of_place.bias += torch.tensor(_FOR_AND_AGAINST)
+            self.of_place.bias.add_(self.of_word)
 
     @torch.no_grad()
     def fit(self, regions: Tensor, graphs: Graphs, word_features: Tensor) -> None:
@@ -59,7 +59,7 @@ class AlignedHead(nn.Module):
         directions = F.normalize(word_features[rows[:, ::2]] - self.word_mean, dim=2)
         likeness = directions @ (photos - self.photo_mean)[photo_of].mT / self.spread  # [elements, ends, regions]
         by_place = likeness[..., 1:] - likeness[..., 1:].mean(2, keepdim=True)
-        together = F.cosine_similarity(*by_place.unbind(1), eps=1e-2)  # 0 where there are no regions
+        together = F.cosine_similarity(by_place[:, 0], by_place[:, 1], eps=1e-2)  # 0 where there are no regions
 
         used, places = rows.unique(return_inverse=True)
         words = F.embedding(places, self.word(word_features[used] - self.word_mean))
