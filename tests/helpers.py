@@ -94,6 +94,24 @@ def small_settings(head, vectors):
     }
 
 
+def train_until_interrupted(epochs_done, *arguments, **settings):
+    """Leaves a checkpoint after this many epochs."""
+    from pairspace.train import loop, train
+    from pairspace.train.trainee import Trainee
+
+    close = Trainee.close_epoch
+
+    def interrupted(self, *given):
+        if self.epoch == epochs_done:
+            raise KeyboardInterrupt
+        close(self, *given)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+        patch.setattr(Trainee, "close_epoch", interrupted)
+        train(*arguments, **settings)
+
+
 def _flip(path, bit):
     content = bytearray(path.read_bytes())
     content[bit // 8 % len(content)] ^= 1 << bit % 8

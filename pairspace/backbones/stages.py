@@ -29,7 +29,7 @@ def _std(stage: Stage) -> Tensor:
 
 
 def _regions(side: int, stage: Stage) -> list[Tensor]:
-    """A grid of [batch, height, width, channels] regions, row by row. None unless the positions form a square."""
+    """A grid of [batch, height, width, channels] regions, row by row. Empty unless the positions form a square."""
     rows = math.isqrt(stage.positions.shape[1])
     if rows**2 != stage.positions.shape[1]:
         return []

@@ -20,13 +20,12 @@ from pairspace.heads import Batch
 from pairspace.report import write_report
 from pairspace.runs import Predictor, evaluate_run, open_run
 from pairspace.runs.run import build_head
-from pairspace.train import finetune, loop, train
+from pairspace.train import finetune, train
 from pairspace.train.plan import Planner
-from pairspace.train.trainee import Trainee
 from pairspace.words import text_encoder
 from pairspace.words.text_encoder import TextEncoder
 from tests.eval.brute_force import BruteForce
-from tests.helpers import cli, write_scores
+from tests.helpers import cli, train_until_interrupted, write_scores
 from tests.vision_language import Library, save_dual_model
 
 EXACT = {"device": "cpu", "precision": "float32"}
@@ -255,18 +254,8 @@ def test_csp_learns_and_its_stored_run_scores_with_its_learnt_tokens(device, cac
     assert evaluate_run(run, "val", device=device).score == pytest.approx(run.validation["auc"])
 
 
-def test_csp_resumes_and_follows_float32_in_half_precision(cache, runs, tmp_path, monkeypatch):
-    close = Trainee.close_epoch
-
-    def interrupted(self, *arguments):
-        if self.epoch:
-            raise KeyboardInterrupt
-        close(self, *arguments)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "CHECKPOINT_SECONDS", 0)
-        patch.setattr(Trainee, "close_epoch", interrupted)
-        train(cache, tmp_path / "cut", **CSP)
+def test_csp_resumes_and_follows_float32_in_half_precision(cache, runs, tmp_path):
+    train_until_interrupted(1, cache, tmp_path / "cut", **CSP)
     assert train(cache, tmp_path / "cut", **CSP).history == runs["csp"].history
     half = train(cache, tmp_path / "half", **CSP | {"precision": "bfloat16"})
     assert half.history[0]["loss"] == pytest.approx(runs["csp"].history[0]["loss"], rel=0.03)

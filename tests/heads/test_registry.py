@@ -16,11 +16,10 @@ from pairspace.heads.declaration import build_options, head_options
 from pairspace.report import write_report
 from pairspace.runs.run import build_head
 from pairspace.settings import BUILT_IN_OPTIONS
-from pairspace.train import baselines, evaluate_run, loop, sweep, train
+from pairspace.train import baselines, evaluate_run, sweep, train
 from pairspace.train.plan import Planner
-from pairspace.train.trainee import Trainee
 from tests.eval.brute_force import BruteForce
-from tests.helpers import cli, small_settings, toy_data
+from tests.helpers import cli, small_settings, toy_data, train_until_interrupted
 
 ON_ANY_CACHE = [name for name, head in HEADS.items() if not head.uses_text]  # the others are in test_prompts.py
 LEARNERS = [name for name in ON_ANY_CACHE if HEADS[name].learns]
@@ -58,19 +57,10 @@ def test_a_head_learns_and_its_stored_run_gives_the_protocols_figures(name, devi
 
 
 @pytest.mark.parametrize("name", LEARNERS)
-def test_a_resumed_run_equals_a_whole_one(name, cache, vectors, tmp_path, monkeypatch):
+def test_a_resumed_run_equals_a_whole_one(name, cache, vectors, tmp_path):
     settings = small_settings(name, vectors) | {"epochs": 3, "batch_size": 359}  # the last batch is one image
-    whole, close = train(cache, tmp_path / "whole", **settings), Trainee.close_epoch
-
-    def interrupted(self, *arguments):
-        if self.epoch == 2:
-            raise KeyboardInterrupt
-        close(self, *arguments)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "CHECKPOINT_SECONDS", 0)
-        patch.setattr(Trainee, "close_epoch", interrupted)
-        train(cache, tmp_path / "cut", **settings)
+    whole = train(cache, tmp_path / "whole", **settings)
+    train_until_interrupted(2, cache, tmp_path / "cut", **settings)
     assert train(cache, tmp_path / "cut", **settings).history == whole.history
 
 
