@@ -12,6 +12,7 @@ from pairspace.errors import PairspaceError, look_up
 from pairspace.options import Option, option, options_of, show_setting  # noqa: F401
 
 Strategy = Literal["auto", "none", "confident", "gumbel", "knowledge"]
+EMBEDDING = "embedding"  # the layer in the space that CLIP or SigLIP shares with text
 
 
 @dataclass(frozen=True, init=False, eq=False)

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from pairspace.errors import PairspaceError
-
-EMBEDDING = "embedding"  # the layer in the space that a backbone shares with text
+from pairspace.settings import EMBEDDING
 
 
 class Stage(NamedTuple):

@@ -92,7 +92,7 @@ def extract(files: tuple[Path, ...], out: Path, **choices: Any) -> None:
     """
     from pairspace.entail import extract_claims
 
-    cache = extract_claims(files, out, regions=bool(choices["grid"] or choices["text_model"]), **options.given(choices))
+    cache = extract_claims(files, out, aligned=not (choices["grid"] or choices["text_model"]), **options.given(choices))
     click.echo(f"{out}: {len(cache.photos.dataset):,} photos and {len(cache.words.dataset):,} words")
 
 

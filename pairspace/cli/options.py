@@ -27,7 +27,7 @@ _FROM_THE_RECIPE = {
 }
 _COMMON_OPTIONS = {
     "depth": "Linear layers in each MLP.",
-    "widths": "Their hidden widths.",
+    "widths": "The widths of each MLP's hidden layers.",
     "dropout": "Share of hidden units dropped.",
     "vectors": "Word vectors, for a head that reads them: a file, or a folder to take its own from.",
     "text_model": "A text encoder, in place of word vectors.",

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pairspace.backbones.loading import load_backbone
-from pairspace.backbones.stages import EMBEDDING, pool, usual_layers
+from pairspace.backbones.stages import pool, usual_layers
 from pairspace.data import SPLITS, Dataset, Vocabulary
 from pairspace.entail.batches import Graphs, pack, words_of
 from pairspace.entail.claims import Claim, read_claims
@@ -27,6 +27,7 @@ from pairspace.features.claims_folder import MANIFEST, PHOTOS, WORDS, open_parts
 from pairspace.features.shared_space import shared_space
 from pairspace.runtime.extras import import_extra
 from pairspace.runtime.hardware import choose_device
+from pairspace.settings import EMBEDDING
 from pairspace.storage.files import PathLike, local_path, sole_writer
 from pairspace.storage.ownership import require_ours
 from pairspace.words.text_encoder import TextEncoder
@@ -97,12 +98,12 @@ def extract_claims(
     size: str | int | None = None,
     device: str = "auto",
     overwrite: bool = False,
-    regions: bool = False,
+    aligned: bool = True,
 ) -> ClaimCache:
     """Cache a `grid` × `grid` of regions for each photo, and a vector for each word. Running it again resumes.
 
     A CLIP or SigLIP `backbone` gives the embeddings of photos, their regions and words, in its shared space.
-    With `regions`, or another `grid` or `text_model`, it is used as any other backbone is.
+    Without `aligned`, or with another `grid` or `text_model`, it is used as any other backbone is.
     """
     import_extra("transformers", "entail", "Encoding claims")
     files = files if isinstance(files, Sequence) and not isinstance(files, str) else [files]
@@ -115,22 +116,24 @@ def extract_claims(
     network = load_backbone(backbone, weights)
     stages = blank_stages(network, recipe_preprocessing("default", network.model.pretrained_cfg, size=size))
     require_ours(folder, MANIFEST, "claims")
-    regions = regions or (grid, text_model) != (_GRID, TEXT_MODEL) or (not overwrite and _holds_regions(folder))
-    if stages[-1].embed is not None and not network.weights_file and not regions:
+    words = words_of([claim.elements for claim in claims])
+    aligned = aligned and (grid, text_model) == (_GRID, TEXT_MODEL) and (overwrite or not _holds_regions(folder))
+    vectors = None
+    if aligned and stages[-1].embed is not None and not network.weights_file:
         text_model, layers = network.architecture, [EMBEDDING]
         with suppress(PairspaceError):  # CLIP has no regions
             pool(stages, [f"{EMBEDDING}.grid{grid}"])
             layers.append(f"{EMBEDDING}.grid{grid}")
     else:
         layers = [f"{layer}.grid{grid}" for layer in usual_layers(len(stages))[-3:]]
+        vectors = encode(words, text_model, device)  # before the photos, so that a wrong name fails at once
 
     with sole_writer(folder):
         if not (folder / MANIFEST).exists():
             write_record(folder, {})
-        words = words_of([claim.elements for claim in claims])
         options: dict[str, Any] = {"backbone": backbone, "weights": weights, "size": size, "overwrite": overwrite}
         photos = extract(_unlabelled(root, split_of), folder / PHOTOS, layers=layers, device=device, **options)
-        vectors = encode_words(words, photos.extraction | {"text_model": text_model}, device)
+        vectors = encode_words(words, photos.extraction, device) if vectors is None else vectors
         texts = _store_words(folder / WORDS, _unlabelled(root, dict.fromkeys(words, "train")), vectors, text_model)
         graphs = {elements: number for number, elements in enumerate(dict.fromkeys(claim.elements for claim in claims))}
         rows = [(*claim[:3], graphs[claim.elements], claim.truths) for claim in claims]

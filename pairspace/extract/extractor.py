@@ -16,7 +16,7 @@ from pairspace.backbones.convolutions import CPU_BATCH
 from pairspace.backbones.loading import Backbone
 from pairspace.backbones.network import Network, plain_network, tuned_network
 from pairspace.backbones.preprocessing import Preprocessing
-from pairspace.backbones.stages import EMBEDDING, Stage, pool, run_stages, usual_layers
+from pairspace.backbones.stages import Stage, pool, run_stages, usual_layers
 from pairspace.errors import PairspaceError, first_line
 from pairspace.extract.images import Photo, UnreadablePhoto, load_views
 from pairspace.extract.recipes import rounded_resize
@@ -31,6 +31,7 @@ from pairspace.runtime.hardware import (
     torch_threads,
     true_float32,
 )
+from pairspace.settings import EMBEDDING
 
 MIN_COSINE = 0.998  # between a feature from the tuned network and the plain float32 one
 GPU_BATCH = 64

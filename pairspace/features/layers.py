@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from pairspace.errors import PairspaceError, look_up
 from pairspace.features.layout import Shape
+from pairspace.settings import EMBEDDING
 
 ALL = "all"  # in place of a list of layers
-EMBEDDING = "embedding"  # the layer in the space that CLIP or SigLIP shares with text
 
 
 def view_name(layer: str, view: int) -> str:

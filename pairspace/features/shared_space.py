@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pairspace.errors import PairspaceError
-from pairspace.features.layers import EMBEDDING, part_name
+from pairspace.features.layers import part_name
+from pairspace.settings import EMBEDDING
 
 
 class SharedSpace(NamedTuple):

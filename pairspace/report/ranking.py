@@ -101,7 +101,7 @@ def ranking_section(settings: Sequence[Setting], test: str, compared: Sequence[t
             f"Learning curves{which}: a line for each seed, with a dot at the epoch that was kept. "
             f"Validation split, {world} world, top-1, under each run's own mask."
         )
-        histories = {setting.label: [(run.candidates, run.best_epoch or 0) for run in setting.runs] for setting in own}
+        histories = {setting.label: [(run.validations, run.best_epoch or 0) for run in setting.runs] for setting in own}
         blocks.append(Plot("learning" + f"-{world}" * place, caption, plots.learning_curves(histories, figure)))
     return Section("Results", blocks)
 

@@ -44,7 +44,7 @@ class PairProbabilities(nn.Module):
         if candidates is None:
             candidates = run.mask.kept(run.seen) if run.mask else np.ones_like(run.seen)
         stored = run.tensors(CALIBRATION) if CALIBRATION in run.record["checksums"] else {}
-        self.is_calibrated, self.novelty = bool(stored), Novelty.stored(stored) if stored else None
+        self.novelty = Novelty.stored(stored) if stored else None
         curve, self.close_gap = plain_curve(1.0 if self.head.factorises else getattr(self.head, "scale", 1.0)), 0.0
         if run.is_fitted:
             self.close_gap = float(stored["close_gap"])

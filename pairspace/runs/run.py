@@ -70,7 +70,7 @@ class Run(RunFolder):
         return self.record.get("kept") or (self.history[self.best_epoch - 1] if self.best_epoch else {})
 
     @property
-    def candidates(self) -> list[dict[str, float]]:
+    def validations(self) -> list[dict[str, float]]:
         """Its history, after epoch 0 if it was fine-tuned from a frozen start that could be kept."""
         return [self.record["start"], *self.history] if "start" in self.record else self.history
 

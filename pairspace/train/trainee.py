@@ -52,17 +52,17 @@ class Trainee:
         return len(self.history)
 
     @property
-    def candidates(self) -> list[dict[str, float]]:
+    def validations(self) -> list[dict[str, float]]:
         return [self.start, *self.history] if self.start else self.history
 
     @property
     def scores(self) -> list[float]:
-        """Each candidate's value of the figure that chooses the one to keep."""
-        return [entry[self.selected_by] for entry in self.candidates]
+        """Each validation's value of the figure that chooses the one to keep."""
+        return [entry[self.selected_by] for entry in self.validations]
 
     @property
     def best_entry(self) -> dict[str, float]:
-        return self.candidates[int(np.argmax(self.scores))]
+        return self.validations[int(np.argmax(self.scores))]
 
     @property
     def best_epoch(self) -> int:

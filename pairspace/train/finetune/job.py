@@ -100,7 +100,7 @@ def _tell_the_gain(run: Run) -> None:
         log.warning(f"Fine-tuning stopped early: {run.failure}. Try a lower --relative-lr or --lr.")
     if "start" in run.record:
         figure = run.selected_by
-        before, after = (100 * entry[figure] for entry in (run.record["start"], run.candidates[run.best_epoch or 0]))
+        before, after = (100 * entry[figure] for entry in (run.record["start"], run.validations[run.best_epoch or 0]))
         outcome = f"raised it to {after:.1f}, in epoch {run.best_epoch}" if run.best_epoch else "gave nothing"
         log.info(f"The frozen start had a validation {figure} of {before:.1f}, and fine-tuning {outcome}.")
 
