@@ -26,7 +26,7 @@ class Settings:
     head: str = option("kgsp", "The method, built in or your own. `pairspace heads` lists them.")
     layers: tuple[str, ...] = option((), "Cached layers to read, or all.")
     augment: bool = option(False, "Each epoch, draw one of each photo's views, if the cache has several.")
-    standardise: bool = option(False, "Give each feature mean 0 and sd 1 over the training images.")
+    standardise: bool = option(False, "Give each feature mean 0 and sd 1 over the training photos.")
     power: float = option(1.0, "Before standardising, raise each feature's size to this.", above=0)
     average: bool = option(False, "Validate and keep each epoch's mean weights, not its last.")
     optimizer: Literal["adam", "adamw", "sgd"] = option("adam", "adamw decays the weights apart from the gradient.")
@@ -38,11 +38,11 @@ class Settings:
     step_epochs: int | None = option(None, "Epochs between falls of the step schedule; else a third of all.", least=1)
     step_factor: float = option(0.1, "What each of those falls multiplies the rate by.", above=0)
     clip: float | None = option(None, "Shorten any gradient whose norm is over this.", above=0)
-    batch_size: int = option(256, "Images in a step.", least=1)
+    batch_size: int = option(256, "Photos in a step.", least=1)
     window: int | None = option(
         None, "Hold this many training rows at a time. Set for you if all would not fit.", least=1
     )
-    epochs: int = option(50, "Passes over the training images.", least=1)
+    epochs: int = option(50, "Passes over the training photos.", least=1)
     patience: int | None = option(None, "Stop after this many epochs with no gain on validation.", least=1)
     select: Literal["open", "closed"] = option("open", "The world whose validation AUC chooses the epoch to keep.")
     seed: int = option(0, "Decides initial weights, batches and every random draw.", least=0)
@@ -50,14 +50,14 @@ class Settings:
     feasibility: str | None = option(None, "Scores that mask pairs: a state,object,score table or a .npy.")
     threshold: float = option(0.0, "Mask pairs that score this or less.")
     mask_seen: bool = option(False, "Let the mask remove seen pairs too.")
-    partial: str | None = option(None, "Keep one label of each training image: a partial_*_split.pkl, or half.")
-    partial_seed: int = option(0, "Decides which label each image keeps under --partial half.", least=0)
+    partial: str | None = option(None, "Keep one label of each training photo: a partial_*_split.pkl, or half.")
+    partial_seed: int = option(0, "Decides which label each photo keeps under --partial half.", least=0)
     pseudo_labels: Strategy = option(
         "auto", "How missing labels are guessed. auto is knowledge if there is --feasibility."
     )
     confidence: float = option(0.95, "The probability that a confident pseudo-label must exceed.", least=0, below=1)
     folds: int | None = option(
-        None, "Cross-validate over held-out pairs, within training and validation images.", least=2
+        None, "Cross-validate over held-out pairs, within training and validation photos.", least=2
     )
     fold: int = option(0, "Which of the folds a run is, from 0.", least=0)
     allow_leaks: bool = option(False, "Train although a training photo is in another split too.")

@@ -170,7 +170,7 @@ def import_(features: Path, dataset: Path, out: Path, layout: dict[str, Any], **
     """Make a cache from features made elsewhere.
 
     FEATURES is a .npy in the order of a table's rows, or a .npz or torch-saved {features, files}.
-    Each image has a vector, or an array with its channels last.
+    Each photo has a vector, or an array with its channels last.
 
     \b
     Example: pairspace import resnet18_featurers.t7 data/ut-zappos --out caches/theirs.zarr

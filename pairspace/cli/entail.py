@@ -150,7 +150,7 @@ def evaluate(run: Path, out: Path | None, as_json: bool, **choices: Any) -> None
 
 @entail.command()
 @click.argument("run", type=options.PATH)
-@click.argument("photos", nargs=-1, required=True, type=options.PATH, metavar="IMAGE...")
+@click.argument("photos", nargs=-1, required=True, type=options.PATH, metavar="PHOTO...")
 @options.together(_claim, options.as_json, options.weights, options.device, options.skip_unreadable)
 def predict(run: Path, photos: tuple[Path, ...], as_json: bool, **choices: Any) -> None:
     """Give a verdict on each element of a claim, for each photo.

@@ -54,7 +54,7 @@ def fit(dataset: Path, out: Path, layout: dict[str, Any], as_json: bool, **choic
 
 @command()
 @click.argument("run", type=options.PATH)
-@click.argument("photos", nargs=-1, required=True, type=options.PATH, metavar="IMAGE...")
+@click.argument("photos", nargs=-1, required=True, type=options.PATH, metavar="PHOTO...")
 @_shared
 @click.option("--topk", type=click.IntRange(1), default=3, metavar="K", help="Pairs for each photo.  [3]")
 @options.naming
@@ -85,7 +85,7 @@ def predict(
 
 @command()
 @click.argument("cache", type=options.CACHE)
-@click.argument("photos", nargs=-1, type=options.PATH, metavar="[IMAGE]...")
+@click.argument("photos", nargs=-1, type=options.PATH, metavar="[PHOTO]...")
 @click.option("--text", "phrases", multiple=True, metavar="PHRASE", help="In place of a photo. Repeatable.")
 @_shared
 @click.option("--topk", type=click.IntRange(1), default=5, metavar="K", help="Neighbours for each photo.  [5]")

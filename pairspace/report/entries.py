@@ -67,7 +67,7 @@ def entry_of_runs(runs: Sequence[Run], scorer: Scorer, split: str, world: str) -
     conditions = {
         "world": f"{world} world",
         "mask": f"mask {first.mask}" if first.mask else "no mask",
-        "backbone": f"backbone {first.predictions.cache.backbone}" + ", fine-tuned" * best.first.record["finetuned"],
+        "backbone": f"backbone {first.predictions.cache.backbone}",
         "labels": labels,
         "seeds": _seeds(len(best.runs)) + f" and {len(best.failed)} that failed" * bool(best.failed),
         "leaks": _leaks([each.leaked for each in evaluations]),

@@ -22,7 +22,7 @@ from pairspace.report.document import SPLIT_NAMES, TITLES, Difference, Note
 from pairspace.runs import Evaluation, Run
 from pairspace.runs.criteria import figures
 from pairspace.runs.evaluation import Predictions, choose_mask
-from pairspace.settings import FILE_SETTINGS, KNOWN, show_setting
+from pairspace.settings import FILE_SETTINGS, FINETUNE_SETTINGS, KNOWN, show_setting
 
 log = logging.getLogger(__name__)
 
@@ -268,10 +268,13 @@ def distinguishing_values(runs: Sequence[Run]) -> list[dict[str, str]]:
     every = dict.fromkeys((name for values in shown for name in values), _UNREAD)
     shown = [every | values for values in shown]
     varying = [name for name in every if len({values[name] for values in shown}) > 1]
-    heads = {values["head"] for values in shown}
-    if len(heads) > 1:  # a head's name stands for its own recipe, but not for options that have no flag
-        with_head = {name: {(values["head"], values[name]) for values in shown} for name in varying}
+    methods = [(run.settings.head, bool(run.record.get("finetuned"))) for run in runs]
+    if len(set(methods)) > 1:  # a head, frozen or fine-tuned, stands for its recipe, but not for options with no flag
+        with_method = {name: set(zip(methods, (values[name] for values in shown), strict=True)) for name in varying}
         always = {*_ALWAYS_SHOWN, *every.keys() - {*KNOWN, "code"}}
-        varying = [name for name in varying if name in always or len(with_head[name]) > len(heads)]
-    unread = {head: unread_settings(find_head(head)) for head in heads}
-    return [{name: _UNREAD if name in unread[each["head"]] else each[name] for name in varying} for each in shown]
+        varying = [name for name in varying if name in always or len(with_method[name]) > len(set(methods))]
+    unread = [{*unread_settings(find_head(head)), *(() if tuned else FINETUNE_SETTINGS)} for head, tuned in methods]
+    return [
+        {name: _UNREAD if name in idle else values[name] for name in varying}
+        for values, idle in zip(shown, unread, strict=True)
+    ]

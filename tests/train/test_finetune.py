@@ -60,6 +60,12 @@ def test_starting_from_a_frozen_run_with_the_last_stages_unfrozen(shapes, backbo
     torch.testing.assert_close(runs[0].head().state_dict(), frozen.head().state_dict())
     ranked = next(block for block in write_report([frozen, *runs]).headline if block.name == "validation")
     assert sorted(row["Seeds"] for row in ranked.rows) == ["0", "0, 1"]
+    assert [*ranked.rows[0]][:3] == ["backbone", "source", "Seeds"]  # and none of the fine-tuning recipe's settings
+    other = finetune(shapes, tmp_path / "other", **options | {"unfreeze": 1})
+    ranked = next(block for block in write_report([frozen, runs[0], other]).headline if block.name == "validation")
+    assert {row["unfreeze"] for row in ranked.rows} == {"–", "1", "2"}
+    text = (write_report(runs, main_table=True).path.parent / "report.md").read_text("utf-8")
+    assert "fine-tuned" in text and "fine-tuned, fine-tuned" not in text
     for change, message in (
         ({"depth": 3}, "differ in depth"),
         ({"partial": "half"}, "saw both"),
