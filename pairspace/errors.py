@@ -30,7 +30,8 @@ def some(items: Iterable[object], limit: int = 5, separator: str = ", ") -> str:
 
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote."""
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+    line = (str(error).strip() or type(error).__name__).splitlines()[0]
+    return line[:200] + "…" * (len(line) > 200)
 
 
 def look_up(choices: Mapping[str, T], name: str, what: str) -> T:

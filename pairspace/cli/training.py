@@ -113,7 +113,7 @@ def finetune(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -
 
 
 @command()
-@cache_argument
+@click.argument("cache", type=options.CACHE, metavar="DATASET_OR_CACHE")
 @options.out("DIR")
 @options.together(
     options.config, options.device, options.cuda_graph, options.tensorboard, options.stack, options.cluster
@@ -126,7 +126,7 @@ def baselines(cache: Path, out: Path, head: tuple[str, ...], seed: tuple[str, ..
     """Train the methods of table 1, or with partial labels of table 4, over seeds 0, 1 and 2.
 
     Each has its published settings. --head names the methods to train, which may be your own.
-    Given a data set in place of CACHE, it first extracts the paper's features.
+    Given a data set, it first extracts the paper's features.
     From a folder of --vectors, each method takes its own: GloVe, word2vec or fastText.
 
     \b

@@ -163,6 +163,8 @@ def _provenance(setting: Setting) -> Section:
     values = {name: show_setting(value) for name, value in read_settings_of(run).items()} | {"seed": setting.seeds}
     values |= {name: Path(values[name]).name for name in FILE_SETTINGS if name in values}
     values = {name: value for name, value in values.items() if run.record["finetuned"] or name not in FINETUNE_SETTINGS}
+    if run.settings.relative_lr:
+        del values["backbone_lr"]  # which it replaces
     values |= {"plugin": Path(run.record["plugin"]).name} if run.record.get("plugin") else {}
     extraction = {key: _plain(value) for key, value in run.extraction.items() if key != "weights_file"}
     sources = {
@@ -181,5 +183,6 @@ def _provenance(setting: Setting) -> Section:
 
 def _plain(value: object) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key} {show_setting(item)}" for key, item in value.items())
+        unused = ("resize", "crop") if value.get("whole") else ("whole",)  # of a preprocessing
+        return ", ".join(f"{key} {show_setting(item)}" for key, item in value.items() if key not in unused)
     return "; ".join(map(_plain, value)) if isinstance(value, list) else str(value)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pairspace.data.benchmarks import recognise
-from pairspace.report.document import Block, Cell, Note, Percent, Table, figure_cells
+from pairspace.report.document import Block, Cell, Note, Table, figure_cells
 from pairspace.report.groups import Setting, method_title
 from pairspace.train.published import TABLE_1_FIGURES, unlike_features, unlike_settings, unlike_vectors
 
@@ -20,8 +20,8 @@ def beside_the_paper(methods: Sequence[Setting]) -> list[Block]:
     for method in methods:
         title, settings = method_title(method.first), method.first.settings
         ours = figure_cells([evaluation.figures() for evaluation in method.evaluations("test")])
-        decimals = 1 if benchmark.name == "ut-zappos" else 2
-        row: dict[str, Cell] = {"Method": title, **ours, "Best seed": Percent([max(method.scores("test"))], decimals)}
+        best = figure_cells([{"auc": max(method.scores("test"))}])["AUC"]
+        row: dict[str, Cell] = {"Method": title, **ours, "Best seed": best}
         figures = zip(ours, published.get(title, [None] * len(ours)), strict=True)
         rows.append(row | {f"Published {name}": value for name, value in figures})
         if title in published:

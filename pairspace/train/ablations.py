@@ -174,6 +174,12 @@ def baselines(
         for row in rows
         if row["head"] in heads or not heads
     ]
+    wordy = any("vectors" in find_head(grid["head"][0]).reads for grid in grids)
+    if wordy and recognise(dataset) and not (given.get("vectors") or given.get("text_model")):
+        log.warning(
+            "The paper's methods read GloVe, word2vec or fastText. Give a folder of those files as --vectors. "
+            "Without it they get the cache's text encoder, or else Numberbatch, which is downloaded once."
+        )
     held = held or _paper_cache(dataset, folder, options)
     if recognise(dataset) and (warning := published.unlike_features(held.extraction)):
         log.warning(warning)

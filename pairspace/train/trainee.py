@@ -199,7 +199,7 @@ class Trainee:
             findings.append(f"{kind} accuracy {best:.1%}, against {share:.1%} for the commonest {kind}")
         log.warning(
             f"{self.folder.name}: validation is still at chance after epoch {self.epoch} ({'; '.join(findings)}). "
-            f"Check that the labels belong to the photos{', or try another --lr' * self.head.learns}."
+            f"Check that the labels belong to the photos{', or try more --epochs or another --lr' * self.head.learns}."
         )
 
 

@@ -49,6 +49,7 @@ def test_the_start_is_what_extract_and_train_give_and_is_kept_if_unbeaten(shapes
     result = cli("finetune", shapes, *flags(out=tmp_path, size="40x32", **tiny_backbone, **still))
     run = evaluate_run(tmp_path).run
     assert (run.best_epoch, len(run.history)) == (0, 2) and "gave nothing" in result.stderr
+    assert "Pass --epochs" not in result.stderr  # which the frozen start would not obey
     assert run.extraction["preprocessing"] == frozen.extraction["preprocessing"]
     torch.testing.assert_close(run.head().state_dict(), frozen.head().state_dict())
     assert run.validation["auc"] == pytest.approx(frozen.validation["auc"]) and run.bias == pytest.approx(
@@ -57,9 +58,21 @@ def test_the_start_is_what_extract_and_train_give_and_is_kept_if_unbeaten(shapes
     evaluation = evaluate_run(run)
     assert evaluation.figures() == pytest.approx(evaluate_run(frozen).figures())
     assert any("gave nothing" in warning for warning in evaluation.warnings())
-    assert "gave nothing" in write_report(run).path.read_text(encoding="utf-8")
+    page = write_report(run).path.read_text(encoding="utf-8")
+    assert "gave nothing" in page and "relative_lr" in page and "backbone_lr" not in page and "crop 224" not in page
     again = finetune(shapes, tmp_path / "again", config=tmp_path / "run.json", device="cpu")
     assert (again.key, again.history) == (run.key, run.history)
+
+
+def test_harm_to_a_start_that_is_not_kept_is_told(shapes, frozen, tmp_path, caplog):
+    run = finetune(shapes, tmp_path, start=frozen.path, recipe="paper", **SHORT | {"epochs": 1}, backbone_lr=0.1)
+    assert run.validation["auc"] < frozen.validation["auc"]
+    assert "Add --warm-start" in caplog.text and "--fixed-norms" in caplog.text
+
+
+def test_a_cache_in_place_of_photos_is_named_as_one(frozen, tmp_path):
+    with pytest.raises(PairspaceError, match="is a cache of features"):
+        finetune(frozen.cache().path, tmp_path)
 
 
 def test_an_epoch_that_beats_the_start_is_kept(shapes, tiny_backbone, frozen, tmp_path, caplog):

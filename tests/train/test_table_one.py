@@ -36,6 +36,14 @@ def folder(cache, tmp_path):
     return tmp_path / "vectors"
 
 
+def test_a_table_without_vectors_says_what_it_needs_before_any_work(cache, as_zappos, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("pairspace.train.ablations.sweep", lambda *_, **__: pytest.exit("training began"))
+    for heads, warned in ((["kgsp"], False), (["kgsp", "le+"], True)):
+        with pytest.raises(pytest.exit.Exception):
+            baselines(cache, tmp_path, heads=heads)
+        assert ("folder of those files as --vectors" in caplog.text) == warned
+
+
 def test_each_method_gets_its_vectors_and_its_world_and_stands_beside_the_paper(cache, folder, as_zappos, tmp_path):
     table = baselines(cache, tmp_path / "t", [0, 1], vectors=folder, once=["tmn"], **TINY)
     firsts = [run for run in table.runs if not run.settings.seed]

@@ -41,7 +41,7 @@ def fetch(url: str, target: Path, remedy: str) -> Path:
             break
         log.warning(f"Downloading {url} failed ({problem}). Trying again in {pause} s.")
         time.sleep(pause)
-    raise PairspaceError(f"{url} could not be downloaded: {problem}. The link may be dead. {remedy}")
+    raise PairspaceError(f"{url} could not be downloaded: {problem}. You may be offline, or the link dead. {remedy}")
 
 
 def _continue_download(url: str, part: Path, tag: Path) -> None:

@@ -67,6 +67,8 @@ def read_dataset(
         raise PairspaceError(f"There is no data set at {source}. Check the path, or run `pairspace download`.")
     if reason or not (path.is_file() or path.is_dir()):
         raise PairspaceError(f"{source} is {reason or 'neither a file nor a folder'}.")
+    if (path / "zarr.json").is_file():
+        raise PairspaceError(f"{source} is a cache of features, and this needs the photos. Give their table or folder.")
     if path.is_dir() and (columns or images or missing):
         raise PairspaceError(f"{source} is a folder, and --column, --images and --missing describe a table.")
     if path.is_file() and pattern:

@@ -78,7 +78,7 @@ class KeptMaps:
                 "so they are computed every epoch. Lower --views, --size or --unfreeze to keep them."
             )
             return None
-        log.info(f"The frozen stages' maps take {need / 1e9:.1f} GB in {folder} until training ends.")
+        log.info(f"The frozen stages' maps take {need / 1e6:,.0f} MB in {folder} until training ends.")
         maps.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         return maps
 

@@ -91,18 +91,27 @@ def finetune(
                 cache = update(_tuned_extractor(folder, initial, ranks), overwrite=True)
                 reference = Reference.read(plan, cache, ranks.device)
                 tuner.trainee.finish(reference, cache=cache_record(cache, folder), finetuned=True, checksums=checksums)
-    _tell_the_gain(run := open_run(folder))
+    _tell_the_gain(run := open_run(folder), start)
     return run
 
 
-def _tell_the_gain(run: Run) -> None:
+def _tell_the_gain(run: Run, start: Run | None) -> None:
+    figure = run.selected_by
     if run.failure:
         log.warning(f"Fine-tuning stopped early: {run.failure}. Try a lower --relative-lr or --lr.")
     if "start" in run.record:
-        figure = run.selected_by
         before, after = (100 * entry[figure] for entry in (run.record["start"], run.validations[run.best_epoch or 0]))
         outcome = f"raised it to {after:.1f}, in epoch {run.best_epoch}" if run.best_epoch else "gave nothing"
-        log.info(f"The frozen start had a validation {figure} of {before:.1f}, and fine-tuning {outcome}.")
+        log.info(
+            f"The frozen start had a validation {figure} of {before:.1f}, and fine-tuning {outcome}. "
+            "Those figures are from training, which rounds differently from the run's cache."
+        )
+    elif start and run.validation[figure] < start.validation.get(figure, 0):
+        log.warning(
+            f"Fine-tuning ended at a validation {figure} of {100 * run.validation[figure]:.1f}, under the "
+            f"{100 * start.validation[figure]:.1f} of {start.path}. Add --warm-start to keep the start unless an epoch "
+            f"beats it{', and --fixed-norms to keep its features' * (not run.settings.fixed_norms)}."
+        )
 
 
 def _tuned_extractor(folder: Path, initial: Extractor, ranks: Ranks) -> Extractor:

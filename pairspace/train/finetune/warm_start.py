@@ -13,6 +13,7 @@ from pairspace.heads.registry import unread_settings
 from pairspace.runs.run import Run, build_head
 from pairspace.settings import CACHE_SETTINGS, FINETUNE_SETTINGS
 from pairspace.train.plan import Plan
+from pairspace.train.recipes import recipe_settings
 from pairspace.train.training import train
 
 log = logging.getLogger(__name__)
@@ -31,8 +32,10 @@ _PATIENCE = 1_200_000  # photos, or 53 epochs of UT-Zappos: some published recip
 def frozen_head(dataset: Dataset, initial: Extractor, plan: Plan, recipe: str, device: str) -> Head:
     """The one that `extract` and `train` would give. Nothing else of them is kept."""
     log.info("First the head is trained on frozen features. To use a run that you have, pass --start RUN.")
-    left_out = _OF_THE_TUNING | unread_settings(find_head(plan.settings.head))
+    head = find_head(plan.settings.head)
+    left_out = _OF_THE_TUNING | unread_settings(head)
     settings = {name: value for name, value in plan.settings.as_dict().items() if name not in left_out}
+    settings["epochs"] = recipe_settings(recipe, head, dataset)["epochs"]  # or `train` would advise --epochs
     settings["patience"] = -(-_PATIENCE // len(dataset.rows("train")))
     with tempfile.TemporaryDirectory(prefix="pairspace-") as scratch:
         extractor = Extractor(initial.backbone, initial.preprocessing, device, layers=plan.settings.layers)
