@@ -82,6 +82,6 @@ def test_a_cache_that_was_begun_with_regions_goes_on_with_them(drawn, tmp_path):
     entail.write_pair_claims(read_dataset(drawn).subset(np.arange(0, 540, 9)), tmp_path / "claims.csv")
     first, again = (
         entail.extract_claims(tmp_path / "claims.csv", tmp_path / "cache", backbone=model, **more)
-        for more in ({"regions": True}, {})
+        for more in ({"aligned": False}, {})
     )
     assert again.identity == first.identity and again.extraction["layers"] == ["stage1.grid3", "stage2.grid3"]
