@@ -53,9 +53,8 @@ def follow(tmp_path, monkeypatch):
 def test_reproducing_the_paper(follow):
     printed = follow("paper.md")
     assert "backbone resnet18.tv_in1k" in printed and "published protocol" in printed
-    assert all(
-        re.search(rf"^{method} +0, 1, 2 ", printed, re.MULTILINE) for method in ("TMN", "SymNet", "CGE", "KG-SP")
-    )
+    for method, seeds in {"TMN": "0", "SymNet": "0", "CGE": "0, 1, 2", "KG-SP": "0, 1, 2"}.items():
+        assert re.search(rf"^{method} +{seeds} ", printed, re.MULTILINE)
 
 
 def test_trying_ones_own_method(follow):
