@@ -36,11 +36,11 @@ def option_groups(command: click.Command) -> dict[str, list[click.Option]]:
 
 class Command(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        groups: dict[str, list[click.Option]] = {MAIN: []}
-        for title, options in (groups | option_groups(self)).items():
-            shown = [*options, *filter(None, [self.get_help_option(ctx)] * (title == MAIN))]
+        groups = option_groups(self)
+        main = [*groups.pop(MAIN, []), *filter(None, [self.get_help_option(ctx)])]
+        for title, options in {MAIN: main, **groups}.items():
             with formatter.section(title):
-                formatter.write_dl([row for each in shown if (row := each.get_help_record(ctx))])
+                formatter.write_dl([row for each in options if (row := each.get_help_record(ctx))])
 
 
 class Group(click.Group):

@@ -29,7 +29,7 @@ Elements = tuple[Element, ...]
 def amr_elements(amr: str) -> Elements:
     """The elements of a claim that is given as an AMR graph.
 
-    Of one AMR graph in PENMAN notation, simplified: no sense suffixes, no numbers on :op and :snt, no inverses.
+    The graph is in PENMAN notation, and is simplified: no sense suffixes, no numbers on :op and :snt, no inverses.
     """
     graph = _decode(amr)
     nodes = {variable: f"{variable} {_simple(concept)}" for variable, _, concept in graph.instances()}

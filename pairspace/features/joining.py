@@ -16,7 +16,7 @@ from pairspace.storage.files import PathLike
 def join_caches(caches: Sequence[PathLike | Cache], out: PathLike, overwrite: bool = False) -> Cache:
     """Put several caches of one data set side by side.
 
-    Copy the layers of each into a new cache, as `1_stage4`, `2_stage12` and so on.
+    Their layers are copied into a new cache, as `1_stage4`, `2_stage12` and so on.
     """
     parts = [open_cache(cache) for cache in caches]
     if len(parts) < 2 or any("parts" in part.extraction for part in parts):

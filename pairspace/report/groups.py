@@ -273,8 +273,11 @@ def distinguishing_values(runs: Sequence[Run]) -> list[dict[str, str]]:
         with_method = {name: set(zip(methods, (values[name] for values in shown), strict=True)) for name in varying}
         always = {*_ALWAYS_SHOWN, *every.keys() - {*KNOWN, "code"}}
         varying = [name for name in varying if name in always or len(with_method[name]) > len(set(methods))]
-    unread = [{*unread_settings(find_head(head)), *(() if tuned else FINETUNE_SETTINGS)} for head, tuned in methods]
+    unread = {
+        (head, tuned): {*unread_settings(find_head(head)), *(() if tuned else FINETUNE_SETTINGS)}
+        for head, tuned in set(methods)
+    }
     return [
-        {name: _UNREAD if name in idle else values[name] for name in varying}
-        for values, idle in zip(shown, unread, strict=True)
+        {name: _UNREAD if name in unread[method] else values[name] for name in varying}
+        for values, method in zip(shown, methods, strict=True)
     ]
