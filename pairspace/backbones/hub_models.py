@@ -46,6 +46,8 @@ class HubModel(nn.Module):
             raise PairspaceError(f"{name} has no weights for {untrained[0]}. Choose another --backbone.")
         if any("pooler" in key for key in notes["missing_keys"]):
             self.tower.pooler = None  # its weights would be random
+        if isinstance(getattr(getattr(self.tower, "head", None), "attention", None), nn.MultiheadAttention):
+            self.tower.head.register_forward_pre_hook(_patches_first_in_memory)
         config, inputs = self.tower.config, inspect.signature(self.tower.forward).parameters
         self.name, self.takes_patches = name, "spatial_shapes" in inputs
         self.options = {"output_hidden_states": True}
@@ -125,6 +127,11 @@ class HubModel(nn.Module):
     def _learnt_tokens(self, name: str) -> int:
         tokens = getattr(getattr(self.tower, "embeddings", None), name, None)
         return 0 if tokens is None else math.prod(tokens.shape[:-1])
+
+
+def _patches_first_in_memory(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Otherwise SigLIP's pooling copies its frozen weights for each patch, which nearly doubles a photo's time."""
+    return inputs[0].transpose(0, 1).contiguous().transpose(0, 1), *inputs[1:]
 
 
 def _stage(hidden: Tensor, before: int, after: int, height: int, width: int) -> Stage:
