@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from pairspace.runs.run import Run
 
 _FACTOR, _MOST_STEPS = 3, 3
+_CLEAR_GAIN = 0.003  # about the spread of seeds
 
 Trials = Sequence[tuple[int, float]]  # each an arm's place, and a rate
 
 
 def choose_rates(usual: float, arms: int, train: Callable[[Trials], Sequence[Run]]) -> list[float]:
-    """From the usual rate, each arm goes up threefold while validation gains, or else down."""
+    """From the usual rate, each arm goes down threefold, or else up, for as long as validation clearly gains."""
 
     def rate(step: int) -> float:
         return float(f"{usual * _FACTOR**step:.2g}") if step else usual
@@ -19,11 +20,15 @@ def choose_rates(usual: float, arms: int, train: Callable[[Trials], Sequence[Run
     def best(arm: int) -> int:
         return max(scores[arm], key=scores[arm].__getitem__)
 
+    def is_clear(arm: int) -> bool:
+        first, second = sorted(scores[arm].values(), reverse=True)[:2]
+        return first == -math.inf or first - second > _CLEAR_GAIN
+
     scores: list[dict[int, float]] = [{} for _ in range(arms)]
-    wanted = [(arm, step) for arm in range(arms) for step in (0, 1)]
+    wanted = [(arm, step) for arm in range(arms) for step in (0, -1)]
     while wanted:
         for (arm, step), run in zip(wanted, train([(arm, rate(step)) for arm, step in wanted]), strict=True):
             scores[arm][step] = run.validation.get(run.selected_by, -math.inf)
-        neighbours = ((arm, best(arm) + way) for arm in range(arms) for way in (-1, 1))
+        neighbours = ((arm, best(arm) + way) for arm in filter(is_clear, range(arms)) for way in (-1, 1))
         wanted = [(arm, step) for arm, step in neighbours if step not in scores[arm] and abs(step) <= _MOST_STEPS]
     return [rate(best(arm)) for arm in range(arms)]

@@ -84,7 +84,15 @@ def test_each_arm_climbs_to_its_own_rate():
         return [SimpleNamespace(validation={"auc": score}, selected_by="auc") for score in scores]
 
     assert choose_rates(1e-3, 4, train) == [1e-3, 9e-3, 1.1e-4, 2.7e-2]
-    assert len(tried) == len(set(tried)) == 3 + 4 + 5 + 4
+    assert len(tried) == len(set(tried)) == 3 + 5 + 4 + 5
+
+
+def test_the_search_for_a_rate_ends_where_the_gain_is_noise():
+    def train(trials):
+        scores = (0.2 - 0.002 * math.log(rate, 3) for _, rate in trials)
+        return [SimpleNamespace(validation={"auc": score}, selected_by="auc") for score in scores]
+
+    assert choose_rates(3e-3, 1, train) == [1e-3]
 
 
 def test_each_depth_trains_until_it_stops_improving(cache, tmp_path):
@@ -95,7 +103,7 @@ def test_each_depth_trains_until_it_stops_improving(cache, tmp_path):
     trials = [evaluate_run(path.parent, "val") for path in tmp_path.glob("runs/*/run.json")]
     for first, second in (ablation.runs[:2], ablation.runs[2:]):
         own = [each for each in trials if each.run.key | {"lr": 0} == first.key | {"lr": 0}]
-        assert len(own) >= 3 and first.validation["auc"] == pytest.approx(max(each.score for each in own))
+        assert len(own) >= 2 and first.validation["auc"] == pytest.approx(max(each.score for each in own))
         assert first.settings.lr == second.settings.lr
     table = next(block for block in write_report(ablation).headline if getattr(block, "name", "") == "depth-training")
     assert [row["Learning rate"] for row in table.rows] == [f"{run.settings.lr:g}" for run in ablation.runs[::2]]
