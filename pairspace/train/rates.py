@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 from pairspace.runs.run import Run
 
-_FACTOR, _MOST_STEPS = 3, 3
-_CLEAR_GAIN = 0.003  # about the spread of seeds
+_FACTOR, _MOST_STEPS = 3, 2
+_CLEAR_GAIN = 0.005  # about the spread of seeds
 
 Trials = Sequence[tuple[int, float]]  # each an arm's place, and a rate
 

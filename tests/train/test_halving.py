@@ -83,8 +83,8 @@ def test_each_arm_climbs_to_its_own_rate():
         scores = (-abs(math.log(rate / peaks[arm])) for arm, rate in trials)
         return [SimpleNamespace(validation={"auc": score}, selected_by="auc") for score in scores]
 
-    assert choose_rates(1e-3, 4, train) == [1e-3, 9e-3, 1.1e-4, 2.7e-2]
-    assert len(tried) == len(set(tried)) == 3 + 5 + 4 + 5
+    assert choose_rates(1e-3, 4, train) == [1e-3, 9e-3, 1.1e-4, 9e-3]
+    assert len(tried) == len(set(tried)) == 3 + 4 + 3 + 4
 
 
 def test_the_search_for_a_rate_ends_where_the_gain_is_noise():
