@@ -54,7 +54,7 @@ def _train(folder: Path, cap: int | None) -> tuple[float, float, float, float]:
         resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     epoch, seconds, start = loop.Stack.train_epoch, [], time.perf_counter()
 
-    def timed(stack: loop.Stack) -> object:
+    def timed(stack: loop.Stack, _: object) -> object:
         began, losses = time.perf_counter(), epoch(stack)
         seconds.append(time.perf_counter() - began)
         return losses

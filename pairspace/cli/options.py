@@ -87,9 +87,7 @@ recipe = click.option(
 )
 overwrite = click.option("--overwrite", is_flag=True, help="Replace what pairspace wrote at --out before.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-stack = click.option(
-    "--stack/--no-stack", default=True, help="Train heads of one shape together where that is quicker."
-)
+stack = click.option("--stack/--no-stack", default=True, help="Train several heads at once where that is quicker.")
 config = click.option(
     "--config", type=FILE, help="A TOML file of settings, or a run.json. Flags beat it, and it beats the recipe."
 )

@@ -48,7 +48,7 @@ class Standardise(nn.Module):
 
     def _raised(self, features: Tensor) -> Tensor:
         features = features if self.gain is None else features * self.gain
-        return features if self.power == 1 else features.sign() * (features.abs() + _SMOOTHING) ** self.power
+        return features if self.power == 1 else features.abs().add_(_SMOOTHING).pow_(self.power).mul_(features.sign())
 
 
 def layer_gains(features: Tensor, widths: Sequence[int] = ()) -> Tensor:

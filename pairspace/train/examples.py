@@ -15,6 +15,7 @@ from pairspace.heads import Batch, find_head
 from pairspace.heads.standardise import Standardise, layer_gains
 from pairspace.runs.held_out import held_out_features
 from pairspace.runtime.cores import core_count, read_ahead
+from pairspace.runtime.hardware import keep_freed_memory
 from pairspace.storage.files import is_url
 from pairspace.train.calibrating import Reference
 from pairspace.train.plan import Plan
@@ -29,6 +30,7 @@ class Examples:
     """
 
     def __init__(self, cache: Cache, plan: Plan, device: torch.device) -> None:
+        keep_freed_memory()
         self.cache, self.dataset, self.settings, self.device = cache, plan.dataset, plan.settings, device
         wanted = None if find_head(plan.settings.head).needs_training_photos else 0
         self.rows, layers = plan.dataset.rows("train")[:wanted], plan.settings.layers

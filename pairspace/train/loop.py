@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from tqdm import tqdm
 
 from pairspace.features import Cache
@@ -21,8 +22,9 @@ from pairspace.train.examples import Examples, load_examples
 from pairspace.train.optimiser import Schedule
 from pairspace.train.plan import Plan
 from pairspace.train.recording import Watch
-from pairspace.train.stack import Stack, stacks
+from pairspace.train.stack import Stack, is_self_contained, stacks
 from pairspace.train.trainee import Trainee
+from pairspace.train.turns import Job, one_by_one, side_by_side
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +33,7 @@ _DECIDE_THE_EXAMPLES = ("layers", "augment", "standardise", "power", "window", "
 
 
 class Manner(NamedTuple):
-    """How runs are trained. None of it decides their results."""
+    """How runs are trained. None of it changes their results by more than rounding."""
 
     device: str = "auto"
     cuda_graph: bool = True
@@ -39,6 +41,7 @@ class Manner(NamedTuple):
     stack: bool = True
     lock: bool = False  # for a caller that does not hold the runs' folders itself
     share: float = 1.0  # of their epochs, after which they are left with a checkpoint
+    abreast: int = 1  # the runs that may share a CPU's cores. Finished ones count, so that resuming rounds alike.
 
 
 def epochs_at(share: float, settings: Settings) -> int:
@@ -58,15 +61,26 @@ def train_plans(cache: Cache, plans: Mapping[Path, Plan], manner: Manner) -> Non
     with progress("Training", sum(epochs_at(manner.share, plan.settings) for plan in plans.values()), "epoch") as bar:
         for sharing in by_examples.values():
             examples = load_examples(cache, next(iter(sharing.values())), device)
-            for folders in stacks(sharing, device, manner.stack):
-                with ExitStack() as locks:
-                    for folder in folders if manner.lock else ():
-                        locks.enter_context(sole_writer(folder))
-                    _train([Trainee(plans[folder], folder, device) for folder in folders], examples, manner, bar)
+            _train_sharing(sharing, examples, manner, bar)
             del examples  # before the next are loaded
 
 
-def _train(trainees: list[Trainee], examples: Examples, manner: Manner, bar: tqdm) -> None:
+def _train_sharing(plans: Mapping[Path, Plan], examples: Examples, manner: Manner, bar: tqdm) -> None:
+    def job(folders: list[Path]) -> Job:
+        with ExitStack() as locks:
+            for folder in folders if manner.lock else ():
+                locks.enter_context(sole_writer(folder))
+            yield from _train([Trainee(plans[each], each, examples.device) for each in folders], examples, manner, bar)
+
+    groups = list(stacks(plans, examples.device, manner.stack))
+    lanes = min(manner.abreast, torch.get_num_threads()) if examples.device.type == "cpu" and manner.stack else 1
+    is_one_stack = len(groups) == 1 < len(plans)  # which fills the cores
+    abreast = [each for each in groups if lanes > 1 and not is_one_stack and is_self_contained(plans[each[0]])]
+    side_by_side(map(job, abreast), lanes)
+    one_by_one(job(each) for each in groups if each not in abreast)
+
+
+def _train(trainees: list[Trainee], examples: Examples, manner: Manner, bar: tqdm) -> Job:
     """Begin or resume; then for each epoch step, validate and keep."""
     for trainee in trainees:
         if examples.standardise:
@@ -77,8 +91,7 @@ def _train(trainees: list[Trainee], examples: Examples, manner: Manner, bar: tqd
     while trainees:
         if (first := trainees[0]).head.learns:
             stack = stack or Stack(trainees, examples, manner.cuda_graph)
-            losses = stack.train_epoch()
-            stack.close_epoch(losses)
+            stack.close_epoch((yield stack.train_epoch))
         else:
             with seeded(first.settings.seed, first.device):
                 first.head.memorise(examples.train)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from threading import Event
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from pairspace.heads.outputs import loss_terms
 from pairspace.runs.head_outputs import ProductScores
 from pairspace.runs.held_out import Features
 from pairspace.runs.run import build_head
-from pairspace.runtime.hardware import PRECISIONS, keep_freed_memory, training_precision, true_float32
+from pairspace.runtime.hardware import PRECISIONS, training_precision, true_float32
 from pairspace.runtime.seeding import random_states, seeded
 from pairspace.train.averaging import EpochMean
 from pairspace.train.cuda_graphs import CudaGraphs
@@ -39,7 +40,6 @@ class Stack:
     """Each head keeps its own batches, noise and optimiser settings, and learns what it would alone."""
 
     def __init__(self, trainees: Sequence[Trainee], examples: Examples, cuda_graph: bool = True) -> None:
-        keep_freed_memory()
         self.trainees = sorted(trainees, key=Trainee.epoch_seeds)  # those with the same batches side by side
         self.examples, self.device, self.settings = examples, examples.device, trainees[0].settings
         self.dtype = PRECISIONS[training_precision(self.settings.precision, self.device)]
@@ -53,14 +53,17 @@ class Stack:
             CudaGraphs(self.head.noise, self.device) if captured and not any(each[1] for each in heads) else None
         )
 
-    def train_epoch(self) -> dict[str, Tensor]:
+    def train_epoch(self, stop: Event | None = None) -> dict[str, Tensor]:
         """[heads] means of the loss and its terms, in the order of `self.trainees`. Nothing waits for the device."""
         order_seeds, noise_seeds = zip(*(trainee.epoch_seeds() for trainee in self.trainees), strict=True)
         self.head.train().noise.seed(noise_seeds, self.device)
-        for trainee in self.trainees:
+        contained = is_self_contained(self.trainees[0].plan)
+        for trainee in () if contained else self.trainees:
             trainee.begin_epoch()
-        with seeded(noise_seeds[0], self.device):  # a head that draws from the global generators is never stacked
+        with nullcontext() if contained else seeded(noise_seeds[0], self.device):
             for step, rows in enumerate(self.examples.epoch(_shared(order_seeds), self.settings.batch_size)):
+                if stop and stop.is_set():
+                    break
                 rows = rows[0] if len(self.trainees) == 1 else rows
                 self.graphs.run(self.step, rows) if self.graphs else self.step(rows)
                 if self.mean:
@@ -105,6 +108,11 @@ class Stack:
             parameter.grad = None
         for name, term in terms.items():
             self.loss_sums[name].add_(term.detach().reshape(heads), alpha=rows.shape[-1])
+
+
+def is_self_contained(plan: Plan) -> bool:
+    """Whether its epochs touch no global state, such as a random generator, so that any thread may run them."""
+    return not plan.head_code and find_head(plan.settings.head).stackable and not plan.settings.window
 
 
 def stacks(plans: Mapping[Path, Plan], device: torch.device, stack: bool) -> Iterator[list[Path]]:

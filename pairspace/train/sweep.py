@@ -105,7 +105,8 @@ def sweep(
         def train(some: Mapping[Path, Plan], share: float = 1.0) -> None:
             if todo := _unfinished(some):
                 _begin_grid(folder, [path.name for path in places])
-                _train(cache, todo, manner._replace(share=share), cluster, heads, folder / "jobs")
+                abreast = -(-len(places) // (cluster.jobs if cluster else 1))
+                _train(cache, todo, manner._replace(share=share, abreast=abreast), cluster, heads, folder / "jobs")
 
         chosen, stopped = halve(places, train) if halving else (places, [])
         train(chosen)

@@ -105,7 +105,7 @@ def test_each_resumes_exactly_and_stacks(choice, cache, tmp_path, monkeypatch):
     )
 
     sizes, train_epoch = [], Stack.train_epoch
-    monkeypatch.setattr(Stack, "train_epoch", lambda self: sizes.append(len(self.trainees)) or train_epoch(self))
+    monkeypatch.setattr(Stack, "train_epoch", lambda self, stop: sizes.append(len(self.trainees)) or train_epoch(self))
     stacked = sweep(cache, tmp_path / "sweep", {"epochs": [4, 2], "lr": [0.02, 0.1]}, **settings).runs[0]
     assert sizes == [4, 4, 2, 2]
     torch.testing.assert_close(stacked.head().state_dict(), whole.head().state_dict(), atol=1e-4, rtol=0)

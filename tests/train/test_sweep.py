@@ -14,7 +14,7 @@ BASE = {name: value for name, value in SMALL.items() if name != "lr"}
 def stacks(monkeypatch):
     """How many heads each epoch trained."""
     sizes, train_epoch = [], Stack.train_epoch
-    monkeypatch.setattr(Stack, "train_epoch", lambda self: sizes.append(len(self.trainees)) or train_epoch(self))
+    monkeypatch.setattr(Stack, "train_epoch", lambda self, stop: sizes.append(len(self.trainees)) or train_epoch(self))
     return sizes
 
 
