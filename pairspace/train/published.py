@@ -86,7 +86,7 @@ def unlike_vectors(settings: Settings, dataset: Dataset) -> str | None:
 
 
 def unlike_settings(settings: Settings, dataset: Dataset) -> list[str]:
-    """Those that are not the method's published ones, as flags spell them."""
+    """Those that are not the method's published ones, as flags spell them, each with the published value."""
     head = find_head(settings.head)
     paper = {name: own.default for name, own in KNOWN.items()} | recipe_settings("paper", head, dataset) | head.fixed
     paper |= {"train_world": settings.train_world} if settings.head == "compcos" else {}  # each is a row
@@ -94,7 +94,8 @@ def unlike_settings(settings: Settings, dataset: Dataset) -> list[str]:
     values, left_out = settings.as_dict(), {*_NO_DIFFERENCE, *unread_settings(head)}
     found = [
         f"{name}={Path(values[name]).name if names_a_file(name, values[name]) else show_setting(values[name])}"
+        f" (paper: {show_setting(value)})"
         for name, value in paper.items()
         if name not in left_out and values[name] != parse_for(head, name, value)
     ]
-    return found + [f"layers={show_setting(settings.layers)}"] * (settings.layers != ("stage4",))
+    return found + [f"layers={show_setting(settings.layers)} (paper: stage4)"] * (settings.layers != ("stage4",))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pairspace.runs.run import Run
 
 _FACTOR, _MOST_STEPS = 3, 2
-_CLEAR_GAIN = 0.005  # about the spread of seeds
+_NOISE = 0.01  # times the root of a score is about the spread of seeds: 0.5 points at an AUC of 25, and 0.1 at 1
 
 Trials = Sequence[tuple[int, float]]  # each an arm's place, and a rate
 
@@ -22,7 +22,7 @@ def choose_rates(usual: float, arms: int, train: Callable[[Trials], Sequence[Run
 
     def is_clear(arm: int) -> bool:
         first, second = sorted(scores[arm].values(), reverse=True)[:2]
-        return first == -math.inf or first - second > _CLEAR_GAIN
+        return first == -math.inf or first - second > _NOISE * math.sqrt(abs(first))
 
     scores: list[dict[int, float]] = [{} for _ in range(arms)]
     wanted = [(arm, step) for arm in range(arms) for step in (0, -1)]

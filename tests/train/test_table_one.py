@@ -62,7 +62,8 @@ def test_each_method_gets_its_vectors_and_its_world_and_stands_beside_the_paper(
     best = max(evaluate_run(run).score for run in table.runs if run.settings.head == "cge")
     assert beside.rows[6]["Best seed"].mean == pytest.approx(100 * best)
     assert features.urgent and "come from toy, and not resnet18.tv_in1k" in features.text
-    assert "TMN: epochs=2, patience=10, widths=16" in settings.text and "in place of" not in settings.text
+    assert "TMN: epochs=2 (paper: 100), patience=10 (paper: none), widths=16 (paper: 300)" in settings.text
+    assert "in place of" not in settings.text
     assert "select" not in settings.text and "train_world" not in settings.text
 
 
@@ -70,7 +71,8 @@ def test_other_vectors_and_selection_are_taken_and_named(cache, folder, as_zappo
     flags = ("--head", "le+,cge", "--select", "open", "--seed", 0, "--epochs", 1, "--graph-width", 8)
     result = cli("baselines", cache.path, "--out", tmp_path / "t", "--vectors", folder / "glove.6B.300d.txt", *flags)
     text = " ".join(result.stdout.split())
-    assert "CGE: glove.6B.300d.txt in place of word2vec" in text and "LE+: epochs=1, patience=200, select=open" in text
+    assert "CGE: glove.6B.300d.txt in place of word2vec" in text
+    assert "LE+: epochs=1 (paper: 2000), patience=200 (paper: none), select=open (paper: closed)" in text
     assert "not the paper's features" in result.stderr
 
 
