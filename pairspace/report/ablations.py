@@ -78,6 +78,10 @@ def _one_setting(
     blocks += _worlds_tables(stem, settings, splits)
     blocks += [_arms_table(f"{stem}-training", finished)]
     blocks.append(Note(f"{best.ranked_by[0].upper()}{best.ranked_by[1:]} is best at {best.label}."))
+    if close := [
+        each.label for each in ranked[1:] if each.runs and max(each.ranking_scores()) >= min(best.ranking_scores())
+    ]:
+        blocks.append(Note(f"That may be luck, since a seed of {' or of '.join(close)} did as well as one of its own."))
     if len(finished) > 1 and all(each.first.history == best.first.history for each in finished):
         blocks.append(Note(f"Every value of {name} trained alike. Check that {head} reads it.", urgent=True))
     scores = {SPLIT_NAMES[split]: {each.values[name]: each.scores(split) for each in finished} for split in splits}

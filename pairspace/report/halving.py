@@ -21,8 +21,10 @@ def stopped_table(sweep: Sweep, name: str = "stopped") -> Table:
         }
         for own, runs in settings.items()
     ]
+    winners = dict.fromkeys(", ".join(map("=".join, own.items())) for own in values[len(sweep.stopped) :])
     caption = (
         f"Settings of {sweep.path.resolve().name} that halving stopped, with their validation {figure} in percent. "
-        "These figures cannot be compared with those of runs that were trained in full."
+        "These figures cannot be compared with those of runs that were trained in full: "
+        f"{'; '.join(winners)}."
     )
     return Table(name, caption, rows)

@@ -64,7 +64,10 @@ class RunFolder:
                 f"The run {self.path} failed: {self.record['failure']}. Train it again with a lower --lr."
             )
         if self.status != "finished":
-            raise PairspaceError(f"The run {self.path} is unfinished. Repeat the command that began it, to resume.")
+            halved = " If --halving stopped it, leave that out." * (self.path / "../../sweep.json").exists()
+            raise PairspaceError(
+                f"The run {self.path} is unfinished. Repeat the command that began it, to resume.{halved}"
+            )
 
     def tensors(self, name: str) -> dict[str, Tensor]:
         """The contents of one of the files in `record["checksums"]`."""

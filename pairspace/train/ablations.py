@@ -87,10 +87,17 @@ def ablate_depth(
 
     def trial(trials: Trials) -> list[Run]:
         grids: list[Grid] = [{**arms[arm], "lr": [rate], "seed": seeds[:1]} for arm, rate in trials]
-        return _sweep("depth", cache, out, grids, options).runs
+        runs = _sweep("depth", cache, out, grids, options).runs
+        for run in runs:
+            outcome = run.failure or f"validation {run.selected_by} {100 * run.validation[run.selected_by]:.1f}"
+            log.info(f"Depth {run.settings.depth} at a rate of {run.settings.lr:g}: {outcome}.")
+        return runs
 
     if "lr" not in given:
-        log.info(f"Choosing a learning rate for each depth, by the validation of seed {seeds[0]}.")
+        log.info(
+            f"Choosing a learning rate for each depth, by the validation of seed {seeds[0]}. "
+            "The trials at other rates stay in the folder, outside the results."
+        )
         arms = [
             {**arm, "lr": [rate]} for arm, rate in zip(arms, choose_rates(usual["lr"], len(arms), trial), strict=True)
         ]

@@ -141,7 +141,7 @@ class Trainee:
 
     def pause(self) -> None:
         assert self.recorder is not None
-        self.save_checkpoint()
+        self.save_checkpoint(paused=True)
         self.recorder.close()
 
     def save_checkpoint(self, **notes: Any) -> None:
@@ -162,7 +162,8 @@ class Trainee:
         counts = notes.get("counts") or [self.epoch * self.plan.steps + notes.get("step", 0)] * len(self.slots)
         for slot, count in zip(self.slots, counts, strict=True):
             slot.updates.fill_(count)
-        log.info(f"Resuming {self.folder.name} in epoch {self.epoch + 1}.")
+        if not notes.get("paused"):  # between rounds, which was no interruption
+            log.info(f"Resuming {self.folder.name} in epoch {self.epoch + 1}.")
         return notes
 
     def _resume(self) -> dict[str, Any]:

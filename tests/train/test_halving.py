@@ -6,8 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from pairspace import PairspaceError
 from pairspace.features import write_cache
 from pairspace.report import write_report
+from pairspace.report.halving import stopped_table
 from pairspace.train import ablate_depth, ablate_masking, evaluate_run, open_sweep, sweep, train, verify
 from pairspace.train.rates import choose_rates
 from tests.helpers import SMALL, cli, flags, snapshot, toy_data, unlocked
@@ -59,15 +61,26 @@ def test_the_best_third_go_on_and_train_as_they_would_have(cache, full, tmp_path
 def test_a_halved_sweep_is_reported_repeated_and_completed(cache, full, tmp_path):
     grid = {name: ",".join(map(str, values)) for name, values in GRID.items()}
     command = ("sweep", cache.path, *flags(out=tmp_path, **grid, **{k: v for k, v in SETTINGS.items() if k != "stack"}))
-    assert "halving stopped" in cli(*command, "--halving", "--no-stack").stdout
+    result, halved = cli(*command, "--halving", "--no-stack"), open_sweep(tmp_path)
+    assert "the best 4 of 10 settings go on" in result.stderr and "Resuming" not in result.stderr
+    assert "halving stopped" in result.stdout and f"lr={halved.runs[0].settings.lr}" in stopped_table(halved).caption
+    with pytest.raises(PairspaceError, match="If --halving stopped it"):
+        evaluate_run(halved.stopped[0].run.path)
     (table,) = next(part for part in write_report(tmp_path).sections if part.title == "Stopped early").blocks
     assert [row["Stopped after epoch"] for row in table.rows] == [2] * 2 + [1] * 6
     before = unlocked(snapshot(tmp_path))
     cli(*command, "--halving", "--no-stack")
     assert unlocked(snapshot(tmp_path)) == before
-    cli(*command, "--no-stack")
-    completed = open_sweep(tmp_path)
-    assert not completed.stopped and [run.history for run in completed.runs] == [run.history for run in full.runs]
+    for again in ((), ("--halving",)):  # which hides no run that is finished
+        cli(*command, "--no-stack", *again)
+        completed = open_sweep(tmp_path)
+        assert not completed.stopped and [run.history for run in completed.runs] == [run.history for run in full.runs]
+
+
+@pytest.mark.parametrize(("grid", "warning"), [({"seed": [0, 1]}, "stops nothing"), ({"epochs": [2, 4]}, "favours")])
+def test_a_grid_that_halving_does_not_suit_is_warned_of(cache, tmp_path, caplog, grid, warning):
+    sweep(cache, tmp_path, grid, halving=True, **SETTINGS)
+    assert warning in caplog.text
 
 
 def test_a_setting_that_diverges_is_stopped(cache, tmp_path):
@@ -105,7 +118,10 @@ def test_each_depth_trains_until_it_stops_improving(cache, tmp_path):
         own = [each for each in trials if each.run.key | {"lr": 0} == first.key | {"lr": 0}]
         assert len(own) >= 2 and first.validation["auc"] == pytest.approx(max(each.score for each in own))
         assert first.settings.lr == second.settings.lr
-    table = next(block for block in write_report(ablation).headline if getattr(block, "name", "") == "depth-training")
+    headline, scores = write_report(ablation).headline, [run.validation["auc"] for run in ablation.runs]
+    worse, better = sorted((scores[:2], scores[2:]), key=sum)
+    assert any("may be luck" in getattr(block, "text", "") for block in headline) == (max(worse) >= min(better))
+    table = next(block for block in headline if getattr(block, "name", "") == "depth-training")
     assert [row["Learning rate"] for row in table.rows] == [f"{run.settings.lr:g}" for run in ablation.runs[::2]]
 
 
