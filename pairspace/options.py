@@ -43,7 +43,8 @@ class Option(NamedTuple):
         try:
             return _parse(self.kind, value, self.metadata)
         except ValueError:
-            raise PairspaceError(f"The setting {self.name} is {value!r}. Give {self.expected()}.") from None
+            several = " To compare values, use `pairspace sweep`." * (isinstance(value, str) and "," in value)
+            raise PairspaceError(f"The setting {self.name} is {value!r}. Give {self.expected()}.{several}") from None
 
     def expected(self, kind: Any = None) -> str:
         """What a value must be, in words."""

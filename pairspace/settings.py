@@ -13,6 +13,7 @@ from pairspace.options import Option, option, options_of, show_setting  # noqa: 
 
 Strategy = Literal["auto", "none", "confident", "gumbel", "knowledge"]
 EMBEDDING = "embedding"  # the layer in the space that CLIP or SigLIP shares with text
+COLOURS = "colours"  # the layer that is taken from the pixels themselves
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -110,7 +111,7 @@ class Settings:
 
 FIELDS = {name: own for name, own in options_of(Settings).items() if name != "options"}
 # As a run has them if its record does not.
-BUILT_IN_OPTIONS = RELEASED_OPTIONS | {"regularise_last": False, "tune_cutoff": False}
+BUILT_IN_OPTIONS = RELEASED_OPTIONS | {"regularise_last": False, "tune_cutoff": False, "balance": 0.0}
 KNOWN = FIELDS | {name: Option(name, option_type(name, value), value) for name, value in BUILT_IN_OPTIONS.items()}
 STRATEGIES = get_args(Strategy)[1:]
 FILE_SETTINGS = ("feasibility", "partial", "start", "vectors", "aliases")  # each counts by what is in its file

@@ -35,7 +35,7 @@ class Normalise(nn.Module):
 def plain_network(model: Any, preprocessing: Preprocessing, layers: Sequence[str]) -> Network:
     """The model as its library runs it, in float32 on the CPU: the reference for the tuned network."""
     normalise = Normalise(preprocessing)
-    return lambda pixels: pool(run_stages(model, normalise(pixels).contiguous()), layers)
+    return lambda pixels: pool(run_stages(model, normalise(pixels).contiguous()), layers, pixels)
 
 
 def tuned_network(
@@ -44,11 +44,11 @@ def tuned_network(
     normalise = Normalise(preprocessing).to(device)
     if is_plain_resnet(model):
         folded = FoldedResNet(model, preprocessing.size, device, dtype)
-        return lambda pixels: pool(folded(normalise(pixels).to(dtype)), layers)
+        return lambda pixels: pool(folded(normalise(pixels).to(dtype)), layers, pixels)
     moved = copy.deepcopy(model).to(device, memory_format=torch.channels_last)
 
     def run(pixels: Tensor) -> list[Tensor]:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            return pool(run_stages(moved, normalise(pixels)), layers)
+            return pool(run_stages(moved, normalise(pixels)), layers, pixels)
 
     return run

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pairspace.backbones.statistics import colour_shares, covariances
 from pairspace.errors import PairspaceError
-from pairspace.settings import EMBEDDING
+from pairspace.settings import COLOURS, EMBEDDING
+
+_GRID_SIDES = (2, 3, 4)
 
 
 class Stage(NamedTuple):
@@ -25,6 +28,14 @@ class Stage(NamedTuple):
 def _std(stage: Stage) -> Tensor:
     values = stage.positions.float()
     return (values - values.mean(1, keepdim=True)).square().mean(1).add(1e-12).sqrt()
+
+
+def _centre(stage: Stage) -> Tensor | None:
+    """The mean of the middle half of the rows and of the columns."""
+    if not stage.grid:
+        return None
+    down, across = (slice(side // 4, side - side // 4) for side in stage.grid)
+    return stage.positions.unflatten(1, stage.grid)[:, down, across].float().mean((1, 2))
 
 
 def _regions(side: int, stage: Stage) -> list[Tensor]:
@@ -56,14 +67,16 @@ POOLS: dict[str, Callable[[Stage], Tensor | None]] = {
     "mean": lambda stage: stage.positions.float().mean(1),  # older ONNX exporters refuse mean(dtype=)
     "max": lambda stage: stage.positions.amax(1),
     "std": _std,
+    "centre": _centre,
+    "cov": lambda stage: covariances(stage.positions) if stage.positions.shape[1] > 1 else None,
     "token": lambda stage: stage.token,
-    **{f"grid{side}": partial(_grid, side) for side in (2, 3, 4)},
+    **{f"grid{side}": partial(_grid, side) for side in _GRID_SIDES},
     "map": lambda stage: stage.grid and stage.positions.unflatten(1, stage.grid),
     "tokens": lambda stage: stage.positions if stage.grid or stage.positions.shape[1] > 1 else None,
 }
 
 
-_SHARED = {EMBEDDING: 0} | {f"{EMBEDDING}.grid{side}": side for side in (2, 3, 4)}
+_SHARED = {EMBEDDING: 0} | {f"{EMBEDDING}.grid{side}": side for side in _GRID_SIDES}
 
 
 def by_position(feature_map: Tensor) -> Tensor:
@@ -108,20 +121,26 @@ def usual_layers(stages: int, pools: Sequence[str] = ()) -> list[str]:
     return [f"stage{number}{suffix}" for suffix in (*(f".{pool}" for pool in pools), "") for number in numbers]
 
 
-def pool(stages: Sequence[Stage], layers: Sequence[str]) -> list[Tensor]:
-    """[batch, ..., channels] float32 for each layer, such as `stage3`, `stage3.max`, `stage3.map` or `embedding`."""
+def pool(stages: Sequence[Stage], layers: Sequence[str], pixels: Tensor | None = None) -> list[Tensor]:
+    """[batch, ..., channels] float32 for each layer, such as `stage3`, `stage3.max`, `stage3.map` or `embedding`.
+
+    `colours` needs the [batch, height, width, 3] uint8 `pixels` that the stages came from.
+    """
     pooled = []
     for layer in layers:
         match = re.fullmatch(r"stage([1-9]\d{0,3})(?:\.(\w+))?", layer)
         known = match and int(match[1]) <= len(stages) and (match[2] or "") in POOLS
         values = POOLS[match[2] or ""](stages[int(match[1]) - 1]) if match and known else None
+        if layer == COLOURS and pixels is not None:
+            values = colour_shares(pixels)
         if layer in _SHARED and (values := _embedding(_SHARED[layer], stages[-1])) is None:
             models = "SigLIP, on square images" if _SHARED[layer] else "CLIP or SigLIP"
             raise PairspaceError(f"This backbone has no layer {layer!r}, which needs {models}. Leave it out.")
         if values is None:
             suffixes = ", ".join(f".{name}" for name, way in POOLS.items() if name and way(stages[-1]) is not None)
             raise PairspaceError(
-                f"This backbone has no layer {layer!r}. Give stage1 to stage{len(stages)}, alone or with {suffixes}."
+                f"This backbone has no layer {layer!r}. Give stage1 to stage{len(stages)}, alone or with {suffixes}, "
+                f"or {COLOURS}."
             )
         pooled.append(values.float())
     return pooled

@@ -29,6 +29,7 @@ _COMMON_OPTIONS = {
     "depth": "Linear layers in each MLP.",
     "widths": "The widths of each MLP's hidden layers.",
     "dropout": "Share of hidden units dropped.",
+    "balance": "How much KG-SP discounts the pairs' frequency in training, from 0 to 1.",
     "vectors": "Word vectors, for a head that reads them: a file, or a folder to take its own from.",
     "text_model": "A text encoder, in place of word vectors.",
     "aliases": "A name,alias table of other words for labels.",
@@ -83,7 +84,7 @@ recipe = click.option(
     "--recipe",
     default="default",
     metavar="NAME",
-    help="A set of defaults: default, quick for a smaller head, or paper for the published settings.",
+    help="A set of defaults: default; quick, for a smaller head; best, for the most accurate; or paper, as published.",
 )
 overwrite = click.option("--overwrite", is_flag=True, help="Replace what pairspace wrote at --out before.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

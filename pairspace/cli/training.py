@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from pairspace.runs import Sweep
 
 cache_argument = click.argument("cache", type=options.CACHE)
-_NOT_FOR_KGSP = {*BUILT_IN_OPTIONS} - {"depth", "widths", "dropout", "regularise_last", "temperature"}
+_NOT_FOR_KGSP = {*BUILT_IN_OPTIONS} - {"depth", "widths", "dropout", "regularise_last", "temperature", "balance"}
 
 
 @command()

@@ -90,6 +90,10 @@ class Dataset:
         states, objects = self.labels(split)
         return states.astype(np.int64) * len(self.vocabulary.objects) + objects
 
+    def pair_counts(self, split: str) -> np.ndarray:
+        """[states, objects]: how many images of a fully labelled split each pair has."""
+        return np.bincount(self.true_pairs(split), minlength=self.seen.size).reshape(self.seen.shape)
+
     def closed_world(self, split: str) -> np.ndarray:
         """[states, objects] bool: the training pairs and those of `split`."""
         return self.seen | self.pairs[split_index(split)]

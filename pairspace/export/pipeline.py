@@ -20,8 +20,8 @@ class _Backbone(nn.Module):
 
     def forward(self, photos: Tensor) -> list[Tensor]:
         """Rounded as the cache stores them."""
-        images = self.normalise(plain_view(photos, self.preprocessing)).contiguous()
-        layers = pool(run_stages(self.model, images), self.layers)
+        pixels = plain_view(photos, self.preprocessing)
+        layers = pool(run_stages(self.model, self.normalise(pixels).contiguous()), self.layers, pixels)
         return [layer.to(self.dtype).float() for layer in layers]
 
 

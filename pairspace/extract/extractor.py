@@ -31,7 +31,7 @@ from pairspace.runtime.hardware import (
     torch_threads,
     true_float32,
 )
-from pairspace.settings import EMBEDDING
+from pairspace.settings import COLOURS, EMBEDDING
 
 MIN_COSINE = 0.998  # between a feature from the tuned network and the plain float32 one
 GPU_BATCH = 64
@@ -47,7 +47,7 @@ class Extractor:
     """`layers` are such as `stage4` and `stage4.map`. `views` counts the augmented views beside the plain one.
 
     With no `layers`, four stages are stored: each as it is usually pooled, and in each of `pools`.
-    CLIP and SigLIP then store their `embedding` too.
+    Those may name `colours`. CLIP and SigLIP then store their `embedding` too.
     `precision` is what the network computes in, and `dtype` what its features are stored in.
     """
 
@@ -68,11 +68,13 @@ class Extractor:
         self.batch_size = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
         stages = blank_stages(backbone, preprocessing)
         shared = [EMBEDDING] * (stages[-1].embed is not None and not backbone.weights_file)
-        usual = usual_layers(len(stages), pools if len(stages) > 1 else ())
+        of_stages = [each for each in pools if each != COLOURS and len(stages) > 1]
+        usual = [COLOURS] * (COLOURS in pools) + usual_layers(len(stages), of_stages)
         self.layers, self._older_layers = list(dict.fromkeys(layers)) or usual + shared, None if layers else usual
         if len(set(preprocessing.size)) > 1 and any(".grid" in layer for layer in self.layers):
             raise PairspaceError("A grid of regions needs square images. Give --size one side.")
-        pooled = list(zip(self.layers, pool(stages, self.layers), strict=True))
+        blank = torch.zeros(1, *reversed(preprocessing.size), 3, dtype=torch.uint8)
+        pooled = list(zip(self.layers, pool(stages, self.layers, blank), strict=True))
         self.shapes = {view_name(name, view): (*each.shape[1:],) for view in range(1 + views) for name, each in pooled}
         self.layouts = {layer: choose_layout(shape, dtype) for layer, shape in self.shapes.items()}
         self.widths = {layer: layout.width for layer, layout in self.layouts.items()}

@@ -7,8 +7,10 @@ from typing import Any
 
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.errors import PairspaceError, look_up
+from pairspace.settings import COLOURS
 
-RECIPE_POOLS = {"default": ("std",), "quick": ("std",), "paper": ()}  # what is stored of each stage, beside its mean
+# What is stored beside each stage's mean.
+RECIPE_POOLS = {"default": ("std",), "quick": ("std",), "best": (COLOURS, "cov", "centre", "std"), "paper": ()}
 _CROP_PCT = 0.875  # timm's, for a backbone that states none
 _SIDES = range(16, 2049)
 

@@ -70,16 +70,15 @@ class Task:
     object_names: tuple[str, ...] = ()
     positions: tuple[int, ...] = ()  # a feature's other dimensions: a map's height and width, or its tokens
     text: Text | None = None  # for a head that `uses_text`
+    counts: np.ndarray | None = None  # [states, objects] training photos; None with partial labels, and in older runs
 
     @classmethod
     def of(
-        cls, states: Sequence[str], objects: Sequence[str], shape: Sequence[int], *known: Any, text: Text | None = None
+        cls, states: Sequence[str], objects: Sequence[str], shape: Sequence[int], *known: Any, **more: Any
     ) -> "Task":
         """`known` are the feasibility, the seen pairs and the vectors."""
-        task = cls(shape[-1], len(states), len(objects), *known)
-        return replace(
-            task, state_names=tuple(states), object_names=tuple(objects), positions=tuple(shape[:-1]), text=text
-        )
+        task = cls(shape[-1], len(states), len(objects), *known, **more)
+        return replace(task, state_names=tuple(states), object_names=tuple(objects), positions=tuple(shape[:-1]))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -118,6 +117,7 @@ class Head(nn.Module):
     paper: ClassVar[dict[str, Any]] = {}  # its published settings, where they are not the defaults
     tuned: ClassVar[dict[str, Any]] = {}  # what the default recipe changes from those, on cached features
     quickened: ClassVar[dict[str, Any]] = {}  # what the quick recipe changes from the default one
+    perfected: ClassVar[dict[str, Any]] = {}  # and what the best recipe changes from the quick one
     paper_end_to_end: ClassVar[dict[str, Any]] = {}  # in place of `paper`, when its backbone learns with it
     paper_vectors: ClassVar[str | ByBenchmark] = "glove"  # or word2vec or fasttext: what it takes from a folder
     fixed: ClassVar[dict[str, Any]] = {}  # settings that define the method, and cannot be changed

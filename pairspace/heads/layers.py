@@ -119,3 +119,8 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """[..., images, classes] and [..., images] -> [...], the mean over images. NO_LABEL counts as zero."""
     classes_second = logits if logits.ndim == 2 else logits.mT
     return F.cross_entropy(classes_second, labels, ignore_index=NO_LABEL, reduction="none").mean(-1)
+
+
+def table_rows(table: Tensor, indices: Tensor) -> Tensor:
+    """[..., rows, columns] and [..., images] -> [..., images, columns]. A missing index reads any row."""
+    return table.gather(-2, indices.clamp(min=0)[..., None].expand(*indices.shape, table.shape[-1]))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from pairspace.heads.base import NO_LABEL, Task
+from pairspace.heads.layers import table_rows
 from pairspace.heads.noise import LEVELS, Noise
 from pairspace.settings import Settings
 
@@ -35,8 +36,8 @@ class PseudoLabels(nn.Module):
             return states, objects
         state_logits, object_logits = state_logits.float(), object_logits.float()
         if self.strategy == "knowledge":
-            state_logits = state_logits + _rows(self.log_weights.mT, objects)
-            object_logits = object_logits + _rows(self.log_weights, states)
+            state_logits = state_logits + table_rows(self.log_weights.mT, objects)
+            object_logits = object_logits + table_rows(self.log_weights, states)
         return (
             torch.where(states == NO_LABEL, self._guess(state_logits), states),
             torch.where(objects == NO_LABEL, self._guess(object_logits), objects),
@@ -49,8 +50,3 @@ class PseudoLabels(nn.Module):
         uniform = (self.noise.levels(logits.shape, logits.device) + 0.5) / LEVELS
         value, label = (logits - (-uniform.log()).log()).max(-1)  # Gumbel noise makes the argmax a draw
         return label.masked_fill(value == -torch.inf, NO_LABEL)  # no partner is feasible
-
-
-def _rows(matrix: Tensor, indices: Tensor) -> Tensor:
-    """[..., rows, columns] and [..., images] -> [..., images, columns]. A missing index reads any row."""
-    return matrix.gather(-2, indices.clamp(min=0)[..., None].expand(*indices.shape, matrix.shape[-1]))

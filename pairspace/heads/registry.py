@@ -54,7 +54,7 @@ def head_names() -> list[str]:
 @cache
 def _check(head: Any) -> None:
     check_class(head)
-    for attribute in ("paper", "tuned", "quickened", "paper_end_to_end", "fixed"):
+    for attribute in ("paper", "tuned", "quickened", "perfected", "paper_end_to_end", "fixed"):
         with located(f"in its `{attribute}`"):
             for setting, value in getattr(head, attribute).items():
                 for each in value if isinstance(value, ByBenchmark) else [value]:

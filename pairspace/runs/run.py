@@ -186,9 +186,10 @@ class Run(RunFolder):
 
     def _task(self) -> Task:
         scores = self.mask.feasibility.scores if self.mask else None
-        vectors = self._pairs["vectors"].numpy() if "vectors" in self._pairs else None
+        vectors, counts = (self._pairs[name].numpy() if name in self._pairs else None for name in ("vectors", "counts"))
         shape, seen = (*self.record.get("positions", ()), self.width), None if self.is_partial else self.seen
-        return Task.of(self.vocabulary.states, self.vocabulary.objects, shape, scores, seen, vectors, text=self._text)
+        names = self.vocabulary.states, self.vocabulary.objects
+        return Task.of(*names, shape, scores, seen, vectors, text=self._text, counts=counts)
 
     @cached_property
     def _text(self) -> Text | None:

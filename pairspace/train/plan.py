@@ -27,13 +27,14 @@ from pairspace.features.shared_space import require_shared_space, shared_space
 from pairspace.heads import WORD_SETTINGS, Head, PromptHead, Task, find_head
 from pairspace.heads.base import Text
 from pairspace.heads.code_hash import code_hash
+from pairspace.heads.kgsp import KGSP
 from pairspace.heads.registry import BUILT_IN
 from pairspace.runs.criteria import choose_criterion
 from pairspace.runs.folder import Origin, RunFolder
 from pairspace.runs.known_photos import KnownPhotos, sketch
 from pairspace.runs.provenance import backbone_runs, inherit
 from pairspace.runs.run import array_hash, run_key
-from pairspace.settings import KNOWN, Settings, names_a_file
+from pairspace.settings import COLOURS, KNOWN, Settings, names_a_file
 from pairspace.storage.opening import as_given
 from pairspace.train.recipes import for_dataset, resolve
 from pairspace.words.families import find_vectors
@@ -95,6 +96,8 @@ class Planner:
 
         if self.recipe == "paper" and cache.extraction.get("preprocessing", {}).get("whole"):
             self._warn("The backbone sees the whole photo, where --recipe paper has a crop, so results will differ.")
+        if self.recipe == "best" and not head.uses_text and not given.get("layers") and _lacks_best_layers(cache):
+            self._warn(f"{cache.path} lacks the layers of `extract --recipe best`, so the head will be less accurate.")
         space = require_shared_space(cache.extraction, f"The head {values['head']}") if head.uses_text else None
         if space and issubclass(head, PromptHead) and (self.finetuning or values["layers"] not in ((), (space.layer,))):
             raise PairspaceError(
@@ -144,8 +147,9 @@ class Planner:
             text = Text(encoder, words.states, words.objects)
             inputs["text_encoder"] = hashlib.sha256(repr((encoder.sha256, words)).encode()).hexdigest()
 
-        known = feasibility and feasibility.scores, None if dataset.is_partial else dataset.seen, vectors
-        task = Task.of(dataset.vocabulary.states, dataset.vocabulary.objects, (*positions, width), *known, text=text)
+        seen, counts = (None, None) if dataset.is_partial else (dataset.seen, dataset.pair_counts("train"))
+        names, known = dataset.vocabulary, (feasibility and feasibility.scores, seen, vectors)
+        task = Task.of(names.states, names.objects, (*positions, width), *known, text=text, counts=counts)
         photos = once(self._photos, split, layers, values["start"], values["allow_leaks"])
         origin = Origin(cache.path, cache.identity, cache.extraction)
         return Plan(Settings.from_dict(values), task, dataset, mask, criterion, origin, inputs, photos, code_hash(head))
@@ -194,6 +198,10 @@ class Planner:
         return word_vectors(words, file, text_model, "cpu", complete=True).astype(np.float32)
 
 
+def _lacks_best_layers(cache: Cache) -> bool:
+    return not any(layer.endswith(COLOURS) for layer in cache.shapes)
+
+
 def _refuse_conflicts(
     values: Mapping[str, Any],
     head: type[Head],
@@ -209,6 +217,8 @@ def _refuse_conflicts(
         raise PairspaceError(f"The head {method} reads vectors, not maps or tokens. Give other --layers.")
     if hidden and not head.takes_partial_labels:
         raise PairspaceError(f"The head {method} needs both labels of every image. Choose kgsp, compcos or cge.")
+    if hidden and issubclass(head, KGSP) and values.get("balance"):
+        raise PairspaceError("Balancing counts pairs, which partial labels do not tell. Pass --balance 0.")
     if folds and (hidden or values["patience"]):
         raise PairspaceError("Folds are compared at one epoch, on full labels. Leave out --patience and --partial.")
     if values["select"] == "closed" and (folds or hidden):

@@ -12,11 +12,8 @@ from pairspace.heads.declaration import build_options, head_options, parse_for
 from pairspace.heads.registry import BUILT_IN, unread_settings
 from pairspace.settings import CACHE_SETTINGS, FIELDS, FINETUNE_SETTINGS, KNOWN, Settings
 
-RECIPES = {
-    "default": ("paper", "tuned"),
-    "quick": ("paper", "tuned", "quickened"),
-    "paper": ("paper",),
-}  # a head's tables
+_TABLES = ("paper", "tuned", "quickened", "perfected")  # a head's, of which each changes those before it
+RECIPES = {"default": _TABLES[:2], "quick": _TABLES[:3], "best": _TABLES, "paper": _TABLES[:1]}
 _LEAST_STEPS, _LEAST_TUNED_STEPS = 1000, 200
 _ONLY_WITH = {"power": ("standardise", True), "step_epochs": ("schedule", "step"), "step_factor": ("schedule", "step")}
 _GIVES_WAY_TO = {"tune_cutoff": "cutoff", "relative_lr": "backbone_lr"}
@@ -51,8 +48,9 @@ def resolve(
             raise PairspaceError(f"{name} is a setting of {home}. Leave it out here.")
         say(logging.WARNING, f"The head {method} has no use for {name}, which is left out.")
     usual, least = _recipe(recipe, head, dataset, finetuning, given)
-    if recipe == "quick" and not head.quickened:
-        say(logging.INFO, f"The head {method} has no quicker settings, so it takes those of the default recipe.")
+    if recipe in ("quick", "best") and not getattr(head, RECIPES[recipe][-1]):
+        nearest = "quick" if head.quickened else "default"
+        say(logging.INFO, f"The head {method} has no {recipe} recipe, so it takes the settings of the {nearest} one.")
     if method in released and recipe in ("default", "paper"):
         (usual, least), present = _released_recipe(recipe, head, dataset, finetuning), usual
         if any(usual.get(name) != present.get(name) for name in (usual | present).keys() - given.keys()):
@@ -111,7 +109,7 @@ def for_dataset(value: Any, dataset: Dataset) -> Any:
 
 
 def has_own_epochs(head: type[Head]) -> bool:
-    tables = (vars(base).get(name, {}) for base in head.__mro__ if base not in BUILT_IN for name in RECIPES["quick"])
+    tables = (vars(base).get(name, {}) for base in head.__mro__ if base not in BUILT_IN for name in _TABLES)
     return any("epochs" in table for table in tables)
 
 

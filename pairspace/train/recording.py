@@ -102,6 +102,7 @@ class Recorder:
         record = Run(self.folder).record | outcome | {"status": "failed" if weights is None else "finished"}
         task = self.plan.task
         known = {"seen": self.plan.dataset.seen, "feasibility": task.feasibility, "vectors": task.vectors}
+        known["counts"] = task.counts
         pairs = {name: torch.tensor(values) for name, values in known.items() if values is not None}
         kept = {files.WEIGHTS: weights or {}, files.PAIRS: pairs, files.PHOTOS: self.plan.photos.tensors()}
         kept |= {files.CALIBRATION: calibration} if calibration else {}

@@ -111,6 +111,13 @@ def test_a_head_of_pairs_on_joined_caches_keeps_its_world_and_is_unsure(drawn, d
     assert unsure.tolist() == [each.unsure for each in predictions] and unsure[-1] and not unsure.all()
 
 
+def test_the_best_recipes_layers_are_exported(drawn, drawn_cache, tiny_backbone, tmp_path):
+    exact = {"recipe": "best", "device": "cpu", "precision": "float32"}
+    cache = extract(drawn, tmp_path / "cache", size="48x32", **exact, **tiny_backbone)
+    run = train(cache, tmp_path / "run", widths=16, epochs=3, **exact)
+    assert_agrees(export_model(run, tmp_path / "model.onnx"), run, [*map(Image.open, photos_of(drawn_cache))])
+
+
 def test_a_model_that_would_differ_is_not_written(run, model, tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_file, "_traced", lambda *_: onnx.load(model))
     with pytest.raises(PairspaceError, match="other probabilities than the run"):

@@ -57,7 +57,7 @@ class _Loss(nn.Module):
     def layers(self, pixels: Tensor) -> list[Tensor]:
         images = self.normalise(pixels)
         with self._autocast(pixels.device):
-            return pool(run_stages(self.model, images), self.head.settings.layers)
+            return pool(run_stages(self.model, images), self.head.settings.layers, pixels)
 
     def _autocast(self, device: torch.device) -> torch.autocast:
         return torch.autocast(device.type, self.dtype, self.dtype != torch.float32)
