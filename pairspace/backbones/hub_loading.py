@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from pairspace.errors import PairspaceError, first_line
-from pairspace.runtime.extras import import_extra
+from pairspace.runtime.extras import how_to_install, import_extra
 
 WITH_SHARED_SPACE = ("clip", "siglip", "siglip2")  # the kinds of model whose text encoders we can run
 
@@ -22,7 +22,7 @@ def from_hub(kind: str, name: str, role: str, **options: Any) -> Any:
     except Exception as error:  # the hub client's errors have no common base
         remedy = f"Check the network connection and that it is a {role}, or give a folder that holds it."
         if isinstance(error, ImportError):
-            remedy = 'In your clone of pairspace, run: pip install ".[hub]"'
+            remedy = how_to_install("hub")
         raise PairspaceError(f"The {role} {name} could not be loaded: {first_line(error)}\n{remedy}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)

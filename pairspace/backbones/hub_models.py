@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from pairspace.backbones.hub_loading import WITH_SHARED_SPACE, from_hub
 from pairspace.backbones.stages import Stage, map_stage, patch_grid
 from pairspace.errors import PairspaceError, first_line
-from pairspace.runtime.extras import import_extra
+from pairspace.runtime.extras import how_to_install, import_extra
 
 _BEFORE_PATCHES = ("cls_token", "class_embedding", "distillation_token", "register_tokens")
 _AFTER_PATCHES = ("detection_tokens",)
@@ -102,7 +102,7 @@ class HubModel(nn.Module):
             else:
                 output = self.tower(pixel_values=images, **self.options)
         if output.hidden_states is None:
-            raise ValueError('it gives no hidden states. In your clone of pairspace, run: pip install ".[hub]"')
+            raise ValueError(f"it gives no hidden states. {how_to_install('hub')}")
         return [*output.hidden_states[1:-1], output.last_hidden_state], getattr(output, "pooler_output", None)
 
     @torch.no_grad()

@@ -9,6 +9,7 @@ from typing import Any
 
 from pairspace.errors import PairspaceError, first_line
 from pairspace.features.layout import Layout
+from pairspace.runtime.extras import how_to_install
 from pairspace.storage.files import PathLike, check_format, is_sealed, is_url
 
 FORMAT_VERSION = 2  # a cache of float32 vectors alone is still written as 1
@@ -84,7 +85,7 @@ def _download(url: str) -> bytes | None:
     except (FileNotFoundError, KeyError):  # older fsspec raises the second for a file that a zip lacks
         return None
     except ImportError as error:
-        remedy = 'In your clone of pairspace, run: pip install ".[s3]"' if "s3://" in url else "Install that."
+        remedy = how_to_install("s3") if "s3://" in url else "Install that."
         raise PairspaceError(f"{url} needs a library that is not installed: {first_line(error)}. {remedy}") from error
     except Exception as error:  # each protocol's client has errors of its own
         raise unreachable(url, error) from error
