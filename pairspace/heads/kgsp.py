@@ -31,7 +31,7 @@ class KGSP(Head):
         "epochs": 12,
     }
     quickened: ClassVar[dict[str, Any]] = {"depth": 2, "widths": 256, "lr": 2e-3, "epochs": 6}
-    perfected: ClassVar[dict[str, Any]] = {"balance": 0.5, "epochs": 8}
+    perfected: ClassVar[dict[str, Any]] = {"balance": 0.25, "epochs": 8}
     takes_partial_labels = stackable = capturable = True
 
     def __init__(self, task: Task, settings: Settings) -> None:

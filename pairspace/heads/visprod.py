@@ -12,4 +12,4 @@ class VisProd(KGSP):
     paper: ClassVar[dict[str, Any]] = {"batch_size": 512, "epochs": 800}  # a linear head needs far more steps
     tuned: ClassVar[dict[str, Any]] = KGSP.tuned | {"batch_size": 256, "epochs": 100}
     quickened: ClassVar[dict[str, Any]] = {"lr": 3e-3, "epochs": 30}
-    perfected: ClassVar[dict[str, Any]] = {"balance": 0.5}
+    perfected: ClassVar[dict[str, Any]] = {}

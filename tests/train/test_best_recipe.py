@@ -57,7 +57,7 @@ def test_a_name_with_no_training_photos_leaves_the_loss_finite():
 def test_it_reads_every_layer_that_it_stores_and_predicts_from_photos(best_cache, tmp_path, caplog):
     run = train(best_cache, tmp_path, **BEST)
     stages = [f"stage{number}{pool}" for pool in (".cov", ".centre", ".std", "") for number in (1, 2, 3, 4)]
-    assert run.settings.layers == ("colours", *stages) and run.settings.balance == 0.5
+    assert run.settings.layers == ("colours", *stages) and run.settings.balance == 0.25
     assert "lacks the layers" not in caplog.text
     (row,), dataset = best_cache.dataset.rows("test")[:1], best_cache.dataset
     (prediction,) = predict(run, [dataset.root / dataset.images[row]], 1, device="cpu")
