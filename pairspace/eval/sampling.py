@@ -29,6 +29,8 @@ def _cause(outcomes: Outcomes, exact: Curve) -> str:
     hits = ~outcomes.is_seen & ~np.isnan(outcomes.thresholds)
     gaps = outcomes.gaps[hits]
     distinct = np.unique(gaps)
+    if not len(gaps):
+        return "The protocol takes its biases from the unseen images that can be hits, and there are none."
     if len(distinct) > 1 and not _far_apart(outcomes.published(margin=np.diff(distinct).min() / 2), exact):
         return (
             f"The protocol takes each bias {MARGIN:g} under a gap between two scores, which is too coarse for "

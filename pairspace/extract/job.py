@@ -23,7 +23,7 @@ from pairspace.extract.recipes import RECIPE_POOLS, recipe_preprocessing
 from pairspace.features.cache import Cache, open_cache
 from pairspace.features.writer import amend_record, hold_cache_folder
 from pairspace.runtime.ranks import joined_ranks
-from pairspace.settings import parse_setting
+from pairspace.settings import EMBEDDING, parse_setting
 from pairspace.storage.files import PathLike, local_path
 
 log = logging.getLogger(__name__)
@@ -79,6 +79,12 @@ def extract(
         preprocessing = recipe_preprocessing(recipe, network.model.pretrained_cfg, view, size)
         layers, pools = parse_setting("layers", layers), RECIPE_POOLS[recipe]
         extractor = Extractor(network, preprocessing, str(ranks.device), precision, layers, views, pools, dtype)
+        own_side = network.model.pretrained_cfg["input_size"][-1]
+        if EMBEDDING in extractor.layers and set(preprocessing.size) != {own_side}:
+            log.warning(
+                f"{network.name} learnt to match text at --size {own_side}. The further a size is from that, "
+                "the worse zero-shot, CSP and searching by a phrase become."
+            )
         with leading(ranks) as helpers:
             if cluster:
                 helpers = cluster_helpers(cluster, device, out.resolve().with_name(f"{out.name}.jobs"))
@@ -109,7 +115,7 @@ def update_cache(
     with hold_cache_folder(out, overwrite) as folder:
         record = extractor.record()
         fingerprints, problems = fingerprint_all(dataset)
-        if folder.current and not overwrite:
+        if folder.current and not overwrite and not _was_abandoned(folder.current, record):
             if (earlier := extractor.continuing(folder.current.extraction)) is not extractor:
                 extractor, record = earlier, earlier.record()
             record = _require_same_source(folder.current, record, fingerprints, any_precision)
@@ -138,6 +144,11 @@ def update_cache(
         if skipped:
             log.warning(f"Skipped, and recorded in the cache: {_listing(dataset, problems)}")
         return folder.finish(cache, dataset.root, skipped)
+
+
+def _was_abandoned(cache: Cache, record: dict[str, Any]) -> bool:
+    """A try with other options that failed on its first photos leaves nothing to lose."""
+    return not cache.record["complete"] and cache.extraction != record and not cache.intact_rows().any()
 
 
 def readable_part(dataset: Dataset, skip_unreadable: bool) -> tuple[Dataset, list[str]]:

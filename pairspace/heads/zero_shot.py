@@ -27,6 +27,8 @@ class ZeroShot(PromptHead):
         )
 
         def __post_init__(self) -> None:
+            for slot in sorted(frozenset().union(*by_slots(self.templates)) - _PAIR):
+                raise ValueError(f"the templates have a slot {{{slot}}}. The slots are {{state}} and {{object}}.")
             if by_slots(self.templates).keys() not in ({_PAIR}, {_STATE, _OBJECT}):
                 raise ValueError(
                     f"the templates are {self.templates!r}. Put both {{state}} and {{object}} in each, "

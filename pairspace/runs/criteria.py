@@ -15,7 +15,8 @@ from pairspace.eval import Outcomes
 def choose_criterion(dataset: Dataset, needs_training: bool = True) -> str:
     if needs_training and not len(dataset.rows("train")):
         raise PairspaceError(
-            "The data set has no training images. Mark some as train, and extract again without --held-out-only."
+            "There are no training images. Extract again without --held-out-only, if you gave that, "
+            "or else mark some images as train."
         )
     if not len(is_seen := _is_seen(dataset, "val")):
         raise PairspaceError(

@@ -43,9 +43,11 @@ class WiderRun(Run):
 
 
 def _new(given: Names, names: Sequence[str], words: Sequence[str]) -> list[str]:
-    known, new = {*map(plain_words, names), *words}, [*map(tidy, [given] if isinstance(given, str) else given)]
+    known = {plain_words(name): name for name in names} | dict(zip(words, names, strict=True))
+    new = [*map(tidy, [given] if isinstance(given, str) else given)]
     for name in new:
         if not name or plain_words(name) in known:
-            raise PairspaceError(f"The new name {name!r} is empty, given twice, or known to the run. Leave it out.")
-        known.add(plain_words(name))
+            fault = f"is already there, as {known[plain_words(name)]!r}" if name else "is empty"
+            raise PairspaceError(f"The new name {name!r} {fault}. Leave it out.")
+        known[plain_words(name)] = name
     return new

@@ -198,10 +198,13 @@ class Trainee:
             if best > share + 2 * math.sqrt(share * (1 - share) / len(values)):
                 return
             findings.append(f"{kind} accuracy {best:.1%}, against {share:.1%} for the commonest {kind}")
-        log.warning(
-            f"{self.folder.name}: validation is still at chance after epoch {self.epoch} ({'; '.join(findings)}). "
-            f"Check that the labels belong to the photos{', or try more --epochs or another --lr' * self.head.learns}."
-        )
+        when = f"still at chance after epoch {self.epoch}" if self.head.learns else "at chance"
+        remedies = [
+            "Check that the labels belong to the photos",
+            *["try more --epochs or another --lr"] * self.head.learns,
+            *["extract at the backbone's own size, and give obscure names --aliases"] * self.head.uses_text,
+        ]
+        log.warning(f"{self.folder.name}: validation is {when} ({'; '.join(findings)}). {', or '.join(remedies)}.")
 
 
 def derive_seeds(*position: int) -> tuple[int, int]:

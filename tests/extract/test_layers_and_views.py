@@ -57,7 +57,7 @@ def test_pools_of_the_whole_photo(resnet):
         features(resnet, list(expected), view="whole", size="96x64"), expected, atol=1e-3, rtol=1e-3
     )
     for layer in ("stage5", "stage0", "stage2.token", "stage2.median", "fc"):
-        with pytest.raises(PairspaceError, match=r"stage1 to stage4, alone or with .mean, .max, .std, .grid2"):
+        with pytest.raises(PairspaceError, match=r"stage1 to stage4, alone or with .mean, .max, .std, .centre, .grid2"):
             features(resnet, [layer], size=32)
 
 

@@ -16,6 +16,7 @@ from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.backbones.resnet import is_plain_resnet
 from pairspace.backbones.stages import usual_layers
 from pairspace.backbones.winograd import Winograd
+from pairspace.extract import extract
 from pairspace.extract.extractor import Extractor
 from tests.helpers import shared, write_backbone
 
@@ -148,6 +149,28 @@ def test_a_fast_path_that_goes_wrong_is_caught(resnet, photos, spoil, message):
     extractor._network = lambda pixels: [spoil(stage) for stage in extractor._plain(pixels)]
     with pytest.raises(PairspaceError, match=message):
         list(extractor.run([photos[:1]]))
+
+
+def test_covariances_are_checked_only_when_they_are_alone(resnet, photos):
+    def run(*layers):
+        extractor = Extractor(resnet, Preprocessing(), "cpu", layers=layers)
+        extractor._network = lambda pixels: [-(stages := extractor._plain(pixels))[0], *stages[1:]]
+        return next(extractor.run([photos[:1]])).features
+
+    assert list(run("stage1.cov", "stage1")) == ["stage1.cov", "stage1"]
+    for layers in (["stage1.cov"], ["stage1", "stage1.cov"]):
+        with pytest.raises(PairspaceError, match="cosine"):
+            run(*layers)
+
+
+def test_a_failed_check_leaves_nothing_in_the_way_of_its_remedy(drawn, tiny_backbone, tmp_path, monkeypatch):
+    arguments = {"dataset": drawn, "out": tmp_path / "cache", "size": 32, "device": "cpu", **tiny_backbone}
+    with monkeypatch.context() as patch, pytest.raises(PairspaceError, match="--precision float32"):
+        patch.setattr("pairspace.extract.extractor.MIN_COSINE", 2)
+        extract(**arguments, precision="bfloat16")
+    assert extract(**arguments, precision="float32").extraction["precision"] == "float32"
+    with pytest.raises(PairspaceError, match="made in another way"):
+        extract(**arguments, precision="bfloat16")
 
 
 def test_weights_files_in_either_format_hash_alike(tmp_path, resnet):

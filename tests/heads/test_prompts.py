@@ -138,11 +138,9 @@ def test_templates_are_averaged_and_those_of_one_name_give_a_product(cache, libr
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        *(
-            ({"templates": text}, "Put both")
-            for text in ("a photo", "{state}", "{state} {objet}", "{state}|{state} {object}", "|")
-        ),
+        *(({"templates": text}, "Put both") for text in ("a photo", "{state}", "{state}|{state} {object}", "|")),
         ({"templates": "a " * 20 + "{state} {object}"}, r"has 2\d tokens.*reads 12"),
+        ({"templates": "{state} {objet}"}, "have a slot {objet}"),
         ({"layers": "stage2"}, "reads only the frozen layer embedding"),
         ({"standardise": True}, "always has standardise False"),
     ],
@@ -201,6 +199,13 @@ def test_zero_shot_needs_no_training_photos(model, dataset, cache, runs, tmp_pat
         train(held_out, tmp_path / "csp", **CSP)
     with pytest.raises(PairspaceError, match="would lose them"):
         extract(dataset, cache.path, backbone=model, held_out_only=True, **EXACT)
+
+
+def test_another_size_than_the_models_own_is_warned_of(model, dataset, tmp_path, caplog):
+    extract(dataset, tmp_path / "own", backbone=model, held_out_only=True, **EXACT)
+    assert "learnt to match text" not in caplog.text
+    extract(dataset, tmp_path / "other", backbone=model, held_out_only=True, size=64, **EXACT)
+    assert "learnt to match text" in caplog.text
 
 
 def test_with_no_seen_pair_the_figure_is_accuracy(model, dataset, library, tmp_path):
@@ -284,7 +289,7 @@ def test_new_words_from_the_command_line(runs, cache, dataset, tmp_path):
         )
         assert len(result["pairs"]) == (dataset.seen | np.eye(6, dtype=bool)).sum() + 6
     for flags, message in (
-        (["--new-state", "RED"], "known to the run"),
+        (["--new-state", "RED"], "already there, as 'red'"),
         (["--new-state", "pink", "--world", "seen"], "open world"),
     ):
         assert message in cli("predict", masked.path, photo, *flags, fails=True).stderr

@@ -112,7 +112,7 @@ def test_the_paper_recipe():
         ({"head": "visprod", "depth": 3}, "always has depth 1"),
         ({"layers": "stage9"}, "Choose from: features"),
         ({"threshold": 0.2}, "Add --feasibility"),
-        ({"recipe": "best"}, "no recipe"),
+        ({"recipe": "finest"}, "no recipe"),
         ({"device": "abacus"}, "cannot be used"),
     ],
 )
