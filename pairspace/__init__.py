@@ -5,5 +5,5 @@ from pairspace.errors import PairspaceError
 
 forward_moved_modules()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["PairspaceError"]

@@ -166,6 +166,8 @@ def _search(cache: Cache, near: float, result: Check) -> None:
         raise PairspaceError(f"near is {near}. Give a cosine above 0, and at most 1.")
     if cache.skipped:
         result.warnings.append(f"Photos skipped as unreadable: {len(cache.skipped):,}: {some(cache.skipped)}.")
+    if not cache.dataset.splits.any():  # no photo is held out
+        return
     try:
         matches = near_duplicates(cache, near)
     except PairspaceError as error:  # faiss is absent, or no layer is a vector

@@ -23,8 +23,8 @@ def how_to_install(extra: str) -> str:
     """From where pairspace itself came. Its bare name is never offered, since a package index does not know it."""
     records = (each.read_text("direct_url.json") for each in metadata.distributions(name="pairspace"))
     origin = json.loads(next(filter(None, records), "{}"))
-    if vcs := origin.get("vcs_info"):
-        source = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+    if vcs := origin.get("vcs_info"):  # older pips refuse a URL with no host
+        source = f"{vcs['vcs']}+{origin['url'].replace('file:///', 'file://localhost/')}@{vcs['commit_id']}"
     elif "archive_info" in origin:
         source = origin["url"]
     else:

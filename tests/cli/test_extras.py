@@ -11,6 +11,7 @@ GIT = {"url": "https://example.org/pairspace.git", "vcs_info": {"vcs": "git", "c
     ("origin", "advice"),
     [
         (GIT, "Run: pip install 'pairspace[hub] @ git+https://example.org/pairspace.git@abc123'"),
+        (GIT | {"url": "file:///a"}, "Run: pip install 'pairspace[hub] @ git+file://localhost/a@abc123'"),
         ({"url": "file:///a.whl", "archive_info": {}}, "Run: pip install 'pairspace[hub] @ file:///a.whl'"),
         ({"url": "file:///clone", "dir_info": {}}, 'In your clone of pairspace, run: pip install ".[hub]"'),
     ],

@@ -179,7 +179,8 @@ def test_changed_labels_are_the_first_suspects(tmp_path):
     suspects = json.loads(cli("check", cache.path, "--labels", "--json").stdout)["suspects"]
     assert len({each["image"] for each in suspects[:12]} & {dataset.images[row] for row in changed}) >= 9
     assert suspects[0]["likelier"].split()[0] == dataset.vocabulary.states[dataset.states[suspects[0]["row"]]]
-    assert not check(cache).errors  # it has no validation photos, which `fit` does not need
+    assert not (found := check(cache)).errors  # it has no validation photos, which `fit` does not need
+    assert "near-duplicate" not in " ".join(found.notes + found.warnings).lower()
     with pytest.raises(PairspaceError, match="needs a cache"):
         check_labels(dataset)
 
