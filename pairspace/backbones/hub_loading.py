@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +27,19 @@ def from_hub(kind: str, name: str, role: str, **options: Any) -> Any:
         raise PairspaceError(f"The {role} {name} could not be loaded: {first_line(error)}\n{remedy}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+def where_now(recorded: str) -> str:
+    """A model's folder is recorded by its full path, and may have moved. Callers check the hash of what they load."""
+    path = Path(recorded)
+    if not path.is_absolute() or path.is_dir():
+        return recorded
+    if not Path(path.name).is_dir():
+        raise PairspaceError(
+            f"The model is no longer at {recorded}. Put it back, or put it or a link to it in the current folder, "
+            f"under the name {path.name}."
+        )
+    return str(Path(path.name).resolve())
 
 
 def weights_hash(weights: Mapping[str, Tensor]) -> str:

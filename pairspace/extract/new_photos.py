@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pairspace.backbones.hub_loading import where_now
 from pairspace.backbones.loading import Backbone, load_backbone, load_bare_resnet
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.errors import PairspaceError, some
@@ -34,7 +35,7 @@ def recorded_backbone(extraction: Mapping[str, Any], weights: PathLike | None = 
     file = weights or extraction.get("weights_file")
     if file and not Path(file).is_file():
         raise PairspaceError(f"The backbone's weights are not at {file}. Say where they are with --weights.")
-    backbone = load_backbone(extraction["architecture"], file)
+    backbone = load_backbone(where_now(extraction["architecture"]), file)
     if backbone.weights_hash() != extraction["weights_sha256"]:
         raise PairspaceError(
             f"{file or backbone.name} does not have the weights that made these features. "

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from pairspace.backbones.hub_loading import WITH_SHARED_SPACE, from_hub, weights_hash
+from pairspace.backbones.hub_loading import WITH_SHARED_SPACE, from_hub, weights_hash, where_now
 from pairspace.errors import PairspaceError
 from pairspace.runtime.hardware import PRECISIONS, inference_precision, true_float32
 from pairspace.runtime.progress import progress
@@ -47,7 +47,7 @@ class TextEncoder:
     @classmethod
     def load(cls, name: str, vision_sha256: str | None = None, precision: str = "float32") -> Self:
         """With `vision_sha256`, it must be the partner of the vision tower that has this hash."""
-        tower = _load(name)
+        tower = _load(where_now(name) if vision_sha256 else name)
         if vision_sha256 not in (None, tower.vision_sha256):
             raise PairspaceError(f"{name} no longer has the weights that made these features. Extract them again.")
         model = tower.model
@@ -153,7 +153,7 @@ class TextEncoder:
 
     @cached_property
     def _tower(self) -> _Tower:
-        if (tower := _load(self.name)).sha256 != self.sha256:
+        if (tower := _load(where_now(self.name))).sha256 != self.sha256:
             raise PairspaceError(f"The text encoder of {self.name} has changed since. Restore it, or train again.")
         return tower
 

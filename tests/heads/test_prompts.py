@@ -190,6 +190,28 @@ def test_a_model_that_has_changed_is_refused(model, dataset, library, tmp_path, 
         train(cache, tmp_path / "other", head="zero-shot")
 
 
+def test_a_model_whose_folder_has_moved_is_found_in_the_current_one(model, dataset, tmp_path, monkeypatch):
+    own = shutil.copytree(model, tmp_path / "model")
+    cache = extract(dataset, tmp_path / "cache", backbone=str(own), **EXACT)
+    run, photo = train(cache, tmp_path / "run", head="zero-shot").path, cache.dataset.root / cache.dataset.images[0]
+
+    def answers():
+        predictor = Predictor(run, device="cpu", new_states=["pink"])
+        return predictor([photo]), neighbors_of_text(cache, "a red star", device="cpu")
+
+    before = answers()
+    (tmp_path / "elsewhere").mkdir()
+    moved = own.rename(tmp_path / "elsewhere/model")
+    monkeypatch.setenv("PAIRSPACE_HOME", str(tmp_path))  # no prompt is kept there
+    with pytest.raises(PairspaceError, match=r"no longer at .* under the name model"):
+        answers()
+    monkeypatch.chdir(moved.parent)
+    assert answers() == before
+    save_dual_model(moved, Library(moved).model.config.model_type, seed=1)
+    with pytest.raises(PairspaceError, match=r"does not have the weights|has changed"):
+        answers()
+
+
 def test_zero_shot_needs_no_training_photos(model, dataset, cache, runs, tmp_path):
     held_out = extract(dataset, tmp_path / "c", backbone=model, held_out_only=True, **EXACT)
     run = train(held_out, tmp_path / "run", head="zero-shot")
