@@ -77,6 +77,8 @@ class Settings:
     options: Mapping[str, Any] = field(default_factory=dict)  # the head's own, which it checks
 
     def __init__(self, *values: Any, options: Mapping[str, Any] | None = None, **named: Any) -> None:
+        if len(values) > len(RELEASED_SETTINGS):
+            raise TypeError(f"Give the settings after the first {len(RELEASED_SETTINGS)} by name.")
         named = dict(zip(RELEASED_SETTINGS, values, strict=False), **named)
         parsed = {name: parse_setting(name, value) if name in KNOWN else value for name, value in named.items()}
         general = {name: parsed.pop(name, own.default) for name, own in FIELDS.items()}

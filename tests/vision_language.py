@@ -10,13 +10,13 @@ TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num
 LENGTH = 12
 
 
-def save_dual_model(folder, kind, seed=0):
-    vocabulary = {word: number for number, word in enumerate(["<pad>", "<unk>", "<s>", *WORDS.split(), "</s>"])}
-    words, end = Tokenizer(models.WordLevel(vocabulary, "<unk>")), vocabulary["</s>"]
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
+def save_dual_model(folder, kind, seed=0, words=WORDS):
+    vocabulary = {word: number for number, word in enumerate(["<pad>", "<unk>", "<s>", *words.split(), "</s>"])}
+    splitter, end = Tokenizer(models.WordLevel(vocabulary, "<unk>")), vocabulary["</s>"]
+    splitter.pre_tokenizer = pre_tokenizers.Whitespace()
     template = "<s> $A </s>" if kind == "clip" else "$A </s>"
-    words.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 2), ("</s>", end)])
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>")
+    splitter.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 2), ("</s>", end)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=splitter, pad_token="<pad>", eos_token="</s>")
     text = TINY | {"vocab_size": len(vocabulary), "max_position_embeddings": LENGTH}
     text |= {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": end}
     config = {"text_config": text, "vision_config": TINY | {"image_size": 32, "patch_size": 8}}

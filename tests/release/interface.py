@@ -204,6 +204,9 @@ def key_paths(value, prefix=""):
     return [path for name, item in named for path in (name, *key_paths(item, name))]
 
 
+POSITIONAL_SETTINGS = 47  # those that came after the first release are given by name
+
+
 def describe_settings():
     """Each setting in its positional order, with its default and, if one is found, another value that it takes."""
 
@@ -228,7 +231,7 @@ def settings_losses(kind, described):
                 given = kind(**{name: other})
                 if (getattr(given, name), given.as_dict()[name]) != (other, other) or given == kind():
                     yield f"{name} does not keep its value"
-                if kind(*before, other) != given:
+                if len(before) < POSITIONAL_SETTINGS and kind(*before, other) != given:
                     yield f"{name} is no longer argument {len(before) + 1}"
                 if dataclasses.replace(kind(), **{name: other}) != given or dataclasses.replace(given) != given:
                     yield f"dataclasses.replace loses {name}"

@@ -1,6 +1,6 @@
 """Has a release write tiny caches and runs of every kind, from synthetic photos, and notes what it says of them.
 
-Only commands and public names are used, so that any release can be recorded. Paths are relative to the current folder.
+Outputs are made and read by commands and public names, which later releases keep. Paths are relative to the current folder.
 """
 
 import csv
@@ -19,8 +19,10 @@ from safetensors.torch import save_file
 
 from pairspace.cli import main
 from pairspace.features import open_cache
-from pairspace.heads import HEADS, Head
+from pairspace.heads import HEADS
 from pairspace.train import open_run, open_sweep
+from pairspace.train.trainee import Trainee
+from tests.vision_language import save_dual_model
 
 STATES, OBJECTS = ("dry", "old", "wet"), ("cup", "hat", "pot", "rug")
 BACKBONE = "--backbone test_resnet --weights tiny.safetensors --size 32 --device cpu"
@@ -44,7 +46,7 @@ HEAD_FLAGS = {
     "word-sum": WORDS,
     "warming": "--widths 12",
 }
-WIDE = ("tmn", "symnet", "compcos")  # heads with large layers that no setting makes small
+WIDE = ("tmn", "symnet", "compcos", "cge")  # heads with large layers that no setting makes small
 
 
 def run(command):
@@ -67,6 +69,12 @@ def making_commands():
         "runs/joined": f"train joined.zarr {QUICK} {NARROW}",
         "runs/finetuned": f"finetune photos.csv {QUICK} --start runs/kgsp --epochs 1 --backbone-lr {FROZEN} "
         "--unfreeze 1 --backbone test_resnet --weights tiny.safetensors",
+        "best.zarr": f"extract photos.csv {BACKBONE} --layers colours+stage1.cov+stage1.centre --precision float32",
+        "runs/best": f"train best.zarr {QUICK} --widths 2 --recipe best",
+        "siglip.zarr": "extract photos.csv --backbone siglip --layers embedding --precision float32 --device cpu",
+        "runs/zero-shot": "train siglip.zarr --head zero-shot --device cpu",
+        "runs/csp": f"train siglip.zarr --head csp {QUICK}",
+        "fitted": "fit extracted.zarr --device cpu",
         "sweep": f"sweep imported.zarr {QUICK} {NARROW} --depth 1,2 --seed 0,1",
         "folds": f"sweep imported.zarr {QUICK} --depth 1 --folds 2",
         "masking": f"ablate masking imported.zarr {QUICK} {NARROW} --seed 0 --feasibility scores.csv",
@@ -77,18 +85,21 @@ def making_commands():
 
 def asking_commands(out):
     """The commands that print JSON about an output."""
-    weights = "--weights tiny.safetensors" * (out != "runs/finetuned")
+    weights = "--weights tiny.safetensors" * (out not in ("runs/finetuned", "runs/zero-shot", "runs/csp"))
     if out == "claims-run":
         commands = [f"entail evaluate {out}", f"entail predict {out} {PHOTOS} {CLAIM} {weights}"]
     elif out == "extracted.zarr":
         scores = f"evaluate scores.npy --data {out}"
         commands = [f"neighbors {out} {PHOTOS} --topk 2 {weights}", scores, f"{scores} --feasibility scores.csv"]
+    elif out == "fitted":
+        commands = [f"fit extracted.zarr --out {out}", f"predict {out} {PHOTOS} --topk 2 {weights}"]
     elif out.startswith("runs/"):
         commands = [f"evaluate {out}", f"evaluate {out} --world closed --topk 2"]
         commands += [f"predict {out} {PHOTOS} --topk 2 {weights}"] * (out not in ("runs/imported", "runs/joined"))
     else:
         commands = []
-    return [f"{command.strip()} --device cpu --json" for command in commands]
+    checks = [f"check {out} --labels --json"] * (out == "extracted.zarr")
+    return [*(f"{command.strip()} --device cpu --json" for command in commands), *checks]
 
 
 def contents(out):
@@ -121,7 +132,7 @@ def write_all():
             run(f"{command} --out {out}")
         printed = {asking: json.loads(run(asking).stdout) for asking in asking_commands(out)}
         outputs[out] = {"command": f"{command} --out {out}", "contents": contents(out), "printed": printed}
-    assert all(f"runs/{head}" in outputs for head in HEADS), "Give each new head a line in HEAD_FLAGS."
+    assert all(f"runs/{head}" in outputs for head in HEADS), "Give each new head a command."
     command = f"{making_commands()['runs/kgsp']} --out unfinished"
     _interrupt(command)
     return {"outputs": outputs, "unfinished": {"command": command, "epochs": STOPPED_AFTER, "ends_as": "runs/kgsp"}}
@@ -145,16 +156,17 @@ def _compressible(out):
 
 def _interrupt(command):
     """Ctrl-C, under a clock so fast that each epoch is checkpointed."""
-    begun, clock = itertools.count(), itertools.count(step=1000)
+    close, clock = Trainee.close_epoch, itertools.count(step=1000)
 
     def monotonic():
         return next(clock)
 
-    def begin_epoch(head, epochs_done):
-        if next(begun) == STOPPED_AFTER:
+    def close_epoch(trainee, *given):
+        if trainee.epoch == STOPPED_AFTER:
             raise KeyboardInterrupt
+        close(trainee, *given)
 
-    with mock.patch("time.monotonic", monotonic), mock.patch.object(Head, "begin_epoch", begin_epoch):
+    with mock.patch("time.monotonic", monotonic), mock.patch.object(Trainee, "close_epoch", close_epoch):
         assert CliRunner().invoke(main, shlex.split(command)).exit_code == 130
 
 
@@ -197,7 +209,7 @@ def _write_csv(name, header, rows):
 
 
 def _write_models():
-    """An untrained backbone and an untrained text encoder, so that nothing is downloaded."""
+    """Untrained backbones and text encoders, so that nothing is downloaded."""
     import timm
     import transformers
 
@@ -209,3 +221,4 @@ def _write_models():
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.BertConfig(vocab_size=len(words), max_position_embeddings=8, initializer_range=1.0, **sizes)
     transformers.BertModel(config).save_pretrained("encoder")
+    save_dual_model("siglip", "siglip", words=" ".join(["a photo of", *STATES, *OBJECTS]))

@@ -53,6 +53,12 @@ def test_returned_dicts_keep_their_keys(released, objects):
         assert lost_words(released["keys"].get(name, ""), key_paths(value)) == [], name
 
 
+def test_a_later_setting_that_is_not_named_is_refused():
+    kind = interface.find("pairspace.settings.Settings")
+    with pytest.raises(TypeError, match="after the first 47 by name"):
+        kind(*kind().as_dict().values())
+
+
 def test_settings_keep_their_names_defaults_and_order(released):
     assert list(settings_losses(interface.find("pairspace.settings.Settings"), released["settings"])) == []
 

@@ -29,8 +29,8 @@ def differences(found, expected, tolerance, place=""):
 
 def costly_files(out):
     """Trained weights and extracted chunks. A file that is written again has a new time, even with the same bytes."""
-    files = (*Path(out).rglob("weights.safetensors"), *Path(out).rglob("stage*/c/*/0"))
-    return {path: path.stat().st_mtime_ns for path in files}
+    patterns = ("weights.safetensors", "stage*/c/*/0", "embedding/c/*/0")
+    return {path: path.stat().st_mtime_ns for pattern in patterns for path in Path(out).rglob(pattern)}
 
 
 def test_the_comparison_notices_a_change():
