@@ -1,6 +1,6 @@
 """Has a release write tiny caches and runs of every kind, from synthetic photos, and notes what it says of them.
 
-Outputs are made and read by commands and public names, which later releases keep. Paths are relative to the current folder.
+They are made and read by commands and public names, which releases keep. Paths are relative to the current folder.
 """
 
 import csv
