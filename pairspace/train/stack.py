@@ -16,6 +16,7 @@ from pairspace.runs.head_outputs import ProductScores
 from pairspace.runs.held_out import Features
 from pairspace.runs.run import build_head
 from pairspace.runtime.hardware import PRECISIONS, training_precision, true_float32
+from pairspace.runtime.progress import progress
 from pairspace.runtime.seeding import random_states, seeded
 from pairspace.train.averaging import EpochMean
 from pairspace.train.cuda_graphs import CudaGraphs
@@ -60,7 +61,10 @@ class Stack:
         contained = is_self_contained(self.trainees[0].plan)
         for trainee in () if contained else self.trainees:
             trainee.begin_epoch()
-        with nullcontext() if contained else seeded(noise_seeds[0], self.device):
+        with (
+            nullcontext() if contained else seeded(noise_seeds[0], self.device),
+            progress("This epoch", self.trainees[0].plan.steps, "step", inner=True) as bar,
+        ):
             for step, rows in enumerate(self.examples.epoch(_shared(order_seeds), self.settings.batch_size)):
                 if stop and stop.is_set():
                     break
@@ -68,6 +72,7 @@ class Stack:
                 self.graphs.run(self.step, rows) if self.graphs else self.step(rows)
                 if self.mean:
                     self.mean.after_step(step)
+                bar.update()
         means = {name: sums / len(self.examples) for name, sums in self.loss_sums.items()}
         for name in means:  # a graph adds to fixed addresses
             self.loss_sums[name].zero_() if self.graphs else self.loss_sums.pop(name)

@@ -1,6 +1,7 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from pairspace.data.benchmarks import BENCHMARKS
 from pairspace.eval import evaluate
 from pairspace.features import write_cache
 from pairspace.heads import HEADS
+from pairspace.runtime import progress
 from pairspace.settings import Settings
 from pairspace.train import evaluate_run, loop, open_run, train
 from pairspace.train.recipes import recipe_settings
@@ -34,6 +36,15 @@ def test_the_best_epoch_on_validation_is_kept(run):
     assert run.best_epoch == 1 + np.argmax(scores) < len(scores) == 20
     assert evaluate_run(run, "val").result.auc == pytest.approx(max(scores))
     assert evaluate_run(run).result.auc > 0.4
+
+
+def test_only_a_slow_epoch_shows_its_steps(cache, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "tqdm", partial(progress.tqdm, disable=False))
+    train(cache, tmp_path / "quick", **SMALL)
+    assert "This epoch" not in capsys.readouterr().err
+    monkeypatch.setattr(progress, "SLOW_SECONDS", 0)
+    train(cache, tmp_path / "slow", **SMALL)
+    assert "This epoch" in capsys.readouterr().err
 
 
 def test_the_test_split_has_no_say(run, tmp_path):
