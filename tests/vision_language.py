@@ -1,4 +1,4 @@
-"""Tiny random CLIP and SigLIP models, and their embeddings as the transformers library itself gives them."""
+"""Tiny random DINOv2, CLIP and SigLIP models, and their embeddings as the transformers library itself gives them."""
 
 import torch
 import torch.nn.functional as F
@@ -28,6 +28,15 @@ def save_dual_model(folder, kind, seed=0, words=WORDS):
         model.text_model.embeddings.token_embedding.weight.normal_()  # so that words matter more than their places
     for part in (model, tokenizer, transformers.ViTImageProcessor(size={"height": 32, "width": 32})):
         part.save_pretrained(folder)
+    return str(folder)
+
+
+def save_dinov2(folder, seed=0, **changes):
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "mlp_ratio": 1}
+    config = transformers.Dinov2Config(image_size=16, patch_size=4, initializer_range=0.3, **sizes | changes)
+    transformers.Dinov2Model(config).save_pretrained(folder)
+    transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(folder)
     return str(folder)
 
 

@@ -12,17 +12,23 @@ from pairspace.cli import main
 from tests.helpers import cli
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PROGRAM = r"pairspace (?:--plugin \S+ )*"
 
 
 def commands_in(text):
     blocks = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", "")
-    return re.findall(r"pairspace ([a-z].*)", blocks) + re.findall(r"`pairspace ([a-z][^`]*)`", text)
+    return re.findall(rf"{PROGRAM}([a-z].*)", blocks) + re.findall(rf"`{PROGRAM}([a-z][^`]*)`", text)
 
 
 def every_command(group):
     for command in group.commands.values():
         yield from every_command(command) if isinstance(command, click.Group) else [command]
+
+
+def test_commands_are_found_after_a_plugin_too():
+    text = "`pairspace verify a`\n```sh\npairspace --plugin a.py --plugin b.py sweep c \\\n--gone\n```"
+    assert commands_in(text) == ["sweep c --gone", "verify a"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,25 +1,25 @@
-"""Each test here runs once for each recorded release, in a folder with a copy of the files that the release wrote."""
+"""A test that takes `written` runs for each recorded release, in a folder with a copy of the files that it wrote."""
 
 import json
+import lzma
 import tarfile
+from contextlib import chdir
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from pairspace.heads import HEADS
+from pairspace.runtime.plugins import PLUGINS, load_plugin
 from tests.release.own_heads import OWN_HEADS
 from tests.release.record import RELEASES
 
-VERSIONS = ["0.1.0"]
+NEWEST = "0.2.0"  # with transformers 5.27.1, which names DINOv2's weights otherwise than 5.6.0 does
 
 
-@pytest.fixture(scope="module", params=VERSIONS)
+@pytest.fixture(scope="module", params=["0.1.0", "0.2.0-transformers-5.6.0", NEWEST])
 def version(request):
     return request.param
-
-
-@pytest.fixture(scope="module")
-def released(version):
-    return json.loads((RELEASES / f"{version}.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -28,8 +28,14 @@ def written(version, tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
     with tarfile.open(RELEASES / f"{version}.tar.xz") as archive:
         archive.extractall(folder, filter="data")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        for name, head in OWN_HEADS.items():
-            patch.setitem(HEADS, name, head)
-        yield json.loads((folder / "expected.json").read_text())
+    expected = json.loads((folder / "expected.json").read_text())
+    with chdir(folder), mock.patch.dict(HEADS), mock.patch.dict(PLUGINS):
+        for plugin in Path().glob("*.py"):
+            load_plugin(plugin)
+        if version == "0.1.0":
+            HEADS.update(OWN_HEADS)
+            expected["unfinished"] = [expected["unfinished"]]
+            claims = json.loads(lzma.decompress((RELEASES / "0.1.0-claims.json.xz").read_bytes()))
+            for out, contents in claims.items():
+                expected["outputs"][out]["contents"] = contents
+        yield expected

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pairspace.train import verify
-from tests.release.own_heads import OWN_HEADS
+from pairspace.runs import verify
 from tests.release.record import WORK
 from tests.release.stored import contents, run
 
@@ -29,7 +28,7 @@ def differences(found, expected, tolerance, place=""):
 
 def costly_files(out):
     """Trained weights and extracted chunks. A file that is written again has a new time, even with the same bytes."""
-    patterns = ("weights.safetensors", "stage*/c/*/0", "embedding/c/*/0")
+    patterns = ("weights.safetensors", "stage*/c/*/0", "stage*/c.*", "embedding/c/*/0")
     return {path: path.stat().st_mtime_ns for pattern in patterns for path in Path(out).rglob(pattern)}
 
 
@@ -43,7 +42,7 @@ def test_the_comparison_notices_a_change():
 def test_each_is_whole_and_holds_what_it_held(written):
     assert not WORK.exists(), f"Runs would find their files in {WORK}, and not in the copy."
     for out, output in written["outputs"].items():
-        assert verify(out) == []
+        assert verify(out) == [] and output["contents"]
         assert list(differences(contents(out), output["contents"], READING, out)) == []
 
 
@@ -56,18 +55,19 @@ def test_figures_and_predictions_are_as_they_were(written):
 
 
 def test_an_unfinished_run_resumes_to_the_result_that_the_release_got(written):
-    unfinished = written["unfinished"]
-    assert "unfinished" in verify("unfinished")[0]
-    assert re.search(rf"Resuming .*epoch {unfinished['epochs'] + 1}\b", run(unfinished["command"]).stderr)
-    expected = written["outputs"][unfinished["ends_as"]]["contents"]
-    assert list(differences(contents("unfinished"), expected, TRAINING)) == []
+    for unfinished in written["unfinished"]:
+        out = unfinished["command"].split()[-1]
+        assert "unfinished" in verify(out)[0]
+        assert re.search(rf"Resuming .*epoch {unfinished['epochs'] + 1}\b", run(unfinished["command"]).stderr)
+        expected = written["outputs"][unfinished["ends_as"]]["contents"]
+        assert list(differences(contents(out), expected, TRAINING, out)) == []
 
 
-@pytest.mark.parametrize("head", OWN_HEADS)
-def test_an_own_head_trains_as_it_did(written, head):
-    output = written["outputs"][f"runs/{head}"]
-    run(f"{output['command']} --out again/{head}")
-    assert list(differences(contents(f"again/{head}"), output["contents"], TRAINING)) == []
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.0"], indirect=True)
+def test_an_own_head_trains_as_it_did(written):
+    output = written["outputs"]["runs/word-sum"]
+    run(f"{output['command']} --out again")
+    assert list(differences(contents("again"), output["contents"], TRAINING)) == []
 
 
 def test_repeating_a_command_finds_it_done(written):
