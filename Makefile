@@ -6,7 +6,7 @@ LOWEST ?= build/lowest
 ONE_THREAD := OMP_NUM_THREADS=1
 IN_PARALLEL := --numprocesses logical --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-slow test-lowest lint docs bench gpu
+.PHONY: demo test test-slow test-simulated test-lowest lint docs bench gpu
 
 demo: $(VENV)/.has-core
 	$(BIN)/pairspace demo
@@ -16,6 +16,10 @@ test: $(VENV)/.has-dev
 
 test-slow: $(VENV)/.has-dev
 	$(ONE_THREAD) $(BIN)/pytest $(IN_PARALLEL) -m slow $(ARGS)
+
+# The CUDA tests on a simulated GPU: a pytest plugin named fake_cuda, in the folder SIMULATOR.
+test-simulated: $(VENV)/.has-dev
+	PYTHONPATH=$(SIMULATOR) $(ONE_THREAD) $(BIN)/pytest -p fake_cuda $(IN_PARALLEL) -m "cuda and not real_gpu" $(ARGS)
 
 # The tests again, in an environment of their own, with each dependency at the lowest version that we allow.
 test-lowest:

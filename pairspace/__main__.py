@@ -1,7 +1,6 @@
 """The `pairspace` program: the command line, in a process that starts and ends quickly."""
 
 import atexit
-import gc
 import os
 import sys
 
@@ -9,13 +8,11 @@ from pairspace.cli import main
 from pairspace.cli.group import users_modules
 from pairspace.runtime import start_up
 
-_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000  # importing torch, timm and Numba makes as many that never die
 _succeeded = False
 
 
 def run() -> None:
     global _succeeded
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(_leave)  # the first to be registered runs last
     start_up.owns_process = True
     try:

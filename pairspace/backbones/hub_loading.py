@@ -1,36 +1,100 @@
-"""Loading a model of the transformers library, and hashing its weights."""
+"""Loading a model from the model hub or from a folder, at the revision that was recorded."""
 
-import hashlib
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor
+from typing import Any, TypeVar
 
 from pairspace.errors import PairspaceError, first_line
 from pairspace.runtime.extras import how_to_install, import_extra
 
 WITH_SHARED_SPACE = ("clip", "siglip", "siglip2")  # the kinds of model whose text encoders we can run
+_OPEN_CLIP = re.compile(r"(hf.hub:)?(timm/)?(ViT-|ViTamin-|RN\d|EVA0\d-|PE-Core-|MobileCLIP|coca_)")
+
+Model = TypeVar("Model")
 
 
 def from_hub(kind: str, name: str, role: str, **options: Any) -> Any:
-    """`kind` is such as `AutoModel`, `name` a hub's name or a folder, and `role` what a message calls it."""
+    """`kind` is such as `AutoModel`, `name` is OWNER/NAME[@REVISION] or a folder, and `role` is for messages."""
     transformers = import_extra("transformers", "hub", f"The {role} {name}")
+    repository, revision = split_revision(name)
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # it warns of sound models too, and callers check for missing weights
+    # For a model with only .bin weights, transformers would ask a service on the hub to convert them.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    if kind.startswith("AutoModel"):
+        options["use_kernels"] = False  # or on a GPU it would download code from the hub, and run that
     try:
-        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
+        loader = getattr(transformers, kind)
+        return loader.from_pretrained(repository, revision=revision or "main", trust_remote_code=False, **options)
     except Exception as error:  # the hub client's errors have no common base
+        refuse_open_clip(name)
         remedy = f"Check the network connection and that it is a {role}, or give a folder that holds it."
         if isinstance(error, ImportError):
             remedy = how_to_install("hub")
-        raise PairspaceError(f"The {role} {name} could not be loaded: {first_line(error)}\n{remedy}") from error
+        raise PairspaceError(
+            f"The {role} {name} could not be loaded: {first_line(error)}\n{hub_remedy(error) or remedy}"
+        ) from error
     finally:
         transformers.logging.set_verbosity(verbosity)
 
 
+def hub_remedy(error: BaseException | None) -> str | None:
+    """What to do, if the hub's own answer lies behind an error."""
+    while error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if type(error).__name__ == "RevisionNotFoundError":
+            return "The model has no such revision. Check what follows the @."
+        if status in (401, 403):
+            return (
+                "The model is gated or private, or its name is wrong. Check the name, ask for access on its page at "
+                "huggingface.co, and log in with `hf auth login` or set HF_TOKEN."
+            )
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def refuse_open_clip(name: str) -> None:
+    """For a name that no library of ours could load."""
+    if _OPEN_CLIP.match(name) or Path(name, "open_clip_config.json").exists():
+        raise PairspaceError(
+            f"{name} is a model of the open_clip library, whose format pairspace does not read. Give the same model "
+            "for transformers, such as google/siglip-base-patch16-224, or timm's name for its image encoder, such as "
+            "vit_base_patch16_siglip_224.webli."
+        )
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """A model's name, and the branch, tag or commit that follows an @."""
+    if Path(name).exists():
+        return name, None
+    repository, _, revision = name.partition("@")
+    return repository, revision or None
+
+
+def downloaded_commit(name: str, file: str) -> str | None:
+    """The commit of the hub that this file of a model has been downloaded from."""
+    from huggingface_hub import try_to_load_from_cache
+
+    repository, revision = split_revision(name)
+    with suppress(ValueError):  # a folder, whose path is no repository's name
+        if isinstance(path := try_to_load_from_cache(repository, file, revision=revision), str):
+            return Path(path).parent.name
+    return None
+
+
+def load_recorded(load: Callable[[str], Model], name: str, commit: str | None) -> Model:
+    """A model as it was at the recorded commit, or as it is if that is gone. Callers check the hash of its weights."""
+    if commit:
+        with suppress(PairspaceError):
+            return load(f"{split_revision(name)[0]}@{commit}")
+    return load(where_now(name))
+
+
 def where_now(recorded: str) -> str:
-    """A model's folder is recorded by its full path, and may have moved. Callers check the hash of what they load."""
+    """A model's folder is recorded by its full path, and may have moved."""
     path = Path(recorded)
     if not path.is_absolute() or path.is_dir():
         return recorded
@@ -40,13 +104,3 @@ def where_now(recorded: str) -> str:
             f"under the name {path.name}."
         )
     return str(Path(path.name).resolve())
-
-
-def weights_hash(weights: Mapping[str, Tensor]) -> str:
-    """Of the tensors themselves, so that the same weights hash alike in any file format."""
-    digest = hashlib.sha256()
-    for name, tensor in sorted(weights.items()):
-        if tensor.is_floating_point():
-            digest.update(name.encode())
-            digest.update(tensor.detach().float().cpu().contiguous().numpy().data)
-    return digest.hexdigest()

@@ -5,6 +5,7 @@ import inspect
 import math
 import re
 import threading
+from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from pairspace.backbones.hub_loading import WITH_SHARED_SPACE, from_hub
 from pairspace.backbones.stages import Stage, map_stage, patch_grid
+from pairspace.backbones.weights import State, as_published, namings
 from pairspace.errors import PairspaceError, first_line
 from pairspace.runtime.extras import how_to_install, import_extra
 
@@ -34,6 +36,8 @@ class HubModel(nn.Module):
         transformers = import_extra("transformers", "hub", f"The backbone {name}")
         model, notes = from_hub("AutoModel", name, "vision backbone", output_loading_info=True)
         self.tower = getattr(model, "vision_model", model).float()
+        self.place = "" if self.tower is model else "vision_model."  # of the tower in the published files
+        self.tower._weight_conversions = getattr(model, "_weight_conversions", None)  # for `as_published`
         try:
             self.pretrained_cfg = _config(from_hub("AutoImageProcessor", name, "vision backbone"))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -64,6 +68,20 @@ class HubModel(nn.Module):
     def revision(self) -> int:
         """2 where the features differ from those of the first release, so that a cache can say which it holds."""
         return 2 if self.masks_patches or set(self.tokens) != {(self.prefix, 0)} else 1
+
+    @property
+    def feature_info(self) -> list[dict[str, str]]:
+        """As timm lists them: the last module of the stem, and then each block."""
+        modules = list(self.named_modules())
+        for place, (name, module) in enumerate(modules):
+            if isinstance(module, nn.ModuleList) and len(module) == len(self.tokens):
+                stem = next(other for other, _ in reversed(modules[:place]) if not f"{name}.".startswith(f"{other}."))
+                return [{"module": stem}, *({"module": f"{name}.{block}"} for block in range(len(module)))]
+        return []
+
+    def namings(self) -> Iterator[State]:
+        state = self.state_dict()
+        return namings(as_published(self.tower, state, self.place, "tower."), state)
 
     def first_revision(self) -> "HubModel":
         """The same weights, pooled as in the caches that record no revision."""
@@ -170,5 +188,5 @@ def _config(processor: Any) -> dict[str, Any]:
 
 
 def is_hub_model(name: str) -> bool:
-    """OWNER/NAME, or a folder that holds a model."""
-    return Path(name, "config.json").is_file() or bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name))
+    """OWNER/NAME, with any @REVISION, or a folder that holds a model."""
+    return Path(name, "config.json").is_file() or bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(@\S+)?", name))

@@ -1,6 +1,6 @@
 """Pretrained networks from timm, the model hub or a file. Weights that cannot be had are an error."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +11,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from pairspace.backbones.bare_resnet import BareResNet, downloaded_weights, resnet_depth
-from pairspace.backbones.hub_loading import weights_hash
+from pairspace.backbones.hub_loading import downloaded_commit, hub_remedy, refuse_open_clip, split_revision, where_now
 from pairspace.backbones.hub_models import HubModel, is_hub_model
+from pairspace.backbones.weights import State, renamed, weights_hash
 from pairspace.errors import PairspaceError, first_line, some
 from pairspace.storage.files import FINE_TUNED_FILE, PathLike
 from pairspace.storage.opening import as_given, first_bytes, reading
@@ -29,9 +30,32 @@ class Backbone:
     architecture: str  # the name that builds the network
     weights_file: Path | None
     model: Any  # a timm model without its classifier, or a HubModel, in evaluation mode
+    commit: str | None = None  # of the model hub, if it came from there
+    recorded_hash: str | None = None  # one of `hashes`, under which stored work goes on
 
     def weights_hash(self) -> str:
-        return weights_hash(self.model.state_dict())
+        return self.recorded_hash or next(self.hashes())
+
+    def hashes(self) -> Iterator[str]:
+        """Each that these weights may have been recorded with."""
+        return map(weights_hash, _namings(self.model))
+
+
+def stored_names(model: Any, state: State) -> State:
+    """A state of the model, under the names that any version of its library will understand."""
+    return renamed(state, model.state_dict(), next(_namings(model)))
+
+
+def current_names(model: Any, state: State) -> State:
+    """A stored state of the model, under the names that its tensors now have."""
+    current = model.state_dict()
+    for naming in _namings(model):
+        state = renamed(state, {name: tensor for name, tensor in naming.items() if name not in current}, current)
+    return state
+
+
+def _namings(model: Any) -> Iterator[State]:
+    return model.namings() if isinstance(model, HubModel) else iter([model.state_dict()])
 
 
 def load_backbone(name: str | None = None, weights: PathLike | None = None) -> Backbone:
@@ -45,21 +69,26 @@ def load_backbone(name: str | None = None, weights: PathLike | None = None) -> B
     if name and not weights and Path(name).is_file():
         name, weights = None, name
     if weights is None and name and _other_library(name):
-        return Backbone(name, str(Path(name).resolve()) if Path(name).is_dir() else name, None, _create(name, True))
+        model = _create(name, pretrained=True)
+        if Path(name).is_dir():
+            return Backbone(name, str(Path(name).resolve()), None, model)
+        return Backbone(name, name, None, model, downloaded_commit(name, "config.json"))
     if weights is None:
         model = _create(name or DEFAULT_BACKBONE, pretrained=True)
         config = model.pretrained_cfg
-        hub_name = name if name and ":" in name else None
+        hub_name = name if name and (":" in name or "@" in name) else None
         full_name = hub_name or ".".join(filter(None, (config["architecture"], config.get("tag"))))
-        return Backbone(full_name, full_name, None, model)
+        return Backbone(
+            full_name, full_name, None, model, downloaded_commit(config.get("hf_hub_id", ""), "model.safetensors")
+        )
 
     path = as_given(weights)
     state, notes = _read_weights(path)
-    architecture = name or notes.get("architecture") or "resnet18"
+    architecture = name or where_now(notes.get("architecture", "resnet18"))
     model = _create(architecture, pretrained=False)
     classifier = model.pretrained_cfg.get("classifier") or ()
     prefixes = tuple(f"{part}." for part in ([classifier] if isinstance(classifier, str) else classifier))
-    state = {key: tensor for key, tensor in state.items() if not key.startswith(prefixes)}
+    state = {key: tensor for key, tensor in current_names(model, state).items() if not key.startswith(prefixes)}
     own = model.state_dict()
     misfits = [key for key in state if key not in own or own[key].shape != state[key].shape]
     misfits += [key for key in own if key not in state and not key.endswith("num_batches_tracked")]
@@ -93,7 +122,9 @@ def _create(name: str, pretrained: bool) -> Any:
             return build(name).eval()
     import timm  # it takes two seconds
 
-    if ":" not in name and not timm.is_model(name):
+    model_name, revision = (name, None) if ":" in name else split_revision(name)
+    if ":" not in name and not timm.is_model(model_name):
+        refuse_open_clip(name)
         similar = timm.list_pretrained(f"*{name.split('.')[0][:6]}*")
         hint = f" Similar names: {some(similar)}." if similar else ""
         raise PairspaceError(
@@ -102,14 +133,20 @@ def _create(name: str, pretrained: bool) -> Any:
         )
     try:
         with torch.random.fork_rng(devices=[]):  # building a model draws from the caller's generator
-            model = timm.create_model(name, pretrained=pretrained, num_classes=0)
+            options: dict[str, Any] = {"pretrained": pretrained, "num_classes": 0}
+            if revision:
+                options["pretrained_cfg_overlay"] = {
+                    "hf_hub_id": f"{timm.get_pretrained_cfg(model_name).hf_hub_id}@{revision}"
+                }
+            model = timm.create_model(model_name, **options)
             if hasattr(model, "dynamic_img_size"):  # a transformer that can be told to take any size
-                model = timm.create_model(name, pretrained=pretrained, num_classes=0, dynamic_img_size=True)
+                model = timm.create_model(model_name, dynamic_img_size=True, **options)
             return model.eval()
     except Exception as error:  # the hub client's errors have no common base
+        refuse_open_clip(name)
+        remedy = "Check the name and the network connection, or get the file another way and pass --weights FILE."
         raise PairspaceError(
-            f"The weights of {name} could not be loaded: {first_line(error)}\n"
-            "Check the name and the network connection, or get the file another way and pass --weights FILE."
+            f"The weights of {name} could not be loaded: {first_line(error)}\n{hub_remedy(error) or remedy}"
         ) from error
 
 

@@ -1,8 +1,5 @@
 """What a mean over positions loses: a stage's texture, and a photo's colours."""
 
-from functools import cache
-
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,18 +9,22 @@ _CENTRE_SD = 0.2  # of a photo's side
 
 
 def covariances(positions: Tensor) -> Tensor:
-    """[batch, positions, channels] -> [batch, pairs of channels]. Products are float32, as half precision overflows."""
+    """[batch, positions, channels] -> [batch, pairs of channels]: those beside the diagonal, then those two from it...
+
+    Products are float32, as half precision overflows.
+    """
     centred = positions.float() - positions.float().mean(1, keepdim=True)
     with torch.autocast(positions.device.type, enabled=False):
         products = (centred.transpose(1, 2) @ centred).flatten(1)
-    return products[:, torch.as_tensor(_near_diagonal(int(positions.shape[2])))] / positions.shape[1]
-
-
-@cache
-def _near_diagonal(channels: int) -> np.ndarray:
-    """Places in a flattened square: those beside the diagonal, then those two from it, and so on."""
-    rows, columns = np.triu_indices(channels, 1)
-    return (rows * channels + columns)[np.argsort(columns - rows, kind="stable")[:COVARIANCES]]
+    channels = int(positions.shape[2])
+    diagonals = [products[:, :0]]  # slices, since a GPU would have to wait for a table of indices
+    count = 0
+    for offset in range(1, channels):
+        length = min(channels - offset, COVARIANCES - count)
+        if length:
+            diagonals.append(products[:, offset :: channels + 1][:, :length])
+        count += length
+    return torch.cat(diagonals, dim=1) / positions.shape[1]
 
 
 def colour_shares(pixels: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ _TO_SAVE_MEMORY = {
     "finetune": "Lower --batch-size, train fewer stages with --unfreeze",
     **dict.fromkeys(
         ("train", "sweep", "ablate", "baselines"),
-        "Lower --batch-size or --widths, pass --window 65536 (or --no-stack to a sweep)",
+        "Lower --batch-size or --widths, pass --window 65536 or --no-cuda-graph (or --no-stack to a sweep)",
     ),
 }
 

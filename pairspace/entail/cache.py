@@ -145,7 +145,7 @@ def extract_claims(
 def encode_words(words: Sequence[str], extraction: Mapping[str, Any], device: str) -> np.ndarray:
     if not (space := shared_space(extraction)):
         return encode(words, extraction["text_model"], device)
-    encoder = TextEncoder.load(space.model, space.vision_sha256, space.precision)
+    encoder = TextEncoder.load(space.model, space.vision_sha256, space.precision, space.commit)
     return encoder.embed([f"a photo of {word}" for word in words], device=choose_device(device)).cpu().numpy()
 
 

@@ -17,6 +17,7 @@ from pairspace.entail.head import ClaimHead
 from pairspace.entail.metrics import Verdicts, copied, score, trivial_scores
 from pairspace.entail.settings import ClaimSettings
 from pairspace.errors import PairspaceError
+from pairspace.extract.new_photos import same_weights
 from pairspace.features.shared_space import shared_space
 from pairspace.runs.folder import PHOTOS, PROBE, WEIGHTS, RunFolder, find_cache
 from pairspace.runs.known_photos import KnownPhotos
@@ -146,6 +147,8 @@ def evaluate(
         raise PairspaceError(f"{found.path} has changed since {run} was trained. Train again, or pass it as --cache.")
     for key in ("weights_sha256", "preprocessing", "layers", "text_model"):
         if found.extraction[key] != opened.extraction[key]:
+            if key == "weights_sha256" and same_weights(opened.extraction, found.extraction):
+                continue
             raise PairspaceError(f"{found.path} differs in {key} from the cache of {run}. Extract it in the same way.")
     inputs = Inputs(found, split, opened.settings, place)
     opened.require_same_encoder(dict(zip(found.words.dataset.images, inputs.words.cpu(), strict=True)).get)

@@ -22,6 +22,7 @@ from pairspace.storage.ownership import require_replaceable
 
 _PRODUCER = "pairspace"
 _MOST_BYTES = 2 * 10**9  # of one protobuf message, less room for the graph
+_OPSET, _IR_VERSION = 18, 10  # what onnxruntime 1.18 reads. torch's defaults rise with its releases.
 _TOLERANCE = 0.05  # as a share of each probability: a pixel that is rounded the other way moves it a little
 
 
@@ -47,10 +48,6 @@ def export_model(
     run, pipeline = predictor.run, Pipeline(predictor, with_unsure)
     if with_unsure and pipeline.probabilities.novelty is None:
         raise PairspaceError(f"{run.path} cannot tell when it is unsure. Train it again, or leave out --with-unsure.")
-    if (size := sum(tensor.nbytes for tensor in pipeline.state_dict().values())) > _MOST_BYTES:
-        raise PairspaceError(
-            f"The weights of {run.path} take {size / 1e9:.1f} GB, and one ONNX file holds 2. Use a smaller backbone."
-        )
 
     model = _traced(pipeline, run)
     model.producer_name, model.producer_version, model.doc_string = _PRODUCER, __version__, predictor.namer.caption()
@@ -70,8 +67,11 @@ def _traced(pipeline: Pipeline, run: Run) -> Any:
     try:
         with _quietly(), torch.no_grad():
             shapes = [dict.fromkeys(range(len(free)), torch.export.Dim.DYNAMIC)]
+            exported = torch.export.export(pipeline, (example,), dynamic_shapes=shapes)
+            _require_room(exported, run)
             program = torch.onnx.export(
-                torch.export.export(pipeline, (example,), dynamic_shapes=shapes),
+                exported,
+                opset_version=_OPSET,
                 input_names=["photos"],
                 output_names=["probabilities", "unsure"][: 1 + pipeline.with_unsure],
                 optimize=False,  # it would drop the tiny terms that keep logarithms finite
@@ -80,9 +80,12 @@ def _traced(pipeline: Pipeline, run: Run) -> Any:
             assert program is not None
             optimizer.fold_constants(program.model)
             optimizer.remove_unused_nodes(program.model)
+    except PairspaceError:
+        raise
     except Exception as error:  # the exporter's errors have no common base
         raise _cannot(run, first_line(error)) from error
     model = program.model_proto
+    model.ir_version = _IR_VERSION
     names = {axis.dim_param: name for axis, name in zip(_axes(model.graph.input[0]), free, strict=False)}
     for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
         for axis in _axes(value):
@@ -91,6 +94,17 @@ def _traced(pipeline: Pipeline, run: Run) -> Any:
     for part in (model.graph, *model.graph.node):
         del part.metadata_props[:]  # they hold stack traces, with this machine's paths
     return model
+
+
+def _require_room(exported: torch.export.ExportedProgram, run: Run) -> None:
+    """Its constants count too, such as a table of prompts."""
+    tensors = [*exported.state_dict.values(), *exported.constants.values()]
+    size = sum(tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor))
+    if size > _MOST_BYTES:
+        raise PairspaceError(
+            f"The weights and tables of {run.path} take {size / 1e9:.1f} GB, and one ONNX file holds 2. "
+            "Use a smaller backbone or head."
+        )
 
 
 def _axes(value: Any) -> Any:

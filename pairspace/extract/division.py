@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from pairspace.cluster import Cluster
 from pairspace.errors import PairspaceError
+from pairspace.extract.extractor import Extractor
 from pairspace.extract.gaps import Gaps
 from pairspace.extract.new_photos import recorded_extractor
 from pairspace.features import Cache
 from pairspace.runtime.ranks import Ranks
 
-# They fill what they can, given the photos' folder and where any weights file now is.
-Helpers = Callable[[Gaps, Path, Path | None], None]
+# They fill what they can, given the photos' folder and the lead's extractor.
+Helpers = Callable[[Gaps, Path, Extractor], None]
 
 
 class Share(NamedTuple):
@@ -22,6 +23,7 @@ class Share(NamedTuple):
     lenders: list[str]
     root: str
     weights: str | None
+    widens: bool
     chunks: list[int]
 
 
@@ -33,15 +35,16 @@ def fill_share(share: Share, device: str) -> None:
     gaps = Gaps(cache, [Cache(lender) for lender in share.lenders], share.chunks)
     if gaps.count:
         record = cache.extraction
-        gaps.fill(
-            Path(share.root), recorded_extractor(record, share.weights, device, record["precision"], record["views"])
+        extractor = recorded_extractor(
+            record, share.weights, device, record["precision"], record["views"], share.widens
         )
+        gaps.fill(Path(share.root), extractor)
 
 
 def cluster_helpers(cluster: Cluster, device: str, logs: Path) -> Helpers:
-    def submit(gaps: Gaps, root: Path, weights: Path | None) -> None:
+    def submit(gaps: Gaps, root: Path, extractor: Extractor) -> None:
         cluster.run(
-            fill_share, [(share, device) for share in _deal(gaps, root, weights, cluster.jobs) if share.chunks], logs
+            fill_share, [(share, device) for share in _deal(gaps, root, extractor, cluster.jobs) if share.chunks], logs
         )
 
     return submit
@@ -51,8 +54,8 @@ def cluster_helpers(cluster: Cluster, device: str, logs: Path) -> Helpers:
 def leading(ranks: Ranks) -> Iterator[Helpers | None]:
     """For rank 0, while each of the others is in `follow`."""
 
-    def divide(gaps: Gaps, root: Path, weights: Path | None) -> None:
-        _do_own(ranks, ranks.from_lead(_deal(gaps, root, weights, ranks.count)))
+    def divide(gaps: Gaps, root: Path, extractor: Extractor) -> None:
+        _do_own(ranks, ranks.from_lead(_deal(gaps, root, extractor, ranks.count)))
 
     yield divide if ranks.count > 1 else None
     ranks.from_lead(None)
@@ -68,9 +71,8 @@ def _do_own(ranks: Ranks, shares: list[Share]) -> None:
     ranks.tell_all()
 
 
-def _deal(gaps: Gaps, root: Path, weights: Path | None, hands: int) -> list[Share]:
+def _deal(gaps: Gaps, root: Path, extractor: Extractor, hands: int) -> list[Share]:
     cache, lenders, chunks = gaps.cache, [str(lender.path) for lender in gaps.lenders], gaps.costly_chunks()
-    whole = Share(
-        str(cache.path), cache.identity, lenders, str(root.resolve()), str(weights) if weights else None, chunks
-    )
+    weights = str(extractor.backbone.weights_file) if extractor.backbone.weights_file else None
+    whole = Share(str(cache.path), cache.identity, lenders, str(root.resolve()), weights, extractor.widens, chunks)
     return [whole._replace(chunks=chunks[hand::hands]) for hand in range(hands)]

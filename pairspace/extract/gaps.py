@@ -1,7 +1,8 @@
 """Writing the rows that a cache lacks: borrowed from another cache where one has them, and else computed."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,14 +44,27 @@ class Gaps:
         return [int(rows[0]) // CHUNK_ROWS for rows in self.new if len(rows)]
 
     def fill(self, root: Path, extractor: Extractor) -> dict[int, str]:
-        """Returns the rows whose photos cannot be read."""
-        cache, size, problems = self.cache, extractor.batch_size, {}
+        """Returns the rows whose photos cannot be read. A thread writes each chunk while the next is computed."""
+        problems: dict[int, str] = {}
+        waiting: dict[str, list[np.ndarray]] = {layer: [] for layer in self.cache.layouts}
+        with ThreadPoolExecutor(1) as writer, closing(self._pieces(root, extractor, problems)) as pieces:
+            writing = writer.submit(lambda: None)
+            for stop, piece in pieces:
+                writing.result()
+                writing = writer.submit(self._write_full_chunks, waiting, piece, stop)
+            writing.result()
+        return problems
+
+    def _pieces(
+        self, root: Path, extractor: Extractor, problems: dict[int, str]
+    ) -> Generator[tuple[int, dict[str, np.ndarray]], None, None]:
+        """The row that each piece ends before, and its layers. Unreadable photos are added to `problems`."""
+        cache, size = self.cache, extractor.batch_size
         # A piece is what memory holds: a chunk of vectors, or as little as one batch of large rows. Its length is a
         # power of two, as each chunk's is, so that it lies within one chunk or makes up whole ones.
         least = min(layout.chunk_rows for layout in cache.layouts.values())
         pieces = [piece for rows in self.chunks for piece in _divided(rows, max(least, 1 << (size - 1).bit_length()))]
         plans = [_divided(rows[self.source[rows] < 0], size) for rows in pieces]
-        waiting: dict[str, list[np.ndarray]] = {layer: [] for layer in cache.layouts}
         photos = _Paths(root, cache.dataset.images, [batch for plan in plans for batch in plan])
         with closing(extractor.run(photos)) as results, progress("Extracting", self.count, "img") as bar:
             for rows, plan in zip(pieces, plans, strict=True):
@@ -63,14 +77,12 @@ class Gaps:
                         log.warning(f"{cache.dataset.images[batch[place]]} cannot be read: {reason}")
                         problems[int(batch[place])] = reason
                     bar.update(len(batch))
-                for layer, values in piece.items():
-                    waiting[layer].append(values)
-                self._write_full_chunks(waiting, int(rows[-1]) + 1)
-        return problems
+                yield int(rows[-1]) + 1, piece
 
-    def _write_full_chunks(self, waiting: dict[str, list[np.ndarray]], stop: int) -> None:
-        """`waiting` has each layer's unwritten pieces, which end before the row `stop`."""
+    def _write_full_chunks(self, waiting: dict[str, list[np.ndarray]], piece: dict[str, np.ndarray], stop: int) -> None:
+        """`waiting` has each layer's unwritten pieces. `piece` joins them, and ends before the row `stop`."""
         for layer, pieces in waiting.items():
+            pieces.append(piece[layer])
             if stop % self.cache.layouts[layer].chunk_rows == 0 or stop == len(self.cache.dataset):
                 values = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
                 write_rows(self.cache, np.arange(stop - len(values), stop), {layer: values})

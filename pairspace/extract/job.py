@@ -22,6 +22,7 @@ from pairspace.extract.images import open_rgb, try_decoding
 from pairspace.extract.recipes import RECIPE_POOLS, recipe_preprocessing
 from pairspace.features.cache import Cache, open_cache
 from pairspace.features.writer import amend_record, hold_cache_folder
+from pairspace.runtime.hardware import wider_precision
 from pairspace.runtime.ranks import joined_ranks
 from pairspace.settings import EMBEDDING, parse_setting
 from pairspace.storage.files import PathLike, local_path
@@ -29,6 +30,7 @@ from pairspace.storage.files import PathLike, local_path
 log = logging.getLogger(__name__)
 
 MAX_VIEWS = 64
+_NO_COMMIT = {"commit": None}  # the same weights are in many commits
 _UNSTATED = {"dtype": "float32"}  # what a record means by leaving it out
 
 
@@ -78,7 +80,9 @@ def extract(
         dataset = _held_out(dataset, out, overwrite) if held_out_only else dataset
         preprocessing = recipe_preprocessing(recipe, network.model.pretrained_cfg, view, size)
         layers, pools = parse_setting("layers", layers), RECIPE_POOLS[recipe]
-        extractor = Extractor(network, preprocessing, str(ranks.device), precision, layers, views, pools, dtype)
+        extractor = Extractor(
+            network, preprocessing, str(ranks.device), precision, layers, views, pools, dtype, any_precision
+        )
         own_side = network.model.pretrained_cfg["input_size"][-1]
         if EMBEDDING in extractor.layers and set(preprocessing.size) != {own_side}:
             log.warning(
@@ -113,8 +117,13 @@ def update_cache(
 ) -> Cache:
     """With `any_precision`, a cache of another precision stands as long as no row has to be computed."""
     with hold_cache_folder(out, overwrite) as folder:
-        record = extractor.record()
         fingerprints, problems = fingerprint_all(dataset)
+        if overwrite or not folder.current:
+            if extractor.device.type != "cpu" or not helpers:  # a cluster's jobs have hardware of their own
+                extractor.settle_precision([dataset.root / image for image in dataset.images[:2]])
+        elif any_precision and _is_wider(folder.current.extraction.get("precision"), extractor):
+            extractor.precision = folder.current.extraction["precision"]
+        record = extractor.record()
         if folder.current and not overwrite and not _was_abandoned(folder.current, record):
             if (earlier := extractor.continuing(folder.current.extraction)) is not extractor:
                 extractor, record = earlier, earlier.record()
@@ -127,7 +136,7 @@ def update_cache(
         while True:  # a second round leaves out the photos that proved unreadable in the first
             _report_unreadable(dataset, problems, skip_unreadable)
             kept = np.setdiff1d(np.arange(len(dataset)), list(problems))
-            lenders = [cache for cache in folder.caches() if cache.extraction == record]
+            lenders = [cache for cache in folder.caches() if cache.extraction | _NO_COMMIT == record | _NO_COMMIT]
             cache = folder.begin(
                 keep_rows(dataset, kept), [fingerprints[row] for row in kept], record, extractor.layouts
             )
@@ -144,6 +153,11 @@ def update_cache(
         if skipped:
             log.warning(f"Skipped, and recorded in the cache: {_listing(dataset, problems)}")
         return folder.finish(cache, dataset.root, skipped)
+
+
+def _is_wider(precision: str | None, extractor: Extractor) -> bool:
+    """Whether the extractor could have gone on to this precision by itself."""
+    return precision in ("float32", wider_precision(extractor.precision, extractor.device)) and precision is not None
 
 
 def _was_abandoned(cache: Cache, record: dict[str, Any]) -> bool:
@@ -172,7 +186,7 @@ def _fill(gaps: Gaps, root: Path, extractor: Extractor, helpers: Helpers | None)
     if gaps.chunks:
         amend_record(cache, complete=False)
     if gaps.count and helpers:
-        helpers(gaps, root, extractor.backbone.weights_file)
+        helpers(gaps, root, extractor)
         gaps = Gaps(cache, gaps.lenders)  # reads back all that they wrote
     return gaps.fill(root, extractor)
 
@@ -181,7 +195,7 @@ def _require_same_source(
     cache: Cache, record: dict[str, Any], fingerprints: Sequence[str], any_precision: bool
 ) -> dict[str, Any]:
     """The record to go on under, if the cache is an earlier state of the one asked for."""
-    ignored = {"backbone", "architecture", "weights_file"}  # the same weights may come under another name
+    ignored = {"backbone", "architecture", "weights_file", "commit"}  # the same weights may come under another name
     ignored |= {"precision"} if any_precision else set()
     there, now = _UNSTATED | cache.extraction, _UNSTATED | record
     differences = [key for key in now if key not in ignored and there.get(key) != now[key]]
@@ -198,6 +212,8 @@ def _require_same_source(
 def _conflict(cache: Cache, keys: list[str], record: dict[str, Any]) -> PairspaceError:
     there, now = _UNSTATED | cache.extraction, _UNSTATED | record
     changes = "".join(f"\n  {key}: {there.get(key)} there, {now[key]} now" for key in keys)
+    if "weights_sha256" in keys and there.get("commit", now.get("commit")) != now.get("commit"):
+        changes += f"\n  Its backbone was {there['architecture'].partition('@')[0]}@{there['commit']}"
     return PairspaceError(
         f"{cache.path} was made in another way:{changes}\n"
         "Repeat the options it was made with, choose another --out, or pass --overwrite to replace it."

@@ -38,7 +38,8 @@ def neighbors(
     rows, layers = cache.dataset.rows("train"), vector_layers(cache)
     if not len(rows):
         raise PairspaceError(f"{cache.path} has no training photos to search. Use a cache that has.")
-    index, extractors = Index(cache.features(layers, rows)), recorded_extractors(cache.extraction, weights, device)
+    index = Index(cache.features(layers, rows), choose_device(device))
+    extractors = recorded_extractors(cache.extraction, weights, device)
     names, features = embed(extractors, photos, layers, skip_unreadable)
     return _listed(cache, rows, names, *index.search(features, topk))
 
@@ -51,8 +52,8 @@ def neighbors_of_text(
     if not phrases or not all(map(str.strip, phrases)):
         raise PairspaceError("A phrase is empty. Describe the photos to find, as in 'red rain boots'.")
     space = require_shared_space(cache.extraction, "A search by phrase")
-    index = Index(cache.features([space.layer]))
-    encoder = TextEncoder.load(space.model, space.vision_sha256, space.precision)
+    index = Index(cache.features([space.layer]), choose_device(device))
+    encoder = TextEncoder.load(space.model, space.vision_sha256, space.precision, space.commit)
     queries = encoder.embed(phrases, device=choose_device(device))
     return _listed(cache, np.arange(len(cache.dataset)), phrases, *index.search(queries.cpu().numpy(), topk))
 

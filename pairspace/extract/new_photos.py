@@ -3,13 +3,16 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pairspace.backbones.hub_loading import where_now
+from pairspace.backbones.hub_loading import load_recorded
+from pairspace.backbones.hub_models import is_hub_model
 from pairspace.backbones.loading import Backbone, load_backbone, load_bare_resnet
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.errors import PairspaceError, some
@@ -35,13 +38,24 @@ def recorded_backbone(extraction: Mapping[str, Any], weights: PathLike | None = 
     file = weights or extraction.get("weights_file")
     if file and not Path(file).is_file():
         raise PairspaceError(f"The backbone's weights are not at {file}. Say where they are with --weights.")
-    backbone = load_backbone(where_now(extraction["architecture"]), file)
-    if backbone.weights_hash() != extraction["weights_sha256"]:
+    backbone = load_recorded(partial(load_backbone, weights=file), extraction["architecture"], extraction.get("commit"))
+    if extraction["weights_sha256"] not in backbone.hashes():
         raise PairspaceError(
             f"{file or backbone.name} does not have the weights that made these features. "
             "Pass the original file with --weights."
         )
-    return backbone
+    name = backbone.name if file else extraction["backbone"]
+    return replace(backbone, name=name, recorded_hash=extraction["weights_sha256"])
+
+
+def same_weights(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Whether two records are of the same weights, which two versions of a library may have named differently."""
+    if first.get("weights_sha256") == second.get("weights_sha256"):
+        return True
+    with suppress(PairspaceError):
+        if first["backbone"] == second["backbone"] and is_hub_model(second.get("architecture", "")):
+            return first.get("weights_sha256", "") in recorded_backbone(second).hashes()
+    return False
 
 
 def recorded_extractors(extraction: Mapping[str, Any], weights: PathLike | None, device: str) -> list[Extractor]:
@@ -49,18 +63,22 @@ def recorded_extractors(extraction: Mapping[str, Any], weights: PathLike | None,
     extractors, native = [], inference_precision("auto", choose_device(device))
     for part in extraction.get("parts", [extraction]):
         file = weights if "weights_file" in part or part is extraction else None
-        extractors.append(
-            recorded_extractor(part, file, device, native if native == part.get("precision") else "float32")
-        )
+        precision = native if native == part.get("precision") else "float32"
+        extractors.append(recorded_extractor(part, file, device, precision))
     return extractors
 
 
 def recorded_extractor(
-    extraction: Mapping[str, Any], weights: PathLike | None, device: str, precision: str, views: int = 0
+    extraction: Mapping[str, Any],
+    weights: PathLike | None,
+    device: str,
+    precision: str,
+    views: int = 0,
+    widens: bool = True,
 ) -> Extractor:
     backbone = _bare_backbone(extraction, weights) or recorded_backbone(extraction, weights)
     preprocessing, dtype = Preprocessing(**extraction["preprocessing"]), extraction.get("dtype", "float32")
-    extractor = Extractor(backbone, preprocessing, device, precision, extraction["layers"], views, dtype=dtype)
+    extractor = Extractor(backbone, preprocessing, device, precision, extraction["layers"], views, (), dtype, widens)
     return extractor.continuing(extraction)
 
 

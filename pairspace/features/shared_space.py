@@ -13,6 +13,7 @@ class SharedSpace(NamedTuple):
     model: str  # the name that loads it, with its text encoder
     vision_sha256: str
     precision: str
+    commit: str | None
 
 
 def shared_space(extraction: Mapping[str, Any]) -> SharedSpace | None:
@@ -20,7 +21,9 @@ def shared_space(extraction: Mapping[str, Any]) -> SharedSpace | None:
     for number, part in enumerate(extraction.get("parts", [extraction]), 1):
         if EMBEDDING in part.get("layers", ()) and "weights_sha256" in part and "weights_file" not in part:
             layer = EMBEDDING if part is extraction else part_name(EMBEDDING, number)
-            return SharedSpace(layer, part["architecture"], part["weights_sha256"], part["precision"])
+            return SharedSpace(
+                layer, part["architecture"], part["weights_sha256"], part["precision"], part.get("commit")
+            )
     return None
 
 

@@ -69,7 +69,7 @@ def fit(
     )
     require_report_folder(folder / REPORT_FOLDER)
     source = read_source(
-        dataset, {name: value for name, value in options.items() if value not in (None, False, (), {})}
+        dataset, {name: value for name, value in options.items() if value not in (None, False, (), {})}, folder
     )
     if source.dataset.seen.size < 2:
         raise PairspaceError("All the photos have the same labels, so there is nothing to tell apart. Add others.")

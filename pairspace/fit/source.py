@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from pairspace.features import Cache, open_cache
 from pairspace.features.cache import cache_identity, groups_hash
 from pairspace.features.inspection import Data, is_cache
 from pairspace.runs.folder import OWN_CACHE
+from pairspace.runs.run import Run
 
 LAYOUT = ("pattern", "columns", "images", "missing")
 EXTRACTION = ("backbone", "weights", "size", "view", "layers", "skip_unreadable")
@@ -37,8 +39,8 @@ class Source:
         return extract(self.dataset, folder / OWN_CACHE, device=device, overwrite=True, **self.extraction)
 
 
-def read_source(data: Data, options: Mapping[str, Any]) -> Source:
-    """`options` are those of `read_dataset` and of `extract` that the caller gave."""
+def read_source(data: Data, options: Mapping[str, Any], folder: Path) -> Source:
+    """`options` are those of `read_dataset` and of `extract` that the caller gave. `folder` is the run's."""
     if is_cache(data):
         cache = open_cache(data)  # type: ignore[arg-type]
         if options:
@@ -57,8 +59,15 @@ def read_source(data: Data, options: Mapping[str, Any]) -> Source:
         "default", backbone.model.pretrained_cfg, options.get("view"), options.get("size")
     )
     dataset, fingerprints = readable_part(dataset, options.get("skip_unreadable", False))
-    made = {"weights": backbone.weights_hash(), "preprocessing": repr(preprocessing), "layers": options.get("layers")}
-    identity = _hash(cache_identity(dataset, fingerprints, made), groups_hash(dataset.groups))
+
+    def identity_of(weights_sha256: str) -> str:
+        made = {"weights": weights_sha256, "preprocessing": repr(preprocessing), "layers": options.get("layers")}
+        return _hash(cache_identity(dataset, fingerprints, made), groups_hash(dataset.groups))
+
+    identity = identity_of(backbone.weights_hash())
+    with suppress(PairspaceError):  # the run there may know the same weights by another hash
+        if (stored := Run(folder).key["source"]) != identity and stored in map(identity_of, backbone.hashes()):
+            identity = stored
     return Source(dataset, identity, None, extraction)
 
 

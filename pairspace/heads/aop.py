@@ -66,9 +66,11 @@ class AttributesAsOperators(PairHead):
 
     def act(self, states: Tensor, vectors: Tensor) -> Tensor:
         """ReLU(M[state] · vector), for each row."""
-        if not vectors.is_cpu:
-            return (self.operators[states] @ vectors[:, :, None]).squeeze(2).relu()
-        order = states.argsort(stable=True)  # a CPU is far quicker by state than with a copy of a matrix for each row
+        if not vectors.is_cpu:  # every state acts on every row: a copy of a matrix for each row would take gigabytes
+            moved = vectors @ self.operators.flatten(0, 1).T  # [rows, states × width]
+            own = torch.arange(len(states), device=states.device) * len(self.operators) + states
+            return moved.view(-1, vectors.shape[1]).index_select(0, own).relu()
+        order = states.argsort(stable=True)  # a CPU goes state by state, for which a GPU would have to wait
         groups = vectors[order].split(states.bincount(minlength=len(self.operators)).tolist())
         parts = [
             group @ operator.T for group, operator in zip(groups, self.operators.unbind(), strict=True) if len(group)

@@ -31,23 +31,29 @@ class NearestNeighbours(Head):
         super().__init__(task, settings)
         for name in Batch._fields:
             self.register_buffer(name, torch.empty(0))
-        self.register_load_state_dict_pre_hook(
-            lambda _, state, *__: self.memorise(Batch(*(state[name] for name in Batch._fields)))
-        )
+        self.indexes: dict[torch.device, Index] = {}
+        self.register_load_state_dict_pre_hook(_make_room)
 
     def memorise(self, examples: Batch) -> None:
-        self.features, self.states, self.objects = (column.cpu() for column in examples)
-        self.index = Index(self.features.numpy())
+        self.features = examples.features.cpu()
+        self.states = examples.states.cpu()
+        self.objects = examples.objects.cpu()
+        self.indexes = {}
 
     def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        cosines, rows = (
-            torch.from_numpy(part).to(self.states.device)
-            for part in self.index.search(features.cpu().numpy(), self.options.neighbors)
-        )
+        if features.device not in self.indexes:
+            self.indexes[features.device] = Index(self.features.cpu().numpy(), features.device)
+        found = self.indexes[features.device].search(features.cpu().numpy(), self.options.neighbors)
+        cosines, rows = (torch.from_numpy(part).to(self.states.device) for part in found)
         weights = (cosines / _TEMPERATURE).softmax(1)
         return _votes(weights, self.states[rows], self.task.states), _votes(
             weights, self.objects[rows], self.task.objects
         )
+
+
+def _make_room(head: NearestNeighbours, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Give the head's buffers the sizes of those that are about to be loaded."""
+    head.memorise(Batch(*(state[prefix + name] for name in Batch._fields)))
 
 
 def _votes(weights: Tensor, labels: Tensor, classes: int) -> Tensor:

@@ -174,6 +174,10 @@ class Run(RunFolder):
             )
         compared = _DECISIVE if "weights_sha256" in self.extraction else ("backbone", "parts")
         differences = [key for key in compared if cache.extraction.get(key) != self.extraction.get(key)]
+        if differences == ["weights_sha256"]:
+            from pairspace.extract.new_photos import same_weights
+
+            differences = [] if same_weights(self.extraction, cache.extraction) else differences
         differences += ["vocabulary"] * (not any_labels and cache.dataset.vocabulary != self.vocabulary)
         held = cache.shapes.keys() >= set(self.settings.layers) and joined_shape(cache.shapes, self.settings.layers)
         differences += ["width"] * (held != (*self.record.get("positions", ()), self.width))

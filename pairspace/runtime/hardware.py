@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -65,6 +66,13 @@ def inference_precision(name: str, device: torch.device) -> str:
     return training_precision(name, device)
 
 
+def wider_precision(name: str, device: torch.device) -> str | None:
+    """The precision to try next where this one overflows or rounds too much."""
+    if name == "float16" and has_bfloat16(device):
+        return "bfloat16"
+    return None if name == "float32" else "float32"
+
+
 def training_precision(name: str, device: torch.device) -> str:
     if name == "auto":
         return "bfloat16" if has_bfloat16(device) else "float32"
@@ -92,13 +100,27 @@ def torch_threads(count: int) -> Iterator[None]:
 
 @contextmanager
 def true_float32() -> Iterator[None]:
-    """By default cuDNN rounds the inputs of a float32 convolution to 10 bits."""
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    """By default cuDNN rounds the inputs of a float32 convolution to 10 bits, and a caller may ask that of products.
+
+    torch has old switches for this and new ones, and raises on reading an old one that disagrees with the new.
+    Setting an old one sets both, so that is done here, and on leaving the new ones get their values back too.
+    """
+    backends: Any = torch.backends
+    switches = [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul]
+    before = [switch.fp32_precision for switch in switches]
+    products = "highest"
+    with suppress(RuntimeError):  # the caller used the new switches alone
+        products = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    backends.cudnn.allow_tf32 = False
+    backends.cudnn.conv.fp32_precision = backends.cudnn.rnn.fp32_precision = "ieee"
     try:
         yield
     finally:
-        convolutions.fp32_precision = before
+        torch.set_float32_matmul_precision(products)
+        backends.cudnn.allow_tf32 = before[0] == "tf32"
+        for switch, precision in zip(switches, before, strict=True):
+            switch.fp32_precision = precision
 
 
 def memory_limit(device: torch.device) -> float:

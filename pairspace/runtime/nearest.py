@@ -1,21 +1,26 @@
-"""Exact search by cosine, with faiss: on its GPU index when there is one."""
+"""Exact search by cosine, with faiss: on the GPU that is asked for, if faiss was built for GPUs."""
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pairspace.runtime.extras import import_extra
 
+if TYPE_CHECKING:
+    import torch
+
 _GPU_MOST = 2048  # neighbours that faiss's GPU index can return
 
 
 class Index:
-    def __init__(self, features: np.ndarray) -> None:
+    def __init__(self, features: np.ndarray, device: "torch.device | None" = None) -> None:
         self.faiss = import_extra("faiss", "faiss-cpu", "Finding nearest neighbours")
         self.index = self.faiss.IndexFlatIP(features.shape[1])
         self.index.add(_unit(features))
         self.on_gpu = None
-        if self.faiss.get_num_gpus():
+        if device and device.type == "cuda" and self.faiss.get_num_gpus():
             self.resources = self.faiss.StandardGpuResources()  # must outlive the index
-            self.on_gpu = self.faiss.index_cpu_to_gpu(self.resources, 0, self.index)
+            self.on_gpu = self.faiss.index_cpu_to_gpu(self.resources, device.index, self.index)
 
     def search(self, features: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Cosines and rows, [queries, count] each, nearest first. There are fewer if the index holds fewer."""

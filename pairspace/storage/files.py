@@ -114,23 +114,33 @@ def local_path(out: PathLike) -> Path:
 def is_scratch(path: Path) -> bool:
     """Whether it is a lock, or the temporary file of a write that was killed."""
     if path.name == LOCK_NAME:
-        return path.is_file() and not path.stat().st_size
+        return _is_lock(path)
     return bool(re.fullmatch(rf"{re.escape(_TEMPORARY)}[0-9a-f]{{8}}(\.[^.]*)?", path.name))
 
 
+def _is_lock(path: Path) -> bool:
+    """Ours is empty. On a disk without flock, filelock writes its process and its host there."""
+    return (
+        path.is_file()
+        and path.stat().st_size < 1000
+        and bool(re.fullmatch(rb"(\d+\n\S+\n(\d+\n)?)?", path.read_bytes()))
+    )
+
+
 @contextmanager
-def sole_writer(folder: Path, lock: Path | None = None) -> Iterator[None]:
-    """Keep other commands from writing `folder`. The system frees the lock of a killed process."""
+def sole_writer(folder: Path, lock: Path | None = None, wait: bool = False) -> Iterator[None]:
+    """Keep other commands from writing `folder`, or `wait` for them. The lock of a killed process is freed."""
     lock = lock or folder / LOCK_NAME
-    if lock.is_file() and lock.stat().st_size:
+    if lock.is_file() and not _is_lock(lock):
         raise PairspaceError(f"{lock} is not pairspace's lock, and is left alone. Move it, or choose another --out.")
     lock.parent.mkdir(parents=True, exist_ok=True)
     try:
-        held = FileLock(lock).acquire(blocking=False)
+        held = FileLock(lock).acquire(blocking=wait)
     except Timeout:
-        raise PairspaceError(
-            f"Another pairspace command is writing {folder}. Wait for it, or choose another --out."
-        ) from None
+        remedy = "Wait for it, or choose another --out."
+        if lock.is_file() and lock.stat().st_size:  # filelock cannot tell whether another machine's process lives
+            remedy += f" If it was killed on another machine, delete {lock}."
+        raise PairspaceError(f"Another pairspace command is writing {folder}. {remedy}") from None
     with held:
         for leftover in filter(is_scratch, folder.glob(f"{_TEMPORARY}*")):
             leftover.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """Replaying a training step as a CUDA graph. These heads are so small that launching kernels is their cost."""
 
 import gc
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -18,6 +19,7 @@ class CudaGraphs:
     def __init__(self, noise: Noise, device: torch.device) -> None:
         self.noise = noise
         self.stream = torch.cuda.Stream(device)  # capture cannot use the default stream
+        self.pool = torch.cuda.graph_pool_handle()  # graphs can share one, as no step reads what another left there
         self.rows: dict[torch.Size, Tensor] = {}  # a graph reads its input from a fixed address
         self.captured: dict[torch.Size, torch.cuda.CUDAGraph] = {}
 
@@ -35,12 +37,14 @@ class CudaGraphs:
 
     def _capture(self, step: Step, rows: Tensor) -> torch.cuda.CUDAGraph:
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        for generator in self.noise.generators:
-            graph.register_generator_state(generator)
+        if hasattr(graph, "register_generator_state"):  # torch needs it before 2.14, and is to remove it
+            with warnings.catch_warnings(action="ignore"):
+                for generator in self.noise.generators:
+                    graph.register_generator_state(generator)
         gc.disable()  # freeing some other graph during a capture would void the capture
         with ExitStack() as afterwards:
             afterwards.callback(gc.enable if collecting else gc.disable)
-            graph.capture_begin()
+            graph.capture_begin(self.pool)
             afterwards.callback(graph.capture_end)
             step(rows)
         return graph

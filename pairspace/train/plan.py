@@ -142,7 +142,7 @@ class Planner:
             inputs["vectors"] = array_hash(vectors)
         text = None
         if space:
-            encoder = once(TextEncoder.load, space.model, space.vision_sha256, space.precision)
+            encoder = once(TextEncoder.load, space.model, space.vision_sha256, space.precision, space.commit)
             words = once(plain_vocabulary, dataset.vocabulary, values.get("aliases"))
             text = Text(encoder, words.states, words.objects)
             inputs["text_encoder"] = hashlib.sha256(repr((encoder.sha256, words)).encode()).hexdigest()

@@ -48,7 +48,7 @@ class Stack:
         self.parameters, heads = list(self.head.parameters()), [trainee.optimising() for trainee in self.trainees]
         self.optimiser = Optimiser(self.settings, heads)
         self.mean = EpochMean(self.head, trainees[0].plan.steps) if self.settings.average else None
-        self.loss_sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(trainees), device=self.device))
+        self.loss_sums: dict[str, Tensor] = {}
         captured = cuda_graph and self.head.capturable and self.device.type == "cuda"
         self.graphs = (
             CudaGraphs(self.head.noise, self.device) if captured and not any(each[1] for each in heads) else None
@@ -112,6 +112,8 @@ class Stack:
         for parameter in self.parameters:
             parameter.grad = None
         for name, term in terms.items():
+            if name not in self.loss_sums:
+                self.loss_sums[name] = torch.zeros(heads, device=self.device)
             self.loss_sums[name].add_(term.detach().reshape(heads), alpha=rows.shape[-1])
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pairspace.backbones.loading import current_names
 from pairspace.errors import PairspaceError
 from pairspace.eval.inputs import InvalidScore
 from pairspace.runs.folder import CHECKPOINT, MANIFEST, OWN_CACHE
@@ -150,6 +151,9 @@ class Trainee:
 
     def load_checkpoint(self) -> dict[str, Any]:
         tensors, texts = load_tensors(self.folder / CHECKPOINT, "The run starts again from its first epoch.")
+        for part in ("now/backbone.", "best/backbone.") if "backbone" in self.parts else ():
+            stored = {name.removeprefix(part): tensors.pop(name) for name in list(tensors) if name.startswith(part)}
+            tensors |= {part + name: each for name, each in current_names(self.parts["backbone"], stored).items()}
         if self.settings.standardise and "now/head.standardise.gain" in tensors:  # only some heads have one
             self.head.standardise.gain = torch.ones(self.plan.task.width, device=self.device)
             self._keep_weights()

@@ -45,13 +45,14 @@ class KeptPrompts:
                 ((key, zlib.crc32(key + values), values) for key, values in rows),
             )
 
-    def add_to(self, table: np.ndarray, texts: Sequence[str]) -> None:
-        """Add each text's embedding to its row of [texts, width]."""
-        for row, key in zip(table, map(_key, texts), strict=True):
-            found = self.db.execute("SELECT crc, embedding FROM prompts WHERE text = ?", (key,)).fetchone()
-            if not found or not isinstance(found[1], bytes) or found[0] != zlib.crc32(key + found[1]):
-                raise sqlite3.DatabaseError("an embedding fails its checksum")
-            row += np.frombuffer(found[1], "<f4")
+    def get(self, text: str) -> np.ndarray | None:
+        key = _key(text)
+        found = self.db.execute("SELECT crc, embedding FROM prompts WHERE text = ?", (key,)).fetchone()
+        if not found:
+            return None
+        if not isinstance(found[1], bytes) or found[0] != zlib.crc32(key + found[1]):
+            raise self._unusable(sqlite3.DatabaseError("an embedding fails its checksum"))
+        return np.frombuffer(found[1], "<f4")
 
     def _unusable(self, error: BaseException) -> PairspaceError:
         return PairspaceError(

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from pairspace.backbones.hub_loading import WITH_SHARED_SPACE, from_hub, weights_hash, where_now
+from pairspace.backbones.hub_loading import WITH_SHARED_SPACE, from_hub, load_recorded
+from pairspace.backbones.weights import State, as_published, namings, weights_hash
 from pairspace.errors import PairspaceError
 from pairspace.runtime.hardware import PRECISIONS, inference_precision, true_float32
 from pairspace.runtime.progress import progress
@@ -29,8 +30,8 @@ _MANY = 10_000
 class _Tower(NamedTuple):
     model: Any  # without its vision tower
     tokenizer: Any
-    sha256: str  # of all that decides a text's embedding
-    vision_sha256: str  # as a cache records it
+    hashes: list[str]  # of all that decides a text's embedding. The first is recorded, and any is accepted.
+    vision_hashes: list[str]  # likewise, as a cache records it
 
 
 class TextEncoder:
@@ -39,20 +40,25 @@ class TextEncoder:
     `precision` is that of the photos' embeddings. A device whose own it is not computes in float32.
     """
 
-    def __init__(self, name: str, sha256: str, scale: float, width: int, precision: str) -> None:
+    def __init__(
+        self, name: str, sha256: str, scale: float, width: int, precision: str, commit: str | None = None
+    ) -> None:
+        self.commit = commit
         self.name, self.sha256, self.width, self.precision = name, sha256, width, precision
         self.scale = scale  # the model's own factor from cosines to logits
         self._in_use: WeakValueDictionary[object, Tensor] = WeakValueDictionary()  # heads share a large table
 
     @classmethod
-    def load(cls, name: str, vision_sha256: str | None = None, precision: str = "float32") -> Self:
+    def load(
+        cls, name: str, vision_sha256: str | None = None, precision: str = "float32", commit: str | None = None
+    ) -> Self:
         """With `vision_sha256`, it must be the partner of the vision tower that has this hash."""
-        tower = _load(where_now(name) if vision_sha256 else name)
-        if vision_sha256 not in (None, tower.vision_sha256):
+        tower = load_recorded(_load, name, commit) if vision_sha256 else _load(name)
+        if vision_sha256 not in (None, *tower.vision_hashes):
             raise PairspaceError(f"{name} no longer has the weights that made these features. Extract them again.")
         model = tower.model
         width = getattr(model.config, "projection_dim", None) or model.config.text_config.projection_size
-        encoder = cls(name, tower.sha256, model.logit_scale.exp().item(), width, precision)
+        encoder = cls(name, tower.hashes[0], model.logit_scale.exp().item(), width, precision, commit)
         encoder._tower = tower
         return encoder
 
@@ -62,24 +68,34 @@ class TextEncoder:
 
     def record(self) -> dict[str, Any]:
         """The arguments that make it again."""
-        return {name: getattr(self, name) for name in ("name", "sha256", "scale", "width", "precision")}
+        return {name: getattr(self, name) for name in ("name", "sha256", "scale", "width", "precision", "commit")}
 
     def embed(self, *wordings: Sequence[str], device: torch.device | str = "cpu") -> Tensor:
         """[texts, width]. Given several wordings of the same texts, their mean direction. Do not change the result."""
         key = hashlib.sha256(repr(wordings).encode()).digest(), torch.device(device)
         if (table := self._in_use.get(key)) is None:
             table = torch.zeros(len(wordings[0]), self.width)
-            with KeptPrompts(f"{self.sha256[:32]}-{self._precision_on(torch.device(device))}") as kept:
-                self._fill(kept, [text for texts in wordings for text in texts], device)
+            # Those in the photos' own precision serve any device, such as the CPU that exports a run from a GPU.
+            own = KeptPrompts(f"{self.sha256[:32]}-{self.precision}")
+            here = KeptPrompts(f"{self.sha256[:32]}-{self._precision_on(torch.device(device))}")
+            with own, here:
+                self._fill(here, own.lacking([text for texts in wordings for text in texts]), device)
                 for texts in wordings:
-                    kept.add_to(table.numpy(), texts)
+                    for row, text in zip(table.numpy(), texts, strict=True):
+                        kept = own.get(text)
+                        row += here.get(text) if kept is None else kept
             table = self._in_use[key] = table.div_(table.norm(dim=1, keepdim=True)).to(device)
         return table
 
     @torch.no_grad()
     def token_means(self, names: Sequence[str]) -> Tensor:
         """[names, token width]: the mean of the vectors that the encoder reads for each name's tokens."""
-        table, tokens = self._token_table.weight, self._tower.tokenizer(list(names), add_special_tokens=False).input_ids
+        # After a word, as in a prompt: SigLIP 2 has other tokens for a name that no space comes before.
+        first, *phrases = self._tower.tokenizer(
+            ["a", *(f"a {name}" for name in names)], add_special_tokens=False
+        ).input_ids
+        tokens = [phrase[len(first) :] for phrase in phrases]
+        table = self._token_table.weight
         for name, own in zip(names, tokens, strict=True):
             if not own:
                 raise PairspaceError(f"{self.name} has no token for {name!r}. Give it other words with --aliases.")
@@ -111,8 +127,11 @@ class TextEncoder:
             log.info(f"Embedding {len(missing):,} prompts into {kept.path}. If it is stopped, it goes on from there.")
         with progress("Embedding", len(missing), "prompt") as bar, true_float32():
             for start in range(0, len(missing), size):
-                embeddings = self._run(self._padded(tokens[start : start + size], device))
-                kept.add(missing[start : start + size], embeddings.cpu().numpy())
+                padded = self._padded(tokens[start : start + size], device)
+                embeddings = self._run(padded).cpu()
+                if not embeddings.isfinite().all():  # half precision has overflowed
+                    embeddings = self._run(padded, "float32").cpu()
+                kept.add(missing[start : start + size], embeddings.numpy())
                 bar.update(len(embeddings))
 
     def _tokens(self, texts: Sequence[str], room: int = 0) -> list[list[int]]:
@@ -132,9 +151,9 @@ class TextEncoder:
         pad = self._tower.tokenizer.pad_token_id
         return torch.tensor([own + [pad] * (length - len(own)) for own in tokens], device=device)
 
-    def _run(self, tokens: Tensor) -> Tensor:
+    def _run(self, tokens: Tensor, precision: str | None = None) -> Tensor:
         """In training, the run's own precision holds."""
-        dtype = PRECISIONS[self._precision_on(tokens.device)]
+        dtype = PRECISIONS[precision or self._precision_on(tokens.device)]
         half = torch.autocast(tokens.device.type, dtype) if dtype != torch.float32 else nullcontext()
         with nullcontext() if torch.is_grad_enabled() else half:
             features = self._tower.model.to(tokens.device).get_text_features(input_ids=tokens)
@@ -153,7 +172,8 @@ class TextEncoder:
 
     @cached_property
     def _tower(self) -> _Tower:
-        if (tower := _load(where_now(self.name))).sha256 != self.sha256:
+        tower = load_recorded(_load, self.name, self.commit)
+        if self.sha256 not in tower.hashes:
             raise PairspaceError(f"The text encoder of {self.name} has changed since. Restore it, or train again.")
         return tower
 
@@ -168,9 +188,18 @@ def _load(name: str) -> _Tower:
     if model.config.model_type not in WITH_SHARED_SPACE or notes["missing_keys"]:
         raise PairspaceError(f"{name} is not a whole CLIP or SigLIP model, with both of its towers. Choose one.")
     tokenizer = from_hub("AutoTokenizer", name, "text model")
-    vision = weights_hash(model.vision_model.state_dict(prefix="tower."))
+    vision = model.vision_model.state_dict(prefix="tower.")
+    vision_hashes = _hashes(as_published(model, vision, "vision_model.", "tower."), vision)
     del model.vision_model
-    own = weights_hash(model.state_dict()) + repr(sorted(tokenizer.get_vocab().items()))
-    return _Tower(
-        model.float().eval().requires_grad_(False), tokenizer, hashlib.sha256(own.encode()).hexdigest(), vision
-    )
+    text = model.state_dict()
+    vocabulary = repr(sorted(tokenizer.get_vocab().items()))
+    hashes = [
+        hashlib.sha256((each + vocabulary).encode()).hexdigest() for each in _hashes(as_published(model, text), text)
+    ]
+    return _Tower(model.float().eval().requires_grad_(False), tokenizer, hashes, vision_hashes)
+
+
+def _hashes(published: State, current: State) -> list[str]:
+    """Under each set of names, of which most are the same."""
+    distinct = {frozenset(naming): naming for naming in namings(published, current)}
+    return [weights_hash(naming) for naming in distinct.values()]

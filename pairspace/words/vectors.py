@@ -20,9 +20,11 @@ NUMBERBATCH_URL = "https://conceptnet.s3.amazonaws.com/downloads/2019/numberbatc
 
 def numberbatch_file() -> Path:
     """ConceptNet Numberbatch (CC BY-SA 4.0), downloaded on first use."""
-    with sole_writer(base := home_folder()):
-        remedy = "Get numberbatch-en-19.08.txt.gz another way, and pass it with --vectors FILE."
-        return fetch(NUMBERBATCH_URL, Path(base, NUMBERBATCH_URL.rsplit("/", 1)[1]), remedy)
+    path = home_folder() / NUMBERBATCH_URL.rsplit("/", 1)[1]
+    if path.exists():
+        return path
+    with sole_writer(path.parent, wait=True):  # jobs start together, and the first downloads it for all
+        return fetch(NUMBERBATCH_URL, path, f"Get {path.name} another way, and pass it with --vectors FILE.")
 
 
 def word_vectors(

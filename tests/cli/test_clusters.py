@@ -9,7 +9,9 @@ import sys
 import threading
 import time
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -33,7 +35,7 @@ from tests.faults.commands import Command, become_slurm_task, result_in
 from tests.helpers import SMALL, cli, flags, snapshot, write_backbone
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="gloo is told Linux's name for loopback")
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.real_gpu])]
 
 
 def as_under_srun(arguments, dies_at=None):
@@ -128,6 +130,22 @@ def test_two_ranks_fine_tune_as_one_does_where_nothing_is_random(drawn, tmp_path
     start, one, two = (load_file(file) for file in (backbone["weights"], alone.own_backbone, shared.own_backbone))
     apart, moved = (sum(torch.dist(one[name], other[name]) for name in one) for other in (two, start))
     assert apart < 0.05 * moved
+
+
+def impatient_rank(rank, step):
+    """Its group for gradients gives up after seconds, as NCCL's does after minutes, and the frozen start is slow."""
+    become_slurm_task(rank, 2, step, None)
+    Ranks.gradient_group = lambda _: torch.distributed.new_group(backend="gloo", timeout=timedelta(seconds=4))
+    job = import_module("pairspace.train.finetune.job")
+    start = job.frozen_head
+    job.frozen_head = lambda *arguments: time.sleep(6) or start(*arguments)
+
+
+def test_ranks_wait_for_the_frozen_start_however_long_it_takes(drawn, tiny_backbone, tmp_path):
+    options = flags(out=tmp_path / "run", size=32, widths=4, epochs=1, device="cpu", **tiny_backbone)
+    step = time.time_ns()
+    for command in [Command(["finetune", drawn, *options], partial(impatient_rank, rank, step)) for rank in (0, 1)]:
+        command.succeeds()
 
 
 def test_a_job_array_extracts_what_one_process_does(drawn, drawn_cache, tiny_backbone, tmp_path):

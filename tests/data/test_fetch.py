@@ -65,3 +65,24 @@ def test_so_is_a_part_that_the_first_release_left(get, server, tmp_path, part, r
     (tmp_path / "f.part").write_bytes(part)
     assert get() == OLD
     assert [asked for _, asked in server.requests] == ["bytes=300-", None][:requests]
+
+
+def test_a_download_that_gets_further_each_time_is_not_given_up(get):
+    assert get(*["cut"] * 8) == OLD
+
+
+def test_one_that_starts_again_each_time_is(get, server):
+    server.ranges = False
+    with pytest.raises(PairspaceError, match="could not be downloaded"):
+        get(*["cut"] * 8)
+
+
+def test_a_pause_that_the_server_asks_for_is_kept(get, monkeypatch):
+    def busy(seconds):
+        return lambda _: {"status": 429, "Retry-After": seconds}
+
+    pauses = []
+    monkeypatch.setattr("time.sleep", pauses.append)
+    with pytest.raises(PairspaceError, match="Try again in 60 minutes"):
+        get(busy(3600))
+    assert get(busy(20), busy("soon")) == OLD and pauses == [20, 0]

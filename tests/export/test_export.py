@@ -147,3 +147,17 @@ def test_a_prompt_head_is_exported_with_its_prompts(kind, head, drawn, tmp_path)
     run = train(cache, tmp_path / "run", head=head, epochs=1)
     export_model(run.path, tmp_path / "model.onnx")
     assert_agrees(tmp_path / "model.onnx", run, [Image.open(file).resize((32, 32)) for file in photos_of(cache)])
+
+
+def test_the_file_is_for_onnxruntime_1_18(model):
+    stored = onnx.load(model)
+    assert (stored.ir_version, {each.domain: each.version for each in stored.opset_import}[""]) == (10, 18)
+
+
+def test_a_table_of_prompts_counts_towards_the_size(drawn, tmp_path, monkeypatch):
+    dataset, model = read_dataset(drawn).subset(np.arange(0, 540, 3)), save_dual_model(tmp_path / "dual", "clip")
+    run = train(extract(dataset, tmp_path / "cache", backbone=model), tmp_path / "run", head="zero-shot")
+    monkeypatch.setattr(onnx_file, "_MOST_BYTES", 200_000)
+    with pytest.raises(PairspaceError, match="one ONNX file holds 2"):
+        export_model(run, tmp_path / "model.onnx", new_objects=[f"ring {number}" for number in range(900)])
+    export_model(run, tmp_path / "model.onnx")

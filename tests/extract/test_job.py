@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch import nn
 from pairspace import PairspaceError
 from pairspace.backbones.loading import Backbone
 from pairspace.backbones.preprocessing import Preprocessing
-from pairspace.extract import job
+from pairspace.extract import gaps, job
 from pairspace.extract.extractor import Extractor
 from pairspace.features import open_cache
 from pairspace.features.writer import hold_cache_folder
@@ -117,9 +118,12 @@ def test_automatic_precision_accepts_a_finished_cache_but_never_mixes(update, da
     update()
     assert job.update_cache(dataset, tmp_path / "cache", Counting(precision="bfloat16"), any_precision=True).complete
     draw(dataset.root / "1.jpg", 9999)
-    with pytest.raises(PairspaceError, match="float32 there, bfloat16 now"):
-        job.update_cache(dataset, tmp_path / "cache", Counting(precision="bfloat16"), any_precision=True)
-    assert update() == 1
+    wider = job.update_cache(dataset, tmp_path / "cache", Counting(precision="bfloat16"), any_precision=True)
+    assert wider.extraction["precision"] == "float32" and update() == 0
+    job.update_cache(dataset, tmp_path / "half", Counting(precision="bfloat16"))
+    draw(dataset.root / "1.jpg", 999)
+    with pytest.raises(PairspaceError, match="bfloat16 there, float32 now"):
+        job.update_cache(dataset, tmp_path / "half", Counting(), any_precision=True)
 
 
 def test_a_cache_of_other_photos_is_not_replaced(update, dataset):
@@ -181,3 +185,21 @@ def test_a_busy_or_foreign_folder_is_refused(update, dataset, tmp_path):
     with pytest.raises(PairspaceError, match="left alone"):
         job.update_cache(dataset, dataset.root, Counting(), overwrite=True)
     assert len(list(dataset.root.iterdir())) == IMAGES
+
+
+def test_a_chunk_is_written_while_the_next_is_computed(dataset, tmp_path, monkeypatch):
+    computed, write = threading.Semaphore(0), gaps.write_rows
+
+    class Signalling(Counting):
+        def run(self, batches):
+            for number, extracted in enumerate(super().run(batches)):
+                if number == 256 // self.batch_size:  # the first of the second chunk
+                    computed.release()
+                yield extracted
+
+    def write_late(cache, rows, features):
+        assert rows[0] or computed.acquire(timeout=20)
+        write(cache, rows, features)
+
+    monkeypatch.setattr(gaps, "write_rows", write_late)
+    assert len(job.update_cache(dataset, tmp_path / "cache", Signalling()).features()) == IMAGES

@@ -143,7 +143,7 @@ def test_jobs_and_new_photos_get_the_same_rounded_maps(drawn, tiny_backbone, tmp
     assert cache.shapes["stage3.map"][:2] == (2, 3)
     first = cache.features()
     (cache.path / cache.chunk_file("stage3.map", 1)).unlink()
-    fill_share(Share(str(cache.path), cache.identity, [], str(cache.dataset.root), None, [1]), "cpu")
+    fill_share(Share(str(cache.path), cache.identity, [], str(cache.dataset.root), None, False, [1]), "cpu")
     assert np.array_equal(cache.features(), first)
     photos = [cache.dataset.root / name for name in cache.dataset.images[:16]]
     extractors = recorded_extractors(cache.extraction, None, "cpu")

@@ -146,7 +146,7 @@ def test_the_whole_network_follows_the_device(resnet):
 @pytest.mark.parametrize(("spoil", "message"), [(lambda x: x.flip(1), "cosine"), (lambda x: x * np.nan, "NaN")])
 def test_a_fast_path_that_goes_wrong_is_caught(resnet, photos, spoil, message):
     extractor = Extractor(resnet, Preprocessing(), "cpu")
-    extractor._network = lambda pixels: [spoil(stage) for stage in extractor._plain(pixels)]
+    extractor._network = lambda: lambda pixels: [spoil(stage) for stage in extractor._plain(pixels)]
     with pytest.raises(PairspaceError, match=message):
         list(extractor.run([photos[:1]]))
 
@@ -154,7 +154,7 @@ def test_a_fast_path_that_goes_wrong_is_caught(resnet, photos, spoil, message):
 def test_covariances_are_checked_only_when_they_are_alone(resnet, photos):
     def run(*layers):
         extractor = Extractor(resnet, Preprocessing(), "cpu", layers=layers)
-        extractor._network = lambda pixels: [-(stages := extractor._plain(pixels))[0], *stages[1:]]
+        extractor._network = lambda: lambda pixels: [-(stages := extractor._plain(pixels))[0], *stages[1:]]
         return next(extractor.run([photos[:1]])).features
 
     assert list(run("stage1.cov", "stage1")) == ["stage1.cov", "stage1"]

@@ -159,10 +159,8 @@ def cap_memory(spare):
 
 def kill_decoding_workers():
     """Give fine-tuning workers as a large machine would, and have them die at the sixth batch."""
-    tuner.core_count, load = lambda: 16, PhotoBatches.__getitem__
-    PhotoBatches.__getitem__ = lambda self, index: (
-        os.kill(os.getpid(), signal.SIGKILL) if index > 4 else load(self, index)
-    )
+    tuner.core_count, load = lambda: 16, PhotoBatches.decode
+    PhotoBatches.decode = lambda self, index: os.kill(os.getpid(), signal.SIGKILL) if index > 4 else load(self, index)
 
 
 def become_slurm_task(rank, count, step, dies_at=None):

@@ -158,7 +158,10 @@ def test_a_decoding_worker_that_dies(trial):
 
 @pytest.mark.parametrize("name", ["download"])
 def test_a_download_cut_short_or_answered_with_a_page(trial, server):
-    for faults, words, resumes in ((["cut"] * 4, "could not be downloaded", True), (["html"], "a web page", False)):
+    for faults, words, resumes in (
+        (["cut", 503, 503, 503], "could not be downloaded", True),
+        (["html"], "a web page", False),
+    ):
         server.faults[:] = faults
         trial.start_anew().fails(words)
         trial.check_unfinished()

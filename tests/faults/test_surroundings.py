@@ -68,6 +68,7 @@ def test_running_out_of_memory_says_what_to_lower(drawn_cache, tmp_path):
 
 
 @pytest.mark.cuda
+@pytest.mark.real_gpu
 def test_running_out_of_gpu_memory_says_what_to_lower(drawn_cache, tmp_path):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction((1 << 28) / torch.cuda.get_device_properties(0).total_memory)
@@ -75,7 +76,7 @@ def test_running_out_of_gpu_memory_says_what_to_lower(drawn_cache, tmp_path):
         result = cli("train", drawn_cache.path, "--widths", 8000, "--depth", 3, "--out", tmp_path, fails=True)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert "Lower --batch-size or --widths" in result.stderr
+    assert "Lower --batch-size or --widths" in result.stderr and "--no-cuda-graph" in result.stderr
 
 
 def run_apart(arguments, cwd, **changes):

@@ -68,7 +68,7 @@ def test_the_gpu_index_is_used_when_faiss_has_one(monkeypatch):
     monkeypatch.setattr(
         faiss, "index_cpu_to_gpu", lambda *_: SimpleNamespace(search=lambda *_: "on the GPU"), raising=False
     )
-    assert Index(np.eye(3)).search(np.eye(3), 1) == "on the GPU"
+    assert Index(np.eye(3), torch.device("cuda:0")).search(np.eye(3), 1) == "on the GPU"
 
 
 @pytest.mark.parametrize("partial", [None, "half"])

@@ -62,6 +62,6 @@ def test_faiss_finds_the_same_neighbours_on_a_gpu():
     if not pytest.importorskip("faiss").get_num_gpus():
         pytest.skip("this faiss has no GPU index: install the faiss-gpu extra")
     features = np.random.default_rng(0).normal(size=(3000, 32)).astype(np.float32)
-    index, unit = Index(features), features / np.linalg.norm(features, axis=1, keepdims=True)
+    index, unit = Index(features, torch.device("cuda:0")), features / np.linalg.norm(features, axis=1, keepdims=True)
     assert index.on_gpu is not None
     np.testing.assert_allclose(index.search(features[:50], 5)[0], np.sort(unit[:50] @ unit.T)[:, :-6:-1], atol=1e-4)

@@ -30,7 +30,7 @@ def plan_of(cache, name, vectors, **more):
     return Planner(cache, "paper").plan(settings | more)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.real_gpu])])
 @pytest.mark.parametrize("name", ON_ANY_CACHE)
 def test_a_head_learns_and_its_stored_run_gives_the_protocols_figures(name, device, cache, vectors, tmp_path):
     if name == "knn":
@@ -91,7 +91,7 @@ def test_a_capturable_loss_reads_no_value_and_leaves_nothing_on_the_cpu(name, ca
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", LEARNERS)
 def test_a_cuda_graph_changes_nothing(name, cache, vectors, tmp_path):
-    settings = small_settings(name, vectors) | {"device": "cuda", "lr": 1e-4, "epochs": 3}
+    settings = small_settings(name, vectors) | {"device": "cuda", "lr": 1e-4, "epochs": 3, "batch_size": 360}
     first, second = (
         [entry["loss"] for entry in train(cache, tmp_path / str(graph), cuda_graph=graph, **settings).history]
         for graph in (True, False)

@@ -12,6 +12,7 @@ import sys
 import tarfile
 from contextlib import chdir
 from pathlib import Path
+from unittest import mock
 
 from tests.release import stored
 
@@ -29,7 +30,8 @@ def _packed(member):
 def record(name, outputs):
     WORK.mkdir()
     try:
-        with chdir(WORK):
+        # As on a CPU without bfloat16, so that every CPU gives the same figures.
+        with chdir(WORK), mock.patch("torch.cpu.get_capabilities", dict):
             expected = stored.write_all(outputs)
             Path("expected.json").write_text(json.dumps(expected))
             with tarfile.open(RELEASES / f"{name}.tar.xz", "x:xz", preset=9) as archive:

@@ -148,7 +148,7 @@ def test_a_picture_has_the_same_pixels_whenever_it_recurs(shapes):
     stream = PhotoBatches(read_dataset(shapes), Settings(batch_size=50, epochs=4, views=2), Preprocessing(36, 32))
     known = {}
     for index in range(len(stream)):
-        for picture, pixels in zip(stream.pictures(index), stream[index].pixels, strict=True):
+        for picture, pixels in zip(stream.pictures(index), torch.from_numpy(stream.decode(index)[0]), strict=True):
             assert torch.equal(known.setdefault(picture, pixels), pixels)
     assert sorted(known) == list(range(len(stream.val_rows) + 2 * len(stream.train_rows)))
     assert len({pixels.numpy().tobytes() for pixels in known.values()}) > 0.95 * len(known)

@@ -47,7 +47,7 @@ def test_a_fine_tuned_run_evaluates_and_lends_its_backbone(shapes, backbone, tmp
     evaluation = evaluate_run(run, "val")
     assert evaluation.conditions()["backbone"] == "test_resnet (tiny.safetensors), fine-tuned"
     assert evaluation.ranking.state_accuracy == pytest.approx(run.validation["state_accuracy"], abs=0.03)
-    again = extract(shapes, tmp_path / "c", backbone=str(run.path), device=device)
+    again = extract(shapes, tmp_path / "c", backbone=str(run.path), device=device, precision=QUICK["precision"])
     np.testing.assert_allclose(again.features(), run.cache().features(), atol=1e-5)
     assert evaluate_run(shutil.move(run.path, tmp_path / "moved"), "val").figures() == evaluation.figures()
 
@@ -93,10 +93,10 @@ def test_each_epoch_has_every_image_once_under_new_crops(shapes):
     dataset = read_dataset(shapes)
     batches = PhotoBatches(dataset, Settings(batch_size=50, epochs=2), Preprocessing(36, 32))
     assert (batches.train_steps, batches.val_steps) == (2, 1)
+    batches = list(batches.load(range(6), 0, torch.device("cpu")))
     for start in (0, 3):
         pairs = torch.cat([6 * batches[index].states + batches[index].objects for index in (start, start + 1)])
         assert sorted(pairs.tolist()) == sorted(dataset.true_pairs("train"))
-    assert torch.equal(batches[0].pixels, batches[0].pixels)
     assert torch.equal(batches[2].pixels, batches[5].pixels)
     sums = [{int(image.sum()) for index in epoch for image in batches[index].pixels} for epoch in ((0, 1), (3, 4))]
     assert len(sums[0] & sums[1]) < 20

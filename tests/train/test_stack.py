@@ -121,7 +121,7 @@ def test_an_epoch_never_waits_for_the_gpu(cache, count, cuda_graph):
     _, stack = stack_of(cache, [{"seed": seed} for seed in range(count)], "cuda", cuda_graph)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        losses = [stack.train_epoch() for _ in range(3)]
+        losses = [stack.train_epoch()["loss"] for _ in range(3)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert (losses[2] < losses[0]).all()

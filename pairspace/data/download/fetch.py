@@ -3,6 +3,7 @@
 import logging
 import re
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from pairspace.errors import PairspaceError, first_line
@@ -12,6 +13,7 @@ from pairspace.storage.opening import first_bytes
 log = logging.getLogger(__name__)
 
 PAUSES = (1, 3, 9)  # seconds before each retry
+_LONGEST_PAUSE = 600  # seconds, of those that a server asks for
 _OVERLAP = 1 << 20  # bytes
 _WORTH_RETRYING = {408, 425, 429, 500, 502, 503, 504}
 
@@ -25,7 +27,10 @@ def fetch(url: str, target: Path, remedy: str) -> Path:
         return target
     target.parent.mkdir(parents=True, exist_ok=True)
     part, tag = (target.with_name(target.name + ending) for ending in (".part", ".part.tag"))
-    for pause in (*PAUSES, None):
+    failures = 0  # since the download last got further
+    furthest = _size(part)
+    while True:
+        asked = 0.0
         try:
             _continue_download(url, part, tag)
             tag.unlink(missing_ok=True)
@@ -37,18 +42,31 @@ def fetch(url: str, target: Path, remedy: str) -> Path:
             problem, lasting = first_line(Exception(*error.args[:1])), False  # the rest repeat the first
             if isinstance(error, requests.HTTPError) and (reply := error.response) is not None:
                 problem, lasting = f"HTTP {reply.status_code} {reply.reason}", reply.status_code not in _WORTH_RETRYING
-        if lasting or pause is None:
-            break
-        log.warning(f"Downloading {url} failed ({problem}). Trying again in {pause} s.")
+                with suppress(urllib3.exceptions.InvalidHeader):
+                    asked = urllib3.Retry().parse_retry_after(reply.headers.get("Retry-After", "0"))
+        if asked > _LONGEST_PAUSE:
+            raise PairspaceError(f"{url} is busy ({problem}). Try again in {asked / 60:.0f} minutes. {remedy}")
+        if _size(part) > furthest:
+            failures, furthest = 0, _size(part)
+        if lasting or failures == len(PAUSES):
+            raise PairspaceError(
+                f"{url} could not be downloaded: {problem}. You may be offline, or the link dead. {remedy}"
+            )
+        pause = max(PAUSES[failures], asked)
+        failures += 1
+        log.warning(f"Downloading {url} failed ({problem}). Trying again in {pause:.0f} s.")
         time.sleep(pause)
-    raise PairspaceError(f"{url} could not be downloaded: {problem}. You may be offline, or the link dead. {remedy}")
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
 
 
 def _continue_download(url: str, part: Path, tag: Path) -> None:
     """`tag` holds the server's name for the version in `part`. Without one, the part's end is fetched and compared."""
     import requests
 
-    held = part.stat().st_size if part.exists() else 0
+    held = _size(part)
     version = tag.read_text("latin-1") if tag.exists() else ""
     start = held if version else max(held // 2, held - _OVERLAP)
     resuming = {"Range": f"bytes={start}-"} | ({"If-Range": version} if version else {}) if start else {}

@@ -1,5 +1,6 @@
 """Fine-tuning's batches of pixels. Each is a pure function of its place in the run."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,9 @@ from torchvision.transforms import RandomResizedCrop
 
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.data.dataset import Dataset
+from pairspace.errors import PairspaceError
 from pairspace.extract.images import UnreadablePhoto, load_pixels, open_rgb
+from pairspace.runtime.loader import load_batches
 from pairspace.settings import Settings
 from pairspace.train.trainee import derive_seeds
 
@@ -23,10 +26,9 @@ class PhotoBatch(NamedTuple):
     states: Tensor
     objects: Tensor
     share: float  # of the whole batch, which ranks divide
-    problem: str  # an exception from a worker process would come wrapped in its traceback
 
 
-class PhotoBatches(torch.utils.data.Dataset):
+class PhotoBatches:
     """Each epoch's training batches and then its validation batches, so that decoding never pauses."""
 
     def __init__(
@@ -45,8 +47,18 @@ class PhotoBatches(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return self.settings.epochs * self.per_epoch
 
-    def __getitem__(self, index: int) -> PhotoBatch:
-        (epoch, step), (rows, share), seed = divmod(index, self.per_epoch), self.rows(index), self.settings.seed
+    def load(self, indices: range, workers: int, device: torch.device) -> Iterator[PhotoBatch]:
+        for index, (pixels, problem) in zip(indices, load_batches(self.decode, indices, workers, device), strict=True):
+            if problem:
+                raise PairspaceError(f"{problem}. Mend it, or pass --skip-unreadable.")
+            rows, share = self.rows(index)
+            states = torch.from_numpy(self.dataset.states[rows]).long()
+            objects = torch.from_numpy(self.dataset.objects[rows]).long()
+            yield PhotoBatch(pixels, states, objects, share)
+
+    def decode(self, index: int) -> tuple[np.ndarray, str]:
+        """A batch's pixels, and any problem: an exception from a worker process would come wrapped in its traceback."""
+        (epoch, step), (rows, _), seed = divmod(index, self.per_epoch), self.rows(index), self.settings.seed
         training, problem = step < self.train_steps, ""
         decoded = rows[:0] if epoch >= self.known_from[not training] else rows
         pixels = np.zeros((len(decoded), *self.preprocessing.size[::-1], 3), np.uint8)
@@ -60,8 +72,7 @@ class PhotoBatches(torch.utils.data.Dataset):
                     pixels[place] = self._augmented(path) if training else load_pixels(path, self.preprocessing)
                 except UnreadablePhoto as error:
                     problem = f"{path} cannot be read: {error}"
-        labels = (torch.from_numpy(column[rows]).long() for column in (self.dataset.states, self.dataset.objects))
-        return PhotoBatch(torch.from_numpy(pixels), next(labels), next(labels), share, problem)
+        return pixels, problem
 
     def rows(self, index: int) -> tuple[np.ndarray, float]:
         """This rank's rows of a batch, and their share of it."""

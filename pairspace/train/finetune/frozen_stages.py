@@ -35,9 +35,11 @@ def freeze(model: Any, unfrozen_stages: int | None) -> list[nn.Module]:
 def last_frozen(model: Any, unfrozen_stages: int) -> str:
     """The name of the module whose output the stages in training take."""
     stages = [info["module"] for info in getattr(model, "feature_info", ())]
+    if not stages:
+        raise PairspaceError("This backbone does not say where its stages end. Leave out --unfreeze, to train all.")
     if unfrozen_stages >= len(stages):
         raise PairspaceError(
-            f"This backbone has {max(len(stages) - 1, 0)} stages after its stem. "
+            f"This backbone has {len(stages) - 1} stages after its stem. "
             "Lower --unfreeze, or leave it out to train all."
         )
     return stages[-unfrozen_stages - 1]

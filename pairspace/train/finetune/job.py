@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pairspace.backbones.loading import Backbone, load_backbone
+from pairspace.backbones.loading import Backbone, load_backbone, stored_names
 from pairspace.data import Dataset, read_dataset
 from pairspace.extract.division import follow, leading
 from pairspace.extract.extractor import Extractor
@@ -25,6 +25,7 @@ from pairspace.train.config import given_settings, recorded_run, warn_of_other_i
 from pairspace.train.finetune.planning import Choices, plan_finetuning
 from pairspace.train.finetune.tuner import Tuner
 from pairspace.train.finetune.warm_start import frozen_head, starting_head
+from pairspace.train.plan import Plan
 from pairspace.train.recording import Epoch, Watch
 from pairspace.train.training import needs_training
 
@@ -83,12 +84,12 @@ def finetune(
         with leading(ranks) as helpers:
             update = partial(update_cache, dataset, plan.origin.path, skip_unreadable=skip_unreadable, helpers=helpers)
             if not tuner:  # the run is finished, but its cache may need repair
-                update(_tuned_extractor(folder, initial, ranks), any_precision=True)
+                update(_tuned_extractor(folder, initial, plan, ranks), any_precision=True)
             elif tuner.trainee.failure and not tuner.trainee.start:
                 tuner.trainee.finish()
             else:
                 checksums = {FINE_TUNED_FILE: _store_backbone(tuner, initial.backbone, folder)}
-                cache = update(_tuned_extractor(folder, initial, ranks), overwrite=True)
+                cache = update(_tuned_extractor(folder, initial, plan, ranks), overwrite=True)
                 reference = Reference.read(plan, cache, ranks.device)
                 tuner.trainee.finish(reference, cache=cache_record(cache, folder), finetuned=True, checksums=checksums)
     _tell_the_gain(run := open_run(folder), start)
@@ -114,12 +115,16 @@ def _tell_the_gain(run: Run, start: Run | None) -> None:
         )
 
 
-def _tuned_extractor(folder: Path, initial: Extractor, ranks: Ranks) -> Extractor:
+def _tuned_extractor(folder: Path, initial: Extractor, plan: Plan, ranks: Ranks) -> Extractor:
     tuned = load_backbone(weights=folder / FINE_TUNED_FILE)
-    return Extractor(tuned, initial.preprocessing, str(ranks.device), layers=initial.layers)
+    return Extractor(
+        tuned, initial.preprocessing, str(ranks.device), plan.settings.precision, initial.layers, widens=True
+    )
 
 
 def _store_backbone(tuner: Tuner, initial: Backbone, folder: Path) -> str:
     """Returns the file's checksum."""
     name, weights = f"{initial.name.removesuffix(', fine-tuned')}, fine-tuned", tuner.trainee.best_weights("backbone")
-    return save_tensors(folder / FINE_TUNED_FILE, weights, architecture=initial.architecture, name=name)
+    return save_tensors(
+        folder / FINE_TUNED_FILE, stored_names(initial.model, weights), architecture=initial.architecture, name=name
+    )

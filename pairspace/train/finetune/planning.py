@@ -77,9 +77,16 @@ def plan_finetuning(
             initial = initial.continuing({"preprocessing": Run(folder).extraction.get("preprocessing")})
 
     extraction, (readable, fingerprints) = initial.record(), readable_part(dataset, skip_unreadable)
-    decisive = {key: extraction[key] for key in ("weights_sha256", "preprocessing")}
-    origin = json.dumps([cache_identity(readable, fingerprints, decisive), start and start.record["checksums"]])
-    identity = hashlib.sha256(origin.encode()).hexdigest()
+
+    def identity_of(weights_sha256: str) -> str:
+        decisive = {"weights_sha256": weights_sha256, "preprocessing": extraction["preprocessing"]}
+        origin = json.dumps([cache_identity(readable, fingerprints, decisive), start and start.record["checksums"]])
+        return hashlib.sha256(origin.encode()).hexdigest()
+
+    identity = identity_of(extraction["weights_sha256"])
+    with suppress(PairspaceError):  # the run there may know the same weights by another hash
+        if (stored := Run(folder).key["source"]) != identity and stored in map(identity_of, initial.backbone.hashes()):
+            identity = stored
     photos = Photos(folder / OWN_CACHE, identity, readable, initial.shapes, extraction, fingerprints)
     plan = Planner(cast(Cache, photos), choices.recipe, finetuning=True, released=released).plan(given)
     if not find_head(plan.settings.head).learns:

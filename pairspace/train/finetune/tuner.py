@@ -13,12 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
 
 from pairspace.backbones.network import Normalise
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.backbones.stages import pool, run_stages
-from pairspace.errors import PairspaceError
 from pairspace.heads import Batch, Head
 from pairspace.heads.outputs import loss_terms
 from pairspace.runtime.cores import core_count
@@ -97,6 +95,7 @@ class Tuner:
         if frozen_head and not notes:
             if ranks.leads:
                 trainee.head.load_state_dict(frozen_head().state_dict(), strict=False)  # but for a tuned cutoff
+            ranks.tell_all()  # the others wait here for as long as that takes, since NCCL would give up
             if self.settings.warm_start:
                 features = self._val_features(self._stream(range(self.batches.train_steps, self.batches.per_epoch)))
                 if ranks.leads:
@@ -150,7 +149,7 @@ class Tuner:
         batches, unfreeze = self.batches, self.settings.unfreeze
         if unfreeze and self.ranks.count == 1 and 0 < batches.views < self.settings.epochs - whole_epoch:
             boundary = self.model.get_submodule(last_frozen(self.model.eval(), unfreeze))
-            sample = batches[batches.train_steps].pixels[[0, -1]].to(self.device)
+            sample = torch.from_numpy(batches.decode(batches.train_steps)[0][[0, -1]]).to(self.device)
             pictures = len(batches.val_rows) + batches.views * len(batches.train_rows)
             self.loss.maps = KeptMaps.open(self.loss.layers, boundary, sample, pictures, self.trainee.folder)
             if self.loss.maps:
@@ -187,17 +186,8 @@ class Tuner:
     def _stream(self, indices: range) -> Stream:
         cores = core_count()
         workers = cores // 8 if self.device.type == "cpu" else min(cores - 1, 32)  # a CPU's cores are the network's
-        loader = DataLoader(
-            self.batches,
-            batch_size=None,
-            sampler=indices,
-            num_workers=min(workers, len(indices) // 4),
-            pin_memory=self.device.type == "cuda",
-            generator=torch.Generator(),
-        )
+        loader = self.batches.load(indices, min(workers, len(indices) // 4), self.device)
         for index, batch in zip(indices, loader, strict=True):
-            if batch.problem:
-                raise PairspaceError(f"{batch.problem}. Mend it, or pass --skip-unreadable.")
             yield batch, self.batches.pictures(index) if self.loss.maps else None
 
 

@@ -8,6 +8,7 @@ from pairspace.data import Dataset
 from pairspace.errors import PairspaceError
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.job import update_cache
+from pairspace.extract.new_photos import same_weights
 from pairspace.heads import Head, find_head
 from pairspace.heads.registry import unread_settings
 from pairspace.runs.run import Run, build_head
@@ -38,7 +39,9 @@ def frozen_head(dataset: Dataset, initial: Extractor, plan: Plan, recipe: str, d
     settings["epochs"] = recipe_settings(recipe, head, dataset)["epochs"]  # or `train` would advise --epochs
     settings["patience"] = -(-_PATIENCE // len(dataset.rows("train")))
     with tempfile.TemporaryDirectory(prefix="pairspace-") as scratch:
-        extractor = Extractor(initial.backbone, initial.preprocessing, device, layers=plan.settings.layers)
+        extractor = Extractor(
+            initial.backbone, initial.preprocessing, device, plan.settings.precision, plan.settings.layers, widens=True
+        )
         cache = update_cache(dataset, Path(scratch, "cache"), extractor)
         return train(cache, Path(scratch, "frozen"), recipe=recipe, device=device, **settings).head()
 
@@ -47,7 +50,7 @@ def starting_head(start: Run, plan: Plan) -> Head:
     """It must have the plan's shape, and must not have learnt what the plan hides."""
     differences = [name for name in _SHAPE if getattr(start.settings, name) != getattr(plan.settings, name)]
     differences += ["word vectors"] * (start.key["vectors"] != plan.key["vectors"])
-    differences += ["backbone"] * (start.extraction.get("weights_sha256") != plan.origin.extraction["weights_sha256"])
+    differences += ["backbone"] * (not same_weights(start.extraction, plan.origin.extraction))
     if start.vocabulary != plan.dataset.vocabulary:
         differences.append("vocabulary")
     elif (start.seen & ~plan.dataset.seen).any():
