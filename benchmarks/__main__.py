@@ -15,8 +15,8 @@ import torch
 
 from benchmarks import evaluation, extraction, finetuning, fitting, heads, jobs, large_cache, readers, scaling, training
 from benchmarks.harness import Bench
-from pairspace.runtime.cores import core_count
 from pairspace.runtime.hardware import choose_device, cpu_name, has_bfloat16
+from pairspace.runtime.threads import core_count
 
 ON_ANY_DEVICE = {
     "extract": extraction.small_photos,

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pairspace.backbones.convolutions import CPU_BATCH
-from pairspace.backbones.network import Normalise
-from pairspace.backbones.stages import pool, run_stages, usual_layers
+from pairspace.backbones.fast_resnet import CPU_BATCH
+from pairspace.backbones.network import Network, Normalise
+from pairspace.backbones.pooling import pool, run_stages, usual_layers
 from pairspace.extract.extractor import Extractor
-from pairspace.runtime.cores import core_count
+from pairspace.runtime.threads import core_count
 
 
 class _Exportable(nn.Module):
@@ -36,7 +36,8 @@ def rival_extractors(ours: Extractor, scratch: Path) -> dict[str, Extractor]:
         print('\nONNX Runtime and OpenVINO are left out. To include them: pip install ".[bench]"')
         return {}
     onnxruntime.disable_telemetry_events()
-    path, example = scratch / "resnet18.onnx", torch.zeros(2, 3, 224, 224)
+    path = scratch / "resnet18.onnx"
+    example = torch.zeros(2, 3, 224, 224)
     exportable = _Exportable(ours.backbone.model).eval()
     torch.onnx.export(exportable, (example,), path, dynamic_shapes=({0: "batch"},), external_data=False, verbose=False)
 
@@ -46,14 +47,16 @@ def rival_extractors(ours: Extractor, scratch: Path) -> dict[str, Extractor]:
     engines = {"ONNX Runtime, float32": ("float32", lambda size: lambda images: session.run(None, {"images": images}))}
 
     def on_openvino(hint: str, size: int) -> Any:
-        core, own = openvino.Core(), threading.local()
+        core = openvino.Core()
+        per_thread = threading.local()
         model = core.read_model(path)
         model.reshape([size, 3, 224, 224])
         compiled = core.compile_model(model, "CPU", {"NUM_STREAMS": core_count(), "INFERENCE_PRECISION_HINT": hint})
 
         def run(images: Any) -> Any:
-            own.request = getattr(own, "request", None) or compiled.create_infer_request()
-            return own.request.infer(images, share_inputs=True).to_tuple()
+            if not hasattr(per_thread, "request"):
+                per_thread.request = compiled.create_infer_request()
+            return per_thread.request.infer(images, share_inputs=True).to_tuple()
 
         return run
 
@@ -64,16 +67,22 @@ def rival_extractors(ours: Extractor, scratch: Path) -> dict[str, Extractor]:
 
 
 class _Rival(Extractor):
-    def __init__(self, ours: Extractor, precision: str, build: Any) -> None:
-        super().__init__(ours.backbone, ours.preprocessing, "cpu", precision)
-        normalise, pixels = (
-            Normalise(ours.preprocessing),
-            torch.randint(256, (CPU_BATCH, 224, 224, 3), dtype=torch.uint8),
-        )
+    """An extractor whose network is an engine. `build` makes that for a batch size."""
 
-        def network(size: int, engine: Any, pixels: Tensor) -> list[Tensor]:
+    def __init__(self, ours: Extractor, precision: str, build: Any) -> None:
+        super().__init__(ours.spec, "cpu", precision, backbone=ours.backbone)
+        normalise = Normalise(ours.preprocessing)
+        pixels = torch.randint(256, (CPU_BATCH, 224, 224, 3), dtype=torch.uint8)
+
+        def run(size: int, engine: Any, pixels: Tensor) -> list[Tensor]:
             parts = [engine(normalise(part).contiguous().numpy()) for part in pixels.split(size)]
             return [torch.cat([torch.from_numpy(output) for output in stage]) for stage in zip(*parts, strict=True)]
 
-        networks = [partial(network, size, build(size)) for size in (1, 4, CPU_BATCH)]
-        self._network = min(networks, key=lambda each: min(timeit.repeat(lambda: each(pixels), number=1, repeat=3)))
+        def seconds(network: Network) -> float:
+            return min(timeit.repeat(lambda: network(pixels), number=1, repeat=3))
+
+        networks = [partial(run, size, build(size)) for size in (1, 4, CPU_BATCH)]
+        self._fastest = min(networks, key=seconds)
+
+    def _network(self) -> Network:
+        return self._fastest

@@ -9,7 +9,7 @@ import numpy as np
 
 from pairspace import entail
 from pairspace.entail.report import scores_table
-from pairspace.report.text import table_text
+from pairspace.report.formats import table_text
 
 CONTROLS = {"text_only": {"control": "text-only"}, "shuffled": {"control": "shuffled"}}
 LOSSES_OFF = {f"no {name} loss": {f"{name}_weight": 0} for name in ("claim", "instance", "structural")}

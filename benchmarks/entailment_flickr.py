@@ -16,10 +16,10 @@ import click
 import numpy as np
 
 from pairspace import entail
-from pairspace.data.readers.tables import write_csv
+from pairspace.data.tables import write_csv
 from pairspace.entail.claims import UNLABELLED
 from pairspace.entail.report import scores_table
-from pairspace.report.text import table_text
+from pairspace.report.formats import table_text
 
 _FUNCTION_WORDS = "a an the is are was were be being been of in on at to for with by and his her their its there some"
 _SEEDS = range(3)

@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from pairspace import entail
-from pairspace.data.readers.tables import write_csv
-from pairspace.data.shapes import SHAPES
+from pairspace.data.synthetic import SHAPES
+from pairspace.data.tables import write_csv
 
 _COLOURS = ("red", "green", "blue", "yellow", "purple", "black")
 _SPLITS = {"train": 150, "val": 40, "test": 100}

@@ -20,17 +20,19 @@ from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.data import Dataset
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.images import load_pixels
-from pairspace.extract.job import update_cache
+from pairspace.extract.recipes import describe_features
+from pairspace.extract.update import update_cache
 from pairspace.features import open_cache
-from pairspace.runtime.cores import core_count, ordered_map
 from pairspace.runtime.hardware import PRECISIONS, torch_threads
+from pairspace.runtime.threads import core_count, ordered_map
 
 _RESNET18_FLOPS = 3.63e9  # for each image, by direct convolution
 
 
 class Photos(torch.utils.data.Dataset):
     def __init__(self, dataset: Dataset, steps: list[Callable[..., Any]]) -> None:
-        self.paths, paper = [dataset.root / name for name in dataset.images], Preprocessing()
+        self.paths = [dataset.root / name for name in dataset.images]
+        paper = Preprocessing()
         self.transform = transforms.Compose(
             [*steps, transforms.ToTensor(), transforms.Normalize(paper.mean, paper.std)]
         )
@@ -83,7 +85,8 @@ def small_photos(bench: Bench) -> None:
 
 def large_photos(bench: Bench) -> None:
     dataset = phone_photos(bench.scratch / "photos", min(32 * core_count(), 256))
-    draft, paths = Preprocessing(draft=True), [dataset.root / name for name in dataset.images]
+    draft = Preprocessing(draft=True)
+    paths = [dataset.root / name for name in dataset.images]
     limit = {"decoding alone": lambda: list(ordered_map(lambda path: load_pixels(path, draft), paths, core_count()))}
     title = f"Extract {len(dataset):,} synthetic 12-megapixel photos of {paths[0].stat().st_size / 1e6:.1f} MB"
     _compare(bench, title, dataset, _ours(bench, draft), limit)
@@ -91,17 +94,20 @@ def large_photos(bench: Bench) -> None:
 
 def _ours(bench: Bench, preprocessing: Preprocessing) -> dict[str, Extractor]:
     backbone = resnet18(bench)
-    both = [Extractor(backbone, preprocessing, str(bench.device), precision) for precision in ("auto", "float32")]
+    spec = describe_features(backbone, "paper", preprocessing=preprocessing)
+    both = [Extractor(spec, str(bench.device), precision, backbone=backbone) for precision in ("auto", "float32")]
     return {f"pairspace, {extractor.precision}": extractor for extractor in both}
 
 
 def _compare(
     bench: Bench, title: str, dataset: Dataset, extractors: dict[str, Extractor], limit: dict[str, Job]
 ) -> None:
-    model, on_cpu = resnet18(bench).model.to(bench.device), bench.device.type == "cpu"
+    model = resnet18(bench).model.to(bench.device)
     sample = dataset.subset(np.arange(len(dataset) // 4))
-    options = [(batch, workers) for batch in (4, 16, 64) for workers in (0, core_count())]
-    options = options if on_cpu else [(batch, core_count()) for batch in (32, 128)]
+    if bench.device.type == "cpu":
+        options = [(batch, workers) for batch in (4, 16, 64) for workers in (0, core_count())]
+    else:
+        options = [(batch, core_count()) for batch in (32, 128)]
     plain_loop(model, sample.subset(np.arange(4)), bench.device, 4, 0)
     batch, workers = min(
         options, key=lambda option: bench.seconds(partial(plain_loop, model, sample, bench.device, *option))
@@ -121,6 +127,11 @@ def _compare(
 def _network_alone(extractor: Extractor, images: int) -> None:
     size = extractor.batch_size
     pixels = torch.randint(256, (size, 224, 224, 3), dtype=torch.uint8, device=extractor.device)
-    run = torch.no_grad()(lambda _: extractor._network(pixels)[-1].shape)
+    network = extractor._network()
+
+    @torch.no_grad()
+    def run(_: int) -> None:
+        network(pixels)
+
     with torch_threads(1):
         list(ordered_map(run, range(images // size), core_count() if extractor.device.type == "cpu" else 1))

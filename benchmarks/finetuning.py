@@ -1,8 +1,8 @@
 """An epoch of fine-tuning, on real photos with random labels."""
 
+import tempfile
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -16,11 +16,15 @@ from benchmarks.harness import Bench, show
 from benchmarks.inputs import feature_cache, resnet18, small_photos
 from benchmarks.training import plain_mlp
 from pairspace.backbones.preprocessing import Preprocessing
-from pairspace.runtime.cores import core_count
+from pairspace.features import FeatureSpec
+from pairspace.runs.writer import RunWriter
 from pairspace.runtime.hardware import has_bfloat16
 from pairspace.runtime.ranks import Ranks
-from pairspace.train.finetune.tuner import Tuner
-from pairspace.train.plan import Planner
+from pairspace.runtime.threads import core_count
+from pairspace.train.finetune import tune
+from pairspace.train.learner import Learner
+from pairspace.train.photo_batches import PhotoBatches
+from pairspace.train.plan import PhotoSource, Planner
 from pairspace.train.recipes import AFTER_A_WARM_START
 
 _VAL = 16
@@ -47,19 +51,17 @@ def epoch(bench: Bench) -> None:
             sum(F.cross_entropy(head(features), target) for head in heads).backward()
             optimiser.step()
 
-    source = SimpleNamespace(
-        path=bench.scratch,
-        extraction={"backbone": "resnet18"},
-        dataset=dataset,
-        shapes={"stage4": (512,)},
-        identity="",
-        fingerprints=dataset.images,
-    )
+    spec = FeatureSpec(backbone="resnet18")
+    source = PhotoSource(bench.scratch, "", spec, dataset, list(dataset.images), {"stage4": (512,)})
 
     def ours(network: nn.Module, recipe: str, **settings: object) -> None:
         given = {"epochs": 1, "batch_size": batch, "warm_start": False, **settings}
-        plan = Planner(source, recipe, finetuning=True).plan(given)
-        Tuner(plan, bench.scratch, network, Preprocessing(), Ranks(bench.device)).run()
+        plan = Planner(source, recipe).plan(given)
+        network.to(bench.device, memory_format=torch.channels_last)
+        with RunWriter(tempfile.mkdtemp(dir=bench.scratch)) as run:
+            learner = Learner(plan, run, bench.device, backbone=network)
+            learner.begin()
+            tune(learner, PhotoBatches(dataset, network, learner.head, Preprocessing(), Ranks(bench.device)))
 
     epochs = AFTER_A_WARM_START["epochs"]
     top = f"pairspace, --unfreeze 1, over the recipe's {epochs} epochs"

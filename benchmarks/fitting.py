@@ -18,15 +18,15 @@ from torch import Tensor
 from benchmarks.harness import Bench, Timing, show
 from benchmarks.inputs import SHARED, kept_folder, zappos_photos
 from pairspace.data import Dataset, read_dataset, split_dataset
-from pairspace.data.groups import group_numbers
+from pairspace.data.leaks import group_numbers
 from pairspace.extract import extract
-from pairspace.extract.new_photos import embed, recorded_extractors
+from pairspace.extract.encoder import PhotoEncoder
 from pairspace.features import Cache, open_cache
 from pairspace.fit import check_labels, fit
 from pairspace.fit.examples import readable_layers
 from pairspace.report.document import Percent
 from pairspace.runs import Estimate, Run, evaluate_photos
-from pairspace.runs.naming import Namer
+from pairspace.runs.classifier import Classifier
 from pairspace.train import train
 
 Figures = dict[str, float]
@@ -76,7 +76,8 @@ def against_train(bench: Bench) -> None:
 
 
 def _figures(run: Run, strangers: dict[str, Tensor]) -> Figures:
-    tested, estimate, namer = evaluate_photos(run), Estimate(run).answers.figures(), Namer(run)
+    tested, estimate, classifier = evaluate_photos(run), Estimate(run).answers.figures(), Classifier(run)
+    named = {name: classifier.top_pairs(features, 1) for name, features in strangers.items()}
     figures = tested.answers.figures()
     return {
         "fit": figures["accuracy"],
@@ -84,7 +85,7 @@ def _figures(run: Run, strangers: dict[str, Tensor]) -> Figures:
         "The estimate's distance from it": abs(estimate["accuracy"] - figures["accuracy"]),
         "Expected calibration error": figures["calibration_error"],
         "Unsure, of its own": tested.unsure.mean(),
-        **{f"Unsure, of {name}": np.mean([*map(bool, namer(own, 1).reasons)]) for name, own in strangers.items()},
+        **{f"Unsure, of {name}": np.mean([*map(bool, top.reasons)]) for name, top in named.items()},
     }
 
 
@@ -181,8 +182,8 @@ def _photos(bench: Bench, name: str) -> Dataset:
 def _strangers(bench: Bench, whole: Cache, other: str) -> dict[str, Tensor]:
     """Photos of other data sets, as a run on this cache sees them."""
     datasets = {other: _photos(bench, other), "ut-zappos": zappos_photos(bench.scratch / "zappos", _STRANGERS)}
-    extractors, layers = recorded_extractors(whole.extraction, None, "cpu"), readable_layers(whole)
-    return {name: torch.from_numpy(embed(extractors, _spread(own), layers, False)[1]) for name, own in datasets.items()}
+    encoder, layers = PhotoEncoder(whole.spec, None, "cpu"), readable_layers(whole)
+    return {name: torch.from_numpy(encoder(_spread(own), layers)[1]) for name, own in datasets.items()}
 
 
 def _spread(dataset: Dataset) -> list[Path]:

@@ -15,18 +15,16 @@ import torch
 
 from benchmarks.harness import Bench, number
 from benchmarks.inputs import SHARED
+from benchmarks.training import new_trainer
 from pairspace.data import Dataset
-from pairspace.features import Cache, open_cache, write_cache
-from pairspace.features.inspection import read_pairs
-from pairspace.features.shared_space import SharedSpace
+from pairspace.features import Cache, FeatureSpec, SharedSpace, open_cache, write_cache
+from pairspace.features.cache import read_pairs
 from pairspace.heads import HEADS
-from pairspace.runs.head_outputs import score_images
-from pairspace.train.examples import load_examples
+from pairspace.runs.scores import score_images
+from pairspace.train.batches import load_features
 from pairspace.train.plan import Planner
-from pairspace.train.stack import Stack
-from pairspace.train.trainee import Trainee
-from pairspace.words.kept_prompts import KeptPrompts
 from pairspace.words.names import plain_vocabulary
+from pairspace.words.prompt_store import PromptStore
 from pairspace.words.text_encoder import TextEncoder
 
 _TRAIN, _SCORED = 512, 64
@@ -59,14 +57,14 @@ def _synthetic_prompts(cache: Cache) -> Iterator[None]:
     """As when SigLIP has embedded every pair's prompt before, which takes a CPU hours. Its weights stay loaded."""
     encoder, words = TextEncoder.load(_SIGLIP), plain_vocabulary(cache.dataset.vocabulary, None)
     os.environ["PAIRSPACE_HOME"], rng = str(cache.path.parent), np.random.default_rng(0)
-    with KeptPrompts(f"{encoder.sha256[:32]}-float32") as kept:
+    with PromptStore(f"{encoder.sha256[:32]}-float32") as kept:
         for state in words.states:
             kept.add(
                 [f"a photo of {state} {name}" for name in words.objects], rng.normal(size=(len(words.objects), 768))
             )
     space = SharedSpace(next(iter(cache.shapes)), _SIGLIP, "", "float32")
     with (
-        patch("pairspace.train.plan.require_shared_space", lambda *_: space),
+        patch.object(FeatureSpec, "require_shared_space", lambda *_: space),
         patch.object(TextEncoder, "load", lambda *_: encoder),
     ):
         yield
@@ -79,24 +77,22 @@ def _measure(name: str, path: Path, bench: Bench) -> str:
     )
     with _synthetic_prompts(cache) if HEADS[name].uses_text else nullcontext():
         plan = Planner(cache, "paper").plan({"head": name, **vectors})
-    trainee, examples, dataset = (
-        Trainee(plan, path, bench.device),
-        load_examples(cache, plan, bench.device),
-        cache.dataset,
-    )
-    head, start = trainee.head, time.perf_counter()
-    if head.learns:
-        stack = Stack([trainee], examples, cuda_graph=False)
+    dataset = cache.dataset
+    if HEADS[name].learns:
+        trainer = new_trainer(cache, [plan], bench.device, cuda_graph=False)
+        head, features = trainer.head, trainer.batches.features
         head.noise.seed([0], bench.device)
         head.begin_epoch(1)
         start = time.perf_counter()
-        stack.step(torch.arange(plan.settings.batch_size, device=bench.device))
-        assert stack.loss_sums["loss"].isfinite().all()
+        trainer._step(torch.arange(plan.settings.batch_size, device=bench.device))
+        assert trainer.sums["loss"].isfinite().all()
     else:
-        head.memorise(examples.train)
+        head, features = plan.build_head().to(bench.device), load_features(cache, plan, bench.device)
+        start = time.perf_counter()
+        head.memorise(features.train)
     step = time.perf_counter() - start
     scoring = bench.seconds(
-        lambda: score_images(head, examples.val_features).rank(dataset.labels("val"), dataset.seen, None)
+        lambda: score_images(head, features.held_out.validation).rank(dataset.labels("val"), dataset.seen, None)
     )
     memory = f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB"
     memory += f", GPU {torch.cuda.max_memory_allocated() / 1e9:.2f} GB" if bench.device.type == "cuda" else ""

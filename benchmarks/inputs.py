@@ -11,11 +11,11 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from benchmarks.harness import Bench
-from pairspace.backbones.loading import Backbone, load_backbone
+from pairspace.backbones.load import Backbone, load_backbone
 from pairspace.data import Dataset, Vocabulary
-from pairspace.data.readers.standard import read_pair_lists
+from pairspace.data.benchmarks import read_pair_lists
 from pairspace.features import Cache, write_cache
-from pairspace.features.inspection import read_pairs
+from pairspace.features.cache import read_pairs
 
 SHARED = Path(os.environ.get("PAIRSPACE_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
 

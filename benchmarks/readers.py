@@ -21,7 +21,7 @@ from pairspace import PairspaceError
 from pairspace.data import read_dataset
 from pairspace.extract.images import open_rgb
 from pairspace.feasibility import read_feasibility
-from pairspace.words.vector_files import read_vectors
+from pairspace.words.vectors import read_vectors
 
 _ROWS, _WORDS, _PHOTOS, _CAP = 30_000, 400_000, 5_000, 500 * 2**20
 _TABLES = {  # how pandas writes and reads each

@@ -10,20 +10,22 @@ from benchmarks.evaluation import IMAGES
 from benchmarks.extraction import into_cache
 from benchmarks.harness import Bench, Job, show
 from benchmarks.inputs import cgqa_pairs, feature_cache, predictions, zappos_photos
-from pairspace.backbones.loading import load_backbone
-from pairspace.backbones.preprocessing import Preprocessing
+from pairspace.backbones.load import load_backbone
 from pairspace.eval import evaluate
 from pairspace.extract.extractor import Extractor
+from pairspace.extract.recipes import describe_features
 from pairspace.train import train
 
 
 def tenfold(bench: Bench) -> None:
     seen, _, test = cgqa_pairs()
-    extractor = Extractor(load_backbone(), Preprocessing(), "cpu")
+    backbone = load_backbone()
+    extractor = Extractor(describe_features(backbone, "paper"), "cpu", backbone=backbone)
 
     def evaluating(images: int, states: int, objects: int) -> Job:
-        """C-GQA's pair lists, tiled."""
-        tiled_seen, tiled_test = np.tile(seen, (states, objects)), np.tile(test, (states, objects))
+        """Evaluate on C-GQA's pair lists, tiled."""
+        tiled_seen = np.tile(seen, (states, objects))
+        tiled_test = np.tile(test, (states, objects))
         return partial(evaluate, *predictions(tiled_test, tiled_seen, images), tiled_seen)
 
     def training(images: int, states: int, objects: int) -> Job:

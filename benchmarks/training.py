@@ -17,10 +17,10 @@ from pairspace.eval import evaluate
 from pairspace.features import Cache, open_cache
 from pairspace.runtime.hardware import PRECISIONS, has_bfloat16, training_precision
 from pairspace.train import sweep
-from pairspace.train.examples import Examples, load_examples
-from pairspace.train.plan import Planner
-from pairspace.train.stack import Stack
-from pairspace.train.trainee import Trainee
+from pairspace.train.batches import FeatureBatches, TrainingFeatures, load_features
+from pairspace.train.plan import Plan, Planner
+from pairspace.train.state import TrainingState, head_rates
+from pairspace.train.trainer import Trainer
 
 _CGQA, _ZAPPOS = (413, 674), (16, 12)
 
@@ -30,9 +30,12 @@ def plain_mlp(classes: int) -> nn.Module:
     return nn.Sequential(*first, nn.Linear(768, 1024), nn.ReLU(), nn.Linear(1024, classes))
 
 
-def plain_epoch(pair: nn.ModuleList, examples: Examples, lr: float = 5e-5, tuned: bool = False) -> Callable[[], None]:
+def plain_epoch(
+    pair: nn.ModuleList, examples: TrainingFeatures, lr: float = 5e-5, tuned: bool = False
+) -> Callable[[], None]:
     """Stock PyTorch on features that are already on the device. `tuned` adds autocast and fused Adam."""
-    (features, states, objects), device = examples.train[:3], examples.val_features.device
+    features, states, objects = examples.train
+    device = examples.device
     optimiser = torch.optim.Adam(pair.to(device).parameters(), lr, weight_decay=5e-5, fused=tuned or None)
     half = tuned and has_bfloat16(device)
 
@@ -50,14 +53,20 @@ def plain_epoch(pair: nn.ModuleList, examples: Examples, lr: float = 5e-5, tuned
 
 def _plain_kgsp(path: Path, device: torch.device, tuned: bool) -> Job:
     cache = open_cache(path)
-    examples = load_examples(cache, Planner(cache, "paper").plan({}), device)
+    examples = load_features(cache, Planner(cache, "paper").plan({}), device)
     return plain_epoch(nn.ModuleList(map(plain_mlp, _CGQA)), examples, tuned=tuned)
 
 
 def our_epoch(bench: Bench, cache: Cache, heads: list[dict[str, Any]], cuda_graph: bool = True) -> Job:
     plans = [Planner(cache, "paper").plan(settings) for settings in heads]
-    trainees = [Trainee(plan, bench.scratch, bench.device) for plan in plans]
-    return Stack(trainees, load_examples(cache, plans[0], bench.device), cuda_graph).train_epoch
+    return new_trainer(cache, plans, bench.device, cuda_graph).train_epoch
+
+
+def new_trainer(cache: Cache, plans: list[Plan], device: torch.device, cuda_graph: bool) -> Trainer:
+    heads = [plan.build_head().to(device) for plan in plans]
+    states = [TrainingState(head, head.settings, head_rates(head), "auc") for head in heads]
+    batches = FeatureBatches(load_features(cache, plans[0], device), plans[0].settings, len(plans))
+    return Trainer(states, batches, cuda_graph)
 
 
 def step(bench: Bench) -> None:
@@ -92,7 +101,7 @@ def step(bench: Bench) -> None:
 def linear_sweep(bench: Bench) -> None:
     """Both sides validate every epoch with our evaluator. Ours also reads the cache and writes 24 run folders."""
     cache, epochs = feature_cache(bench.scratch / "cache", _ZAPPOS, 22_998, 3_214), 10
-    examples, dataset = load_examples(cache, Planner(cache, "paper").plan({}), bench.device), cache.dataset
+    examples, dataset = load_features(cache, Planner(cache, "paper").plan({}), bench.device), cache.dataset
     rates, val = np.geomspace(1e-4, 1e-2, 8).tolist(), dataset.rows("val")
 
     def one_by_one() -> None:
@@ -102,7 +111,7 @@ def linear_sweep(bench: Bench) -> None:
             for _ in range(epochs):
                 epoch()
                 with torch.no_grad():
-                    probabilities = [classifier(examples.val_features).softmax(-1) for classifier in pair]
+                    probabilities = [classifier(examples.held_out.validation).softmax(-1) for classifier in pair]
                 evaluate(*probabilities, dataset.states[val], dataset.objects[val], dataset.seen)
 
     def ours(grid: dict[str, Any], stack: bool = True) -> None:
@@ -136,7 +145,7 @@ def linear_sweep(bench: Bench) -> None:
 
 
 def stacking(bench: Bench) -> None:
-    """Where stacking pays, which decides the limits in pairspace/train/loop.py."""
+    """Where stacking pays, which decides the limits in pairspace/train/parallel.py."""
     steps, count = (10, 4) if bench.device.type == "cpu" else (50, 24)
     cache = feature_cache(bench.scratch / "cache", _ZAPPOS, 256 * steps, 256)
     for name, settings in (("linear", {"depth": 1}), ("narrow (128 + 128)", {"widths": (128, 128)}), ("KG-SP", {})):

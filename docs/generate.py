@@ -65,18 +65,12 @@ def commands_page() -> str:
 def python_page() -> str:
     parts = [_NOTICE, _PYTHON]
     modules = [importlib.import_module(f"pairspace.{name}") for name in PACKAGES]
-    listed: set[int] = set()  # `train` also offers the names of `runs`
     for module in modules:
         parts += [f"## {module.__name__}", _summary(module)]
         things = {name: getattr(module, name) for name in module.__all__}
-        rows = [
-            (name + _arguments(thing), _summary(thing))
-            for name, thing in things.items()
-            if callable(thing) and id(thing) not in listed
-        ]
+        rows = [(name + _arguments(thing), _summary(thing)) for name, thing in things.items() if callable(thing)]
         constants = ", ".join(f"`{name}`" for name, thing in things.items() if not callable(thing))
         parts += [_table(rows, "Name"), constants and f"Constants: {constants}."]
-        listed |= set(map(id, things.values()))
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

@@ -4,8 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pairspace.data.readers.standard import METADATA
-from pairspace.data.shapes import draw_shapes
+from pairspace.data.benchmarks import METADATA
+from pairspace.data.synthetic import draw_shapes
 from pairspace.extract import extract
 from pairspace.report import Report, write_report
 from pairspace.runs import Evaluation, evaluate_run
@@ -21,11 +21,14 @@ _SEEDS = (0, 1)
 
 
 class Demo(NamedTuple):
+    """What the demo shows: one run's test figures, and the report on two ablations."""
+
     evaluation: Evaluation
     report: Report
 
 
 def run_demo(out: PathLike = "pairspace-demo", device: str = "auto") -> Demo:
+    """Draw shapes, extract their features, train KG-SP and run two ablations, all within `out`."""
     folder = Path(out)
     require_ours(folder, _MARKER, "demo")
     write_manifest(folder / _MARKER, "demo", 1, {})
@@ -39,4 +42,5 @@ def run_demo(out: PathLike = "pairspace-demo", device: str = "auto") -> Demo:
     log.info("Ablating depth, then masking.")
     depth = ablate_depth(cache, folder / "depth", seeds=_SEEDS, device=device, **_SETTINGS)
     masking = ablate_masking(cache, folder / "masking", shapes / "feasibility.csv", _SEEDS, device=device, **_SETTINGS)
-    return Demo(evaluate_run(run, device=device), write_report([depth, masking], folder / "report", device=device))
+    evaluation = evaluate_run(run, device=device)
+    return Demo(evaluation, write_report([depth, masking], folder / "report", device=device))

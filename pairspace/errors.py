@@ -22,20 +22,22 @@ def located(where: object) -> Iterator[None]:
 
 
 def some(items: Iterable[object], limit: int = 5, separator: str = ", ") -> str:
-    """The first few items, and how many were left out."""
+    """List the first few items, and say how many were left out."""
     names = [str(item) for item in items]
-    rest = [f"and {len(names) - limit:,} more"] if len(names) > limit else []
-    return separator.join(names[:limit] + rest)
+    shown = names[:limit]
+    if len(names) > limit:
+        shown.append(f"and {len(names) - limit:,} more")
+    return separator.join(shown)
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote."""
+    """Cut a library's error short enough to quote."""
     line = (str(error).strip() or type(error).__name__).splitlines()[0]
-    return line[:200] + "…" * (len(line) > 200)
+    return f"{line[:200]}…" if len(line) > 200 else line
 
 
 def look_up(choices: Mapping[str, T], name: str, what: str) -> T:
-    """`choices[name]`, or an error that lists the choices."""
+    """Return `choices[name]`, or raise an error that lists the choices."""
     if name in choices:
         return choices[name]
     close = difflib.get_close_matches(str(name), choices, n=1)

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_ty
 from pairspace.errors import PairspaceError
 
 _BOUNDS = {"least": "{} or more", "above": "above {}", "most": "{} or less", "below": "under {}"}
+_NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "a name"}
 
 
 def option(
@@ -26,10 +27,13 @@ def option(
 ) -> Any:
     """A field with its help, and with bounds if it is a number or a tuple of them."""
     bounds = {"least": least, "above": above, "most": most, "below": below}
-    return field(default=default, metadata={"help": help} | {key: at for key, at in bounds.items() if at is not None})
+    metadata = {name: bound for name, bound in bounds.items() if bound is not None}
+    return field(default=default, metadata={"help": help, **metadata})
 
 
 class Option(NamedTuple):
+    """A declared field, which can check a value and say what it expects."""
+
     name: str
     kind: Any  # bool, int, float, str or a Literal; a tuple of one of those; or any of them or None
     default: Any
@@ -43,33 +47,32 @@ class Option(NamedTuple):
         try:
             return _parse(self.kind, value, self.metadata)
         except ValueError:
-            several = " To compare values, use `pairspace sweep`." * (isinstance(value, str) and "," in value)
-            raise PairspaceError(f"The setting {self.name} is {value!r}. Give {self.expected()}.{several}") from None
+            message = f"The setting {self.name} is {value!r}. Give {self.expected()}."
+            if isinstance(value, str) and "," in value:
+                message += " To compare values, use `pairspace sweep`."
+            raise PairspaceError(message) from None
 
     def expected(self, kind: Any = None) -> str:
         """What a value must be, in words."""
-        kind, bounds = (
-            kind or self.kind,
-            (text.format(self.metadata[key]) for key, text in _BOUNDS.items() if key in self.metadata),
-        )
-        if inner := _optional(kind):
+        kind = kind or self.kind
+        if inner := _without_none(kind):
             return f"{self.expected(inner)}, or none"
         if get_origin(kind) is tuple:
             return f"{self.expected(get_args(kind)[0])}, or several joined by +"
         if get_origin(kind) is Literal:
             return "one of " + ", ".join(map(show_setting, get_args(kind)))
-        nouns = {bool: "true or false", int: "a whole number", float: "a number", str: "a name"}
-        if kind not in nouns:
+        if kind not in _NOUNS:
             raise PairspaceError(
                 f"The option {self.name} has the type {kind}, which cannot be typed as a flag. "
                 "Use bool, int, float, str, a Literal, tuple[X, ...] or X | None."
             )
-        return ", ".join([nouns[kind], *bounds])
+        bounds = [text.format(self.metadata[name]) for name, text in _BOUNDS.items() if name in self.metadata]
+        return ", ".join([_NOUNS[kind], *bounds])
 
 
 @cache
 def options_of(declared: Any) -> dict[str, Option]:
-    """Those of a dataclass."""
+    """The fields of a dataclass, by name."""
     kinds = get_type_hints(declared)
     return {item.name: Option(item.name, kinds[item.name], item.default, item.metadata) for item in fields(declared)}
 
@@ -78,38 +81,54 @@ def show_setting(value: Any) -> str:
     """A value as its flag would spell it. Floats keep every digit, so that two values never look alike."""
     if isinstance(value, tuple | list):
         return "+".join(map(show_setting, value)) or "last"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return str(value)
 
 
-def _optional(kind: Any) -> Any:
-    """X, for X | None."""
-    parts = set(get_args(kind)) if get_origin(kind) in (Union, UnionType) else set()
-    return (parts - {NoneType}).pop() if len(parts) == 2 and NoneType in parts else None
+def _without_none(kind: Any) -> Any:
+    """X for the type X | None, and None for any other type."""
+    if get_origin(kind) not in (Union, UnionType):
+        return None
+    parts = set(get_args(kind))
+    if len(parts) != 2 or NoneType not in parts:
+        return None
+    return (parts - {NoneType}).pop()
 
 
 def _parse(kind: Any, value: Any, bounds: Mapping[str, Any]) -> Any:
-    if inner := _optional(kind):
+    """The value as this type. It raises a bare ValueError, which `Option.parse` puts into words."""
+    if inner := _without_none(kind):
         return None if value is None or value == "none" else _parse(inner, value, bounds)
     if get_origin(kind) is tuple:
-        items = re.split(r"(?<![\d.][eE])\+", value) if isinstance(value, str) else value
-        return tuple(
-            _parse(get_args(kind)[0], item, bounds) for item in (items if isinstance(items, list | tuple) else [items])
-        )
-    if kind is bool or get_origin(kind) is Literal:
-        choices = {show_setting(choice): choice for choice in get_args(kind) or (True, False)}
-        return choices[_checked(text := str(value).lower() if kind is bool else show_setting(value), text in choices)]
+        if isinstance(value, str):
+            value = re.split(r"(?<![\d.][eE])\+", value)  # but not the + of 1e+3
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_parse(get_args(kind)[0], item, bounds) for item in items)
+    if kind is bool:
+        return _parse_choice((True, False), str(value).lower())
+    if get_origin(kind) is Literal:
+        return _parse_choice(get_args(kind), show_setting(value))
     if kind is str:
         text = os.fspath(value) if isinstance(value, os.PathLike) else value
-        return _checked(text, isinstance(text, str) and bool(text))
-    number = kind(
-        _checked(value, isinstance(value, str | (Integral if kind is int else Real)) and not isinstance(value, bool))
-    )
-    within = bounds.get("least", -math.inf) <= number <= bounds.get("most", math.inf)
-    limit = 2**63 if kind is int else math.inf
-    return _checked(number, within and bounds.get("above", -limit) < number < bounds.get("below", limit))
+        if not isinstance(text, str) or not text:
+            raise ValueError
+        return text
+    return _parse_number(kind, value, bounds)
 
 
-def _checked(value: Any, valid: bool) -> Any:
-    if not valid:
+def _parse_choice(choices: tuple[Any, ...], text: str) -> Any:
+    spellings = [show_setting(choice) for choice in choices]
+    return choices[spellings.index(text)]
+
+
+def _parse_number(kind: Any, value: Any, bounds: Mapping[str, Any]) -> Any:
+    if isinstance(value, bool) or not isinstance(value, str | (Integral if kind is int else Real)):
         raise ValueError
-    return value
+    number = kind(value)
+    limit = 2**63 if kind is int else math.inf
+    if not bounds.get("least", -math.inf) <= number <= bounds.get("most", math.inf):
+        raise ValueError
+    if not bounds.get("above", -limit) < number < bounds.get("below", limit):
+        raise ValueError
+    return number

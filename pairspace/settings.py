@@ -1,166 +1,225 @@
-"""What decides a run. A flag beats a TOML file, which beats a recipe."""
+"""The settings that every head has. Each field says what it affects, so that no other module lists their names."""
 
-import os
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from enum import Flag, auto
 from typing import Any, Literal, get_args
 
-from pairspace.compat.settings import RELEASED_OPTIONS, RELEASED_SETTINGS, option_type
 from pairspace.errors import PairspaceError, look_up
-from pairspace.options import Option, option, options_of, show_setting  # noqa: F401
+from pairspace.options import options_of
 
 Strategy = Literal["auto", "none", "confident", "gumbel", "knowledge"]
+STRATEGIES = get_args(Strategy)[1:]
 EMBEDDING = "embedding"  # the layer in the space that CLIP or SigLIP shares with text
 COLOURS = "colours"  # the layer that is taken from the pixels themselves
+HALF = "half"  # for `partial`, in place of a file
 
 
-@dataclass(frozen=True, init=False, eq=False)
+class Trait(Flag):
+    """What a setting affects, and where it applies."""
+
+    NONE = 0
+    FEATURES = auto()  # it decides which features are loaded, so runs that differ in it each load their own
+    MODEL = auto()  # it decides what the head is, so fine-tuning takes it from its start
+    OPTIMISER = auto()  # it decides how the weights are learnt, so a frozen start has its own
+    PER_HEAD = auto()  # the heads of one stack may differ in it
+    FILE = auto()  # it names a file, which counts by its contents
+    BY_RECIPE = auto()  # recipes change it, so its help shows no default
+    CACHE_ONLY = auto()  # `finetune` does not take it
+    FINETUNE_ONLY = auto()  # only `finetune` takes it
+
+
+def setting(default: Any, help: str, group: str, traits: Trait = Trait.NONE, **rules: Any) -> Any:
+    """A field of `Settings`. `group` is its heading in a command's help.
+
+    `rules` are the bounds that `option` takes, and these:
+    needs: another setting, and the value of it without which this one does nothing.
+    yields_to: another setting that decides the same thing, and that replaces a recipe's value of this one.
+    """
+    return field(default=default, metadata={"help": help, "group": group, "traits": traits, **rules})
+
+
+_INPUT = Trait.FEATURES | Trait.MODEL
+_RATE = Trait.OPTIMISER | Trait.PER_HEAD
+_TUNING = Trait.FINETUNE_ONLY
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     """What any head is trained with. Each field is also a flag, a key in a TOML file, and an axis of sweeps.
 
-    Any other argument is one of the head's own options. The defaults are the paper's. They also complete the
-    settings of runs stored before a field existed, so they never change: a recipe overrides them.
+    The defaults are the paper's. A stored run that lacks a field has its default, so a default never changes:
+    a recipe overrides it.
     """
 
-    head: str = option("kgsp", "The method, built in or your own. `pairspace heads` lists them.")
-    layers: tuple[str, ...] = option((), "Cached layers to read, or all.")
-    augment: bool = option(False, "Each epoch, draw one of each photo's views, if the cache has several.")
-    standardise: bool = option(False, "Give each feature mean 0 and sd 1 over the training photos.")
-    power: float = option(1.0, "Before standardising, raise each feature's size to this.", above=0)
-    average: bool = option(False, "Validate and keep each epoch's mean weights, not its last.")
-    optimizer: Literal["adam", "adamw", "sgd"] = option("adam", "adamw decays the weights apart from the gradient.")
-    lr: float = option(5e-5, "The learning rate.", above=0)
-    weight_decay: float = option(5e-5, "The strength of L2 decay.", least=0)
-    momentum: float = option(0.9, "SGD's momentum, or Adam's first beta.", least=0, below=1)
-    schedule: Literal["constant", "cosine", "step"] = option("constant", "How the rate falls after any warm-up.")
-    warmup: float = option(0.0, "Epochs over which the rate first rises from 0.", least=0)
-    step_epochs: int | None = option(None, "Epochs between falls of the step schedule; else a third of all.", least=1)
-    step_factor: float = option(0.1, "What each of those falls multiplies the rate by.", above=0)
-    clip: float | None = option(None, "Shorten any gradient whose norm is over this.", above=0)
-    batch_size: int = option(256, "Photos in a step.", least=1)
-    window: int | None = option(
-        None, "Hold this many training rows at a time. Set for you if all would not fit.", least=1
+    head: str = setting("kgsp", "The method, built in or your own. `pairspace heads` lists them.", "Head", Trait.MODEL)
+    layers: tuple[str, ...] = setting((), "Cached layers to read, or all.", "Features", _INPUT | Trait.BY_RECIPE)
+    augment: bool = setting(
+        False,
+        "Each epoch, draw one of each photo's views, if the cache has several.",
+        "Features",
+        Trait.FEATURES | Trait.CACHE_ONLY,
     )
-    epochs: int = option(50, "Passes over the training photos.", least=1)
-    patience: int | None = option(None, "Stop after this many epochs with no gain on validation.", least=1)
-    select: Literal["open", "closed"] = option("open", "The world whose validation AUC chooses the epoch to keep.")
-    seed: int = option(0, "Decides initial weights, batches and every random draw.", least=0)
-    precision: Literal["auto", "float32", "bfloat16"] = option("auto", "What the matrix products are computed in.")
-    feasibility: str | None = option(None, "Scores that mask pairs: a state,object,score table or a .npy.")
-    threshold: float = option(0.0, "Mask pairs that score this or less.")
-    mask_seen: bool = option(False, "Let the mask remove seen pairs too.")
-    partial: str | None = option(None, "Keep one label of each training photo: a partial_*_split.pkl, or half.")
-    partial_seed: int = option(0, "Decides which label each photo keeps under --partial half.", least=0)
-    pseudo_labels: Strategy = option(
-        "auto", "How missing labels are guessed. auto is knowledge if there is --feasibility."
+    standardise: bool = setting(
+        False, "Give each feature mean 0 and sd 1 over the training photos.", "Features", _INPUT
     )
-    confidence: float = option(0.95, "The probability that a confident pseudo-label must exceed.", least=0, below=1)
-    folds: int | None = option(
-        None, "Cross-validate over held-out pairs, within training and validation photos.", least=2
+    power: float = setting(
+        1.0,
+        "Before standardising, raise each feature's size to this.",
+        "Features",
+        _INPUT | Trait.BY_RECIPE,
+        above=0,
+        needs=("standardise", True),
     )
-    fold: int = option(0, "Which of the folds a run is, from 0.", least=0)
-    allow_leaks: bool = option(False, "Train although a training photo is in another split too.")
-    backbone_lr: float = option(5e-6, "The backbone's learning rate.", above=0)
-    relative_lr: float | None = option(
-        None, "In place of one backbone rate, each tensor's rate as a share of the size of its weights.", above=0
+    average: bool = setting(
+        False, "Validate and keep each epoch's mean weights, not its last.", "Training", Trait.OPTIMISER
     )
-    fixed_norms: bool = option(False, "Run the backbone as in evaluation, so that batch norms keep their statistics.")
-    crops: Literal["imagenet", "mild", "none"] = option("imagenet", "How training photos are cropped and flipped.")
-    unfreeze: int | None = option(None, "Train only the backbone's last N stages.", least=1)
-    views: int | None = option(
-        None, "With --unfreeze, go round N crops of each photo, for which the frozen stages run only once.", least=1
+    optimizer: Literal["adam", "adamw", "sgd"] = setting(
+        "adam", "adamw decays the weights apart from the gradient.", "Training", Trait.OPTIMISER
     )
-    start: str | None = option(None, "Start from this run's heads and backbone.")
-    warm_start: bool = option(False, "Begin from a head trained on frozen features, and keep it if no epoch beats it.")
-    options: Mapping[str, Any] = field(default_factory=dict)  # the head's own, which it checks
+    lr: float = setting(5e-5, "The learning rate.", "Training", _RATE | Trait.BY_RECIPE, above=0)
+    weight_decay: float = setting(5e-5, "The strength of L2 decay.", "Training", _RATE | Trait.BY_RECIPE, least=0)
+    momentum: float = setting(
+        0.9, "SGD's momentum, or Adam's first beta.", "Training", Trait.OPTIMISER, least=0, below=1
+    )
+    schedule: Literal["constant", "cosine", "linear", "step"] = setting(
+        "constant", "How the rate falls after any warm-up.", "Schedule", _RATE
+    )
+    warmup: float = setting(0.0, "Epochs over which the rate first rises from 0.", "Schedule", _RATE, least=0)
+    step_epochs: int | None = setting(
+        None,
+        "Epochs between falls of the step schedule; else a third of all.",
+        "Schedule",
+        _RATE,
+        least=1,
+        needs=("schedule", "step"),
+    )
+    step_factor: float = setting(
+        0.1, "What each of those falls multiplies the rate by.", "Schedule", _RATE, above=0, needs=("schedule", "step")
+    )
+    clip: float | None = setting(
+        None, "Shorten any gradient whose norm is over this.", "Training", Trait.OPTIMISER, above=0
+    )
+    batch_size: int = setting(256, "Photos in a step.", "Training", Trait.OPTIMISER | Trait.BY_RECIPE, least=1)
+    window: int | None = setting(
+        None,
+        "Hold this many training rows at a time. Set for you if all would not fit.",
+        "Features",
+        Trait.FEATURES | Trait.CACHE_ONLY,
+        least=1,
+    )
+    epochs: int = setting(50, "Passes over the training photos.", "Training", _RATE | Trait.BY_RECIPE, least=1)
+    patience: int | None = setting(
+        None, "Stop after this many epochs with no gain on validation.", "Training", _RATE, least=1
+    )
+    select: Literal["open", "closed"] = setting(
+        "open", "The world whose validation AUC chooses the epoch to keep.", "Training", Trait.PER_HEAD
+    )
+    seed: int = setting(
+        0, "Decides initial weights, batches and every random draw.", "Training", Trait.PER_HEAD, least=0
+    )
+    precision: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", "What the matrix products are computed in.", "Hardware"
+    )
+    feasibility: str | None = setting(
+        None, "Scores that mask pairs: a state,object,score table or a .npy.", "Mask", Trait.FILE | Trait.PER_HEAD
+    )
+    threshold: float = setting(0.0, "Mask pairs that score this or less.", "Mask", Trait.PER_HEAD)
+    mask_seen: bool = setting(False, "Let the mask remove seen pairs too.", "Mask", Trait.PER_HEAD)
+    partial: str | None = setting(
+        None, "Keep one label of each training photo: a partial_*_split.pkl, or half.", "Partial labels", Trait.FILE
+    )
+    partial_seed: int = setting(
+        0, "Decides which label each photo keeps under --partial half.", "Partial labels", least=0
+    )
+    pseudo_labels: Strategy = setting(
+        "auto", "How missing labels are guessed. auto is knowledge if there is --feasibility.", "Partial labels"
+    )
+    confidence: float = setting(
+        0.95, "The probability that a confident pseudo-label must exceed.", "Partial labels", least=0, below=1
+    )
+    folds: int | None = setting(
+        None,
+        "Cross-validate over held-out pairs, within training and validation photos.",
+        "Training",
+        Trait.FEATURES | Trait.CACHE_ONLY,
+        least=2,
+    )
+    fold: int = setting(0, "Which of the folds a run is, from 0.", "Training", Trait.FEATURES, least=0)
+    allow_leaks: bool = setting(False, "Train although a training photo is in another split too.", "Options")
+    backbone_lr: float = setting(
+        5e-6, "The backbone's learning rate.", "Fine-tuning", _TUNING | Trait.BY_RECIPE, above=0
+    )
+    relative_lr: float | None = setting(
+        None,
+        "In place of one backbone rate, each tensor's rate as a share of the size of its weights.",
+        "Fine-tuning",
+        _TUNING | Trait.BY_RECIPE,
+        above=0,
+        yields_to="backbone_lr",
+    )
+    fixed_norms: bool = setting(
+        False, "Run the backbone as in evaluation, so that batch norms keep their statistics.", "Fine-tuning", _TUNING
+    )
+    crops: Literal["imagenet", "mild", "none"] = setting(
+        "imagenet", "How training photos are cropped and flipped.", "Fine-tuning", _TUNING | Trait.BY_RECIPE
+    )
+    unfreeze: int | None = setting(None, "Train only the backbone's last N stages.", "Fine-tuning", _TUNING, least=1)
+    views: int | None = setting(
+        None,
+        "With --unfreeze, go round N crops of each photo, for which the frozen stages run only once.",
+        "Fine-tuning",
+        _TUNING,
+        least=1,
+    )
+    start: str | None = setting(None, "Start from this run's heads and backbone.", "Fine-tuning", _TUNING | Trait.FILE)
+    warm_start: bool = setting(
+        False, "Begin from a head trained on frozen features, and keep it if no epoch beats it.", "Fine-tuning", _TUNING
+    )
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)  # the head's own, which it checks
 
-    def __init__(self, *values: Any, options: Mapping[str, Any] | None = None, **named: Any) -> None:
-        if len(values) > len(RELEASED_SETTINGS):
-            raise TypeError(f"Give the settings after the first {len(RELEASED_SETTINGS)} by name.")
-        named = dict(zip(RELEASED_SETTINGS, values, strict=False), **named)
-        parsed = {name: parse_setting(name, value) if name in KNOWN else value for name, value in named.items()}
-        general = {name: parsed.pop(name, own.default) for name, own in FIELDS.items()}
-        vars(self).update(general, options={**(options or {}), **parsed})
+    def __post_init__(self) -> None:
+        for name, declared in FIELDS.items():
+            object.__setattr__(self, name, declared.parse(getattr(self, name)))
         if self.fold >= (self.folds or 1):
             raise PairspaceError(f"There is no fold {self.fold}. Give folds, and number them from 0.")
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Settings":
-        """Of `as_dict`, which may have been through JSON."""
-        own = {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
-        general = {name: own.pop(name) for name in FIELDS if name in own}
-        return cls(**general, options=own)
+        """The inverse of `as_dict`, whose result may have been through JSON."""
+        options: Any = {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+        general = {name: options.pop(name) for name in FIELDS if name in options}
+        return cls(**general, options=options)
 
     def as_dict(self) -> dict[str, Any]:
-        """With the head's options beside the rest."""
-        values = {name: getattr(self, name) for name in FIELDS}
-        return {**dict.fromkeys(RELEASED_SETTINGS), **BUILT_IN_OPTIONS, **values, **self.options}
+        """Every setting by name, with the head's options after the head."""
+        general = {name: getattr(self, name) for name in FIELDS}
+        return {"head": self.head, **self.options, **general}
 
     def __getattr__(self, name: str) -> Any:
-        for values in (vars(self).get("options", {}), BUILT_IN_OPTIONS):
-            if name in values:
-                return values[name]
-        raise AttributeError(f"There is no setting {name!r}.")
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Settings) and self.as_dict() == other.as_dict()
-
-    def __hash__(self) -> int:
-        return hash(frozenset(self.as_dict().items()))
+        """One of the head's options."""
+        options = vars(self).get("options", {})
+        if name not in options:
+            raise AttributeError(f"There is no setting {name!r}.")
+        return options[name]
 
 
-FIELDS = {name: own for name, own in options_of(Settings).items() if name != "options"}
-# As a run has them if its record does not.
-BUILT_IN_OPTIONS = RELEASED_OPTIONS | {"regularise_last": False, "tune_cutoff": False, "balance": 0.0}
-KNOWN = FIELDS | {name: Option(name, option_type(name, value), value) for name, value in BUILT_IN_OPTIONS.items()}
-STRATEGIES = get_args(Strategy)[1:]
-FILE_SETTINGS = ("feasibility", "partial", "start", "vectors", "aliases")  # each counts by what is in its file
-CACHE_SETTINGS = ("augment", "window", "folds")  # fine-tuning has no use for these
-FINETUNE_SETTINGS = ("backbone_lr", "relative_lr", "fixed_norms", "crops", "unfreeze", "views", "start", "warm_start")
-HALF = "half"  # for `partial`, in place of a file
+FIELDS = {name: declared for name, declared in options_of(Settings).items() if name != "options"}
+
+
+def settings_with(traits: Trait) -> tuple[str, ...]:
+    """The names of the settings that have any of these traits."""
+    return tuple(name for name, declared in FIELDS.items() if declared.metadata["traits"] & traits)
+
+
+FILE_SETTINGS = (*settings_with(Trait.FILE), "vectors", "aliases")  # with the two files that a head may read
+FINETUNE_SETTINGS = settings_with(Trait.FINETUNE_ONLY)
 
 
 def parse_setting(name: str, value: Any) -> Any:
-    """Of one that has a flag."""
-    return look_up(KNOWN, name, "setting").parse(value)
+    """The value of a general setting, checked and in its own type."""
+    return look_up(FIELDS, name, "setting").parse(value)
 
 
 def names_a_file(name: str, value: Any) -> bool:
     return name in FILE_SETTINGS and isinstance(value, str) and value != "none" and (name, value) != ("partial", HALF)
-
-
-def read_config(path: str | os.PathLike[str] | None) -> tuple[dict[str, Any], dict[str, list[Any]]]:
-    """A TOML file's settings, and its [grid] of values to sweep. File names are relative to the file."""
-    if path is None:
-        return {}, {}
-    path = Path(path)
-    try:
-        table = tomllib.loads(path.read_bytes().decode("utf-8-sig"))
-        grid = table.pop("grid", {})
-        if not isinstance(grid, dict) or not all(isinstance(values, list) and values for values in grid.values()):
-            raise PairspaceError("Give each key under [grid] a list of values, as in depth = [1, 2, 3].")
-        settings = {name: _from_file(name, value, path) for name, value in _by_name(table).items()}
-        return settings, {
-            name: [_from_file(name, value, path) for value in values] for name, values in _by_name(grid).items()
-        }
-    except UnicodeDecodeError:
-        raise PairspaceError(f"{path} is not UTF-8, as TOML must be. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise PairspaceError(f"{path} is not valid TOML: {error}. Mend that line.") from None
-    except PairspaceError as error:
-        raise PairspaceError(f"{path}: {error}") from None
-
-
-def _by_name(table: Mapping[str, Any]) -> dict[str, Any]:
-    """Keys may be spelled as flags are."""
-    named = {key.replace("-", "_"): value for key, value in table.items()}
-    if len(named) < len(table):
-        raise PairspaceError("A setting is given twice, with - and with _. Keep one.")
-    return named
-
-
-def _from_file(name: str, value: Any, path: Path) -> Any:
-    value = FIELDS[name].parse(value) if name in FIELDS else value  # a head reads its own options
-    return str(path.parent / value) if names_a_file(name, value) else value

@@ -9,8 +9,8 @@ import zlib
 import pytest
 import torch
 
-from pairspace.data.download import fetch
-from pairspace.data.shapes import draw_shapes
+from pairspace.data.synthetic import draw_shapes
+from pairspace.storage import fetch
 from tests.helpers import toy_cache, write_backbone, write_vectors
 
 
@@ -19,29 +19,8 @@ def pytest_addoption(parser):
     parser.addoption("--fault-seed", type=int, default=0, help="Decides the moments, bits and mutations of faults.")
 
 
-SLOW = (
-    *(
-        "tests/faults/",
-        "tests/export/",
-        "tests/entail/test_head.py",
-        "tests/entail/test_aligned.py",
-        "tests/cli/test_clusters.py",
-    ),
-    *(
-        "tests/cli/test_guide.py",
-        "tests/cli/test_walk_throughs.py",
-        "tests/cli/test_start_up.py",
-        "tests/cli/test_commands.py::test_the_demo",
-    ),
-    *("tests/heads/test_prompts.py", "tests/train/test_finetune.py", "tests/train/test_fine_tuning_recipe.py"),
-)
-
-
-@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.nodeid.startswith(SLOW):
-            item.add_marker(pytest.mark.slow)
         if "cuda" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="there is no CUDA device"))
 
@@ -67,7 +46,7 @@ def vectors(cache):
 @pytest.fixture(scope="session")
 def resnet(tmp_path_factory):
     """The default backbone, or where no download is allowed its architecture with random weights."""
-    from pairspace.backbones.loading import load_backbone
+    from pairspace.backbones.load import load_backbone
 
     if os.environ.get("HF_HUB_OFFLINE") == "1":
         file = tmp_path_factory.mktemp("resnet") / "random.safetensors"

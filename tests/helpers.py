@@ -11,7 +11,7 @@ from pairspace.cli import main
 from pairspace.data import Dataset, Vocabulary
 from pairspace.features import write_cache
 from pairspace.heads import find_head
-from pairspace.heads.registry import unread_settings
+from pairspace.heads.registry import unused_settings
 
 SHARED = Path(os.environ.get("PAIRSPACE_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
 SMALL = {"widths": (24, 16), "batch_size": 50, "lr": 3e-3, "epochs": 4, "precision": "float32", "device": "cpu"}
@@ -90,26 +90,22 @@ def small_settings(head, vectors):
     settings = SMALL | {"widths": (4,) if head == "tmn" else (24, 16), "vectors": vectors, "lr": 1e-2, "dropout": 0.1}
     settings |= {"embedding": 16, "graph_width": 16, "gate_lr": 1e-2, "scale": 10}
     return {"head": head} | {
-        name: value for name, value in settings.items() if name not in unread_settings(find_head(head))
+        name: value for name, value in settings.items() if name not in unused_settings(find_head(head))
     }
 
 
 def train_until_interrupted(epochs_done, *arguments, **settings):
     """Leaves a checkpoint after this many epochs."""
-    from pairspace.train import loop, train
-    from pairspace.train.trainee import Trainee
+    from pairspace.runs import writer
+    from pairspace.train import train
 
-    close = Trainee.close_epoch
-
-    def interrupted(self, *given):
-        if self.epoch == epochs_done:
+    def interrupt(epoch):
+        if epoch.number > epochs_done:
             raise KeyboardInterrupt
-        close(self, *given)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "CHECKPOINT_SECONDS", 0)
-        patch.setattr(Trainee, "close_epoch", interrupted)
-        train(*arguments, **settings)
+        patch.setattr(writer, "CHECKPOINT_SECONDS", 0)
+        train(*arguments, callback=interrupt, **settings)
 
 
 def _flip(path, bit):

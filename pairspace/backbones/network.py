@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pairspace.backbones.fast_resnet import FoldedResNet, is_plain_resnet
+from pairspace.backbones.pooling import pool, run_stages
 from pairspace.backbones.preprocessing import Preprocessing
-from pairspace.backbones.resnet import FoldedResNet, is_plain_resnet
-from pairspace.backbones.stages import pool, run_stages
 
 Network = Callable[[Tensor], list[Tensor]]  # [batch, height, width, 3] uint8 -> each layer's [batch, ..., channels]
 
@@ -22,10 +22,12 @@ class Normalise(nn.Module):
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__()
-        mean, std = torch.tensor(preprocessing.mean), torch.tensor(preprocessing.std)
+        mean = torch.tensor(preprocessing.mean)
+        std = torch.tensor(preprocessing.std)
+        width, _ = preprocessing.size
         # Repeated along a row of pixels, because broadcasting over three channels does not vectorise.
-        self.register_buffer("scale", (1 / (255 * std)).repeat(preprocessing.size[0]), persistent=False)
-        self.register_buffer("shift", (-mean / std).repeat(preprocessing.size[0]), persistent=False)
+        self.register_buffer("scale", (1 / (255 * std)).repeat(width), persistent=False)
+        self.register_buffer("shift", (-mean / std).repeat(width), persistent=False)
 
     def forward(self, pixels: Tensor) -> Tensor:
         rows = pixels.flatten(2).float().mul_(self.scale).add_(self.shift)
@@ -35,20 +37,33 @@ class Normalise(nn.Module):
 def plain_network(model: Any, preprocessing: Preprocessing, layers: Sequence[str]) -> Network:
     """The model as its library runs it, in float32 on the CPU: the reference for the tuned network."""
     normalise = Normalise(preprocessing)
-    return lambda pixels: pool(run_stages(model, normalise(pixels).contiguous()), layers, pixels)
+
+    def run(pixels: Tensor) -> list[Tensor]:
+        stages = run_stages(model, normalise(pixels).contiguous())
+        return pool(stages, layers, pixels)
+
+    return run
 
 
 def tuned_network(
     model: Any, preprocessing: Preprocessing, layers: Sequence[str], device: torch.device, dtype: torch.dtype
 ) -> Network:
+    """A copy of the model for inference, in the form that runs fastest on this device and in this precision."""
     normalise = Normalise(preprocessing).to(device)
     if is_plain_resnet(model):
         folded = FoldedResNet(model, preprocessing.size, device, dtype)
-        return lambda pixels: pool(folded(normalise(pixels).to(dtype)), layers, pixels)
+
+        def run_folded(pixels: Tensor) -> list[Tensor]:
+            stages = folded(normalise(pixels).to(dtype))
+            return pool(stages, layers, pixels)
+
+        return run_folded
+
     moved = copy.deepcopy(model).to(device, memory_format=torch.channels_last)
 
     def run(pixels: Tensor) -> list[Tensor]:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            return pool(run_stages(moved, normalise(pixels)), layers, pixels)
+            stages = run_stages(moved, normalise(pixels))
+            return pool(stages, layers, pixels)
 
     return run

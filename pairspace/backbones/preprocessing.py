@@ -1,4 +1,4 @@
-"""How a photo is to be shown to a network."""
+"""How a photo is to be shown to a network. This needs no torch, so that checking photos need not import it."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -19,17 +19,22 @@ class Preprocessing:
     whole: tuple[int, int] | None = None  # in place of resize and crop, stretch the photo to this width and height
 
     def as_json(self) -> dict[str, Any]:
-        """As a cache records it."""
+        """The fields, as a cache records them."""
         return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()}
 
     @property
     def size(self) -> tuple[int, int]:
         """The width and height that a network is given."""
-        return (self.whole[0], self.whole[1]) if self.whole else (self.crop, self.crop)
+        if self.whole:
+            return self.whole[0], self.whole[1]  # a cache's record gives a list
+        return self.crop, self.crop
 
     @property
     def draft_side(self) -> int | None:
-        return (max(self.whole) if self.whole else self.resize) if self.draft else None
+        """The least side that a JPEG may be shrunk to while it is decoded, or None to decode it in full."""
+        if not self.draft:
+            return None
+        return max(self.whole) if self.whole else self.resize
 
     @property
     def resampling(self) -> Image.Resampling:

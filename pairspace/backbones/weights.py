@@ -6,13 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-State = Mapping[str, Tensor]
+from pairspace.upgrade import earlier_namings
 
-# Release 0.2 hashed and saved tensors under the names that they had in memory. transformers 5.27 made these changes
-# to the published names, for DINOv2 and for ViT.
-_PROJECTIONS = {"attention.query": "q_proj", "attention.key": "k_proj", "attention.value": "v_proj"}
-_DINOV2 = _PROJECTIONS | {"attention.output.dense": "attention.o_proj"}
-_VIT = _DINOV2 | {"encoder.layer.": "layers.", "intermediate.dense": "mlp.fc1", "output.dense": "mlp.fc2"}
+State = Mapping[str, Tensor]
 
 
 def weights_hash(weights: State) -> str:
@@ -41,8 +37,7 @@ def namings(published: State, current: State) -> Iterator[State]:
     """The same tensors under each set of names that a stored hash or file may have. The first is what we store."""
     yield published
     yield current
-    for changes in (_DINOV2, _VIT):
-        yield {_changed(name, changes): tensor for name, tensor in published.items()}
+    yield from earlier_namings(published)
 
 
 def renamed(state: State, old: State, new: State) -> dict[str, Tensor]:
@@ -50,9 +45,3 @@ def renamed(state: State, old: State, new: State) -> dict[str, Tensor]:
     name_of = {(tensor.data_ptr(), tensor.shape): name for name, tensor in new.items()}
     changes = {name: name_of.get((tensor.data_ptr(), tensor.shape), name) for name, tensor in old.items()}
     return {changes.get(name, name): tensor for name, tensor in state.items()}
-
-
-def _changed(name: str, changes: Mapping[str, str]) -> str:
-    for old, new in changes.items():
-        name = name.replace(old, new)
-    return name

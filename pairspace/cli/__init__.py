@@ -9,11 +9,8 @@ from pairspace import __version__
 from pairspace.cli import data, entail, export, feasibility, photos, results, training
 from pairspace.cli.group import Commands
 from pairspace.cli.options import FILE
-from pairspace.runtime import start_up
 from pairspace.runtime.launch import current_launch
 from pairspace.runtime.plugins import load_plugin
-
-_LEAD_TO_EVALUATION = ("demo", "extract", "train", "sweep", "ablate", "baselines", "finetune")
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -29,8 +26,6 @@ def main(plugins: tuple[Path, ...]) -> None:
     for plugin in plugins:
         load_plugin(plugin)
     command = click.get_current_context().invoked_subcommand
-    if command in _LEAD_TO_EVALUATION and not current_launch().rank:
-        start_up.compile_ahead()
     if current_launch().rank and command in ("extract", "finetune"):
         logging.getLogger("pairspace").setLevel(logging.ERROR)  # these ranks work together, and rank 0 speaks for all
 

@@ -72,7 +72,7 @@ def extract(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) ->
 
     cache = extract(read_dataset(dataset, **layout), out, distributed=True, **options.given(choices))
     if not current_launch().rank:
-        click.echo(f"{out}: {cache.dataset.summary()}; {cache.backbone} in {cache.extraction['precision']}")
+        click.echo(f"{out}: {cache.dataset.summary()}; {cache.backbone} in {cache.spec.as_json()['precision']}")
 
 
 @command()
@@ -103,8 +103,8 @@ def split(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -> N
     Example: pairspace split photos --pattern '{object}/{state}' --out photos.csv
     """
     from pairspace.data import read_dataset, write_split
-    from pairspace.report.checking import split_tables
-    from pairspace.report.text import blocks_text
+    from pairspace.report.checks import split_tables
+    from pairspace.report.formats import blocks_text
     from pairspace.storage.ownership import require_apart
 
     require_apart(out, [dataset])
@@ -127,17 +127,15 @@ def check(data: Path, layout: dict[str, Any], near: float, labels: bool, as_json
     Example: pairspace check photos.csv
     Example: pairspace check photos.zarr --labels
     """
-    from pairspace.report import check
-    from pairspace.report.document import Note
-    from pairspace.report.text import blocks_text
+    from pairspace.report import checks
 
     if labels:
-        from pairspace.fit import check_labels
+        from pairspace.fit import check_labels  # it needs torch
 
-    result = (check_labels if labels else check)(data, near=near, **layout)
-    lines = [*(f"Problem: {text}" for text in result.errors), *(f"Warning: {text}" for text in result.warnings)]
-    notes = map(Note, [*(lines or ["No problem found."] * (not result.suspects)), *result.notes])
-    click.echo(json.dumps(result.as_dict()) if as_json else blocks_text([*result.tables, *notes]))
+        result = check_labels(data, near=near, **layout)
+    else:
+        result = checks.check(data, near=near, **layout)
+    click.echo(json.dumps(result.as_dict()) if as_json else checks.check_text(result))
     if result.errors:
         raise click.ClickException("Mend the problems above before training.")
 
@@ -195,6 +193,7 @@ def verify(path: Path) -> None:
     from pairspace.runs import verify
 
     problems = verify(path)
-    click.echo("\n".join(problems) or f"{path} is whole.")
     if problems:
+        click.echo("\n".join(problems))
         raise click.ClickException(f"{path} is not whole.")
+    click.echo(f"{path} is whole.")

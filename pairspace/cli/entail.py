@@ -10,7 +10,6 @@ from pairspace.cli import options
 from pairspace.cli.help import group
 from pairspace.cli.results import allow_leaks
 
-_images = click.option("--images", type=options.PATH, metavar="DIR", help="Where paths start.  [beside the file]")
 _claim = options.together(
     click.option("--amr", metavar="GRAPH", help="The claim, as in '(r / ride-01 :ARG0 (b / boy))'."),
     click.option("--state", metavar="NAME", help="With --object, a claim in place of --amr."),
@@ -41,7 +40,8 @@ def claims(dataset: Path, layout: dict[str, Any], out: Path, **choices: Any) -> 
     from pairspace.storage.ownership import require_apart
 
     require_apart(out, [dataset])
-    click.echo(f"{write_pair_claims(read_dataset(dataset, **layout), out, **choices):,} claims are written to {out}.")
+    count = write_pair_claims(read_dataset(dataset, **layout), out, **choices)
+    click.echo(f"{count:,} claims are written to {out}.")
 
 
 @entail.command()
@@ -67,7 +67,7 @@ def check(file: Path) -> None:
     """
     from pairspace.entail import read_claims
     from pairspace.entail.report import claims_tables
-    from pairspace.report.text import blocks_text
+    from pairspace.report.formats import blocks_text
 
     click.echo(blocks_text(claims_tables(read_claims(file))))
 
@@ -75,7 +75,7 @@ def check(file: Path) -> None:
 @entail.command()
 @click.argument("files", nargs=-1, required=True, type=options.FILE, metavar="CLAIMS...")
 @options.out("CACHE")
-@_images
+@click.option("--images", type=options.PATH, metavar="DIR", help="Where paths start.  [beside the file]")
 @click.option("--grid", type=click.IntRange(2, 4), metavar="N", help="Regions along each side of a photo.  [3]")
 @click.option("--text-model", metavar="NAME", help="The text encoder.  [sentence-transformers/all-MiniLM-L6-v2]")
 @click.option("--size", metavar="N", help="The side of the square that the backbone is given.  [its own]")
@@ -92,7 +92,8 @@ def extract(files: tuple[Path, ...], out: Path, **choices: Any) -> None:
     """
     from pairspace.entail import extract_claims
 
-    cache = extract_claims(files, out, aligned=not (choices["grid"] or choices["text_model"]), **options.given(choices))
+    aligned = not (choices["grid"] or choices["text_model"])
+    cache = extract_claims(files, out, aligned=aligned, **options.given(choices))
     click.echo(f"{out}: {len(cache.photos.dataset):,} photos and {len(cache.words.dataset):,} words")
 
 
@@ -120,10 +121,11 @@ def train(cache: Path, out: Path, **choices: Any) -> None:
     """
     from pairspace.entail import evaluate, train
     from pairspace.entail.report import judgement_table
-    from pairspace.report.text import table_text
+    from pairspace.report.formats import table_text
 
     run = train(cache, out, **options.given(choices))
-    click.echo(table_text(judgement_table(evaluate(run.path, "val", device=choices["device"]))))
+    judgement = evaluate(run.path, "val", device=choices["device"])
+    click.echo(table_text(judgement_table(judgement)))
 
 
 @entail.command()
@@ -140,12 +142,13 @@ def evaluate(run: Path, out: Path | None, as_json: bool, **choices: Any) -> None
     """
     from pairspace.entail import evaluate
     from pairspace.entail.report import judgement_table, write_report
-    from pairspace.report.text import table_text
+    from pairspace.report.formats import table_text
 
     judgement = evaluate(run, **choices)
     click.echo(json.dumps(judgement.as_dict()) if as_json else table_text(judgement_table(judgement)))
     if out:
-        click.echo(f"\nReport, with its plot: {write_report(judgement, out)}", err=as_json)
+        page = write_report(judgement, out)
+        click.echo(f"\nReport, with its plot: {page}", err=as_json)
 
 
 @entail.command()
@@ -162,9 +165,10 @@ def predict(run: Path, photos: tuple[Path, ...], as_json: bool, **choices: Any) 
 
     findings = predict(run, photos, **choices)
     if as_json:
-        click.echo(
-            json.dumps([each._asdict() | {"elements": [own._asdict() for own in each.elements]} for each in findings])
-        )
+        records = []
+        for finding in findings:
+            records.append(finding._asdict() | {"elements": [verdict._asdict() for verdict in finding.elements]})
+        click.echo(json.dumps(records))
         return
     for finding in findings:
         click.echo(f"{finding.image}: {finding.label}")

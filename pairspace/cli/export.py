@@ -27,9 +27,10 @@ def export(cache: Path, out: Path, overwrite: bool, **choices: Any) -> None:
     Example: pairspace export caches/ut-zappos.zarr --out ut-zappos.npz
     Example: pairspace export runs/kgsp --out model.onnx
     """
-    from pairspace.features.inspection import is_cache
+    from pairspace.features.cache import is_cache
 
-    choices, wants_model = options.given(choices), out.suffix.lower() == ".onnx"
+    choices = options.given(choices)
+    wants_model = out.suffix.lower() == ".onnx"
     if not is_cache(cache) and (wants_model or Path(cache, "run.json").exists()):
         from pairspace.export import export_model
 

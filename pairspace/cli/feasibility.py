@@ -1,12 +1,15 @@
 """Commands that make and inspect feasibility scores."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from pairspace.cli import options
 from pairspace.cli.help import group
+
+if TYPE_CHECKING:
+    from pairspace.features.cache import Data
 
 
 @group()
@@ -34,10 +37,10 @@ def build(data: Path, layout: dict[str, Any], out: Path, overwrite: bool, **choi
     from pairspace.feasibility import build_feasibility
     from pairspace.feasibility.table import require_table_place
     from pairspace.report.feasibility import extremes
-    from pairspace.report.text import table_text
+    from pairspace.report.formats import table_text
 
     require_table_place(out, overwrite)  # before the work, as well as after it
-    scores = build_feasibility(_described(data, layout), **choices)
+    scores = build_feasibility(_with_layout(data, layout), **choices)
     scores.save(out, overwrite)
     click.echo(f"{table_text(extremes(scores))}\nWritten to {out}.")
 
@@ -54,7 +57,7 @@ def show(file: Path, top: int, of: str | None) -> None:
     """
     from pairspace.feasibility import read_feasibility
     from pairspace.report.feasibility import extremes
-    from pairspace.report.text import table_text
+    from pairspace.report.formats import table_text
 
     click.echo(table_text(extremes(read_feasibility(file), top, of)))
 
@@ -71,14 +74,15 @@ def compare(data: Path, layout: dict[str, Any], files: tuple[Path, ...], out: Pa
     Example: pairspace feasibility compare data/mit-states numberbatch.csv gpt2.csv --out sources
     """
     from pairspace.report.feasibility import compare_sources
-    from pairspace.report.text import table_text
+    from pairspace.report.formats import table_text
 
-    click.echo(table_text(compare_sources(_described(data, layout), files, out)))
+    click.echo(table_text(compare_sources(_with_layout(data, layout), files, out)))
     if out:
         click.echo(f"\nReport, with its plot: {out / 'report.html'}")
 
 
-def _described(data: Path, layout: dict[str, Any]) -> Any:
+def _with_layout(data: Path, layout: dict[str, Any]) -> "Data":
+    """The data set if a layout describes it. Otherwise the path, which may also be a cache or pair lists."""
     from pairspace.data import read_dataset
 
     return read_dataset(data, **layout) if any(layout.values()) else data

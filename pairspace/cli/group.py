@@ -45,7 +45,8 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
             sys.stdout.reconfigure(errors="backslashreplace")  # a label that the terminal cannot show is no error
-        log, handler = logging.getLogger("pairspace"), _Notes()
+        log = logging.getLogger("pairspace")
+        handler = _Notes()
         log.addHandler(handler)
         log.setLevel(logging.INFO)
         try:
@@ -63,6 +64,10 @@ class Commands(click.Group):
         except click.NoSuchOption as error:
             if error.option_name == "--plugin":
                 raise click.UsageError("Put --plugin before the command: pairspace --plugin FILE COMMAND.") from error
+            if error.ctx and any("--set" in parameter.opts for parameter in error.ctx.command.params):
+                name = error.option_name.lstrip("-").replace("-", "_")
+                hint = f"If it is an option of the head, give it as --set {name}=VALUE."
+                raise click.UsageError(f"{error.format_message()} {hint}", error.ctx) from error
             raise
         except (click.ClickException, click.exceptions.Exit, click.Abort):
             raise
@@ -85,6 +90,7 @@ class Commands(click.Group):
 
 
 def users_modules() -> set[str]:
+    """The modules of plugins and of heads that are not ours."""
     heads = getattr(sys.modules.get("pairspace.heads"), "HEADS", {}).values()
     modules = {base.__module__ for head in heads for base in getattr(head, "__mro__", ())}
     return {*PLUGINS, *(name for name in modules if name.split(".")[0] not in ("pairspace", "torch"))}

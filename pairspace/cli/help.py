@@ -5,29 +5,30 @@ from functools import partial
 
 import click
 
-from pairspace.settings import BUILT_IN_OPTIONS, FINETUNE_SETTINGS
+from pairspace.cli.options import SETTING_FLAGS
 
 MAIN = "Options"
-_GROUPS = {  # by the names of parameters; any other is one of the command's main options
+_GROUPS = {  # in the order of the help, each with its parameters that are no settings
     "Your own data": "pattern column images missing",
     "Backbone": "backbone weights view size",
-    "Head": " ".join(["head pairs", *BUILT_IN_OPTIONS]),
-    "Features": "layers augment standardise power window views dtype",
-    "Fine-tuning": " ".join(FINETUNE_SETTINGS),
-    "Training": "seed epochs patience select average batch_size lr weight_decay optimizer momentum clip folds",
-    "Schedule": "schedule warmup step_epochs step_factor",
-    "Mask": "feasibility threshold mask_seen",
-    "Partial labels": "partial partial_seed pseudo_labels confidence",
-    "Hardware": "device precision cuda_graph stack jobs engine slurm",
+    "Head": "assignments",
+    "Features": "dtype",
+    "Fine-tuning": "",
+    "Training": "",
+    "Schedule": "",
+    "Mask": "",
+    "Partial labels": "",
+    "Hardware": "device cuda_graph stack jobs engine slurm",
 }
 _GROUP_OF = {name: title for title, names in _GROUPS.items() for name in names.split()}
+_GROUP_OF |= {name: setting.metadata["group"] for name, setting in SETTING_FLAGS.items()}
 _FEW = 10  # options, which need no groups
 
 
 def option_groups(command: click.Command) -> dict[str, list[click.Option]]:
-    """Those that its help shows. An option that would be alone in its group is a main one."""
-    shown = [each for each in command.params if isinstance(each, click.Option) and not each.hidden]
-    titles = [_GROUP_OF.get(each.name or "", MAIN) if len(shown) > _FEW else MAIN for each in shown]
+    """A command's options by heading. An option that would be alone in its group is a main one."""
+    shown = [option for option in command.params if isinstance(option, click.Option)]
+    titles = [_GROUP_OF.get(option.name or "", MAIN) if len(shown) > _FEW else MAIN for option in shown]
     groups = defaultdict(list)
     for title, option in zip(titles, shown, strict=True):
         groups[title if titles.count(title) > 1 else MAIN].append(option)
@@ -40,11 +41,12 @@ class Command(click.Command):
         main = [*groups.pop(MAIN, []), *filter(None, [self.get_help_option(ctx)])]
         for title, options in {MAIN: main, **groups}.items():
             with formatter.section(title):
-                formatter.write_dl([row for each in options if (row := each.get_help_record(ctx))])
+                formatter.write_dl([row for option in options if (row := option.get_help_record(ctx))])
 
 
 class Group(click.Group):
     command_class = Command
 
 
-command, group = partial(click.command, cls=Command), partial(click.group, cls=Group)
+command = partial(click.command, cls=Command)
+group = partial(click.group, cls=Group)

@@ -1,39 +1,35 @@
 """Options that several commands share, so that one idea has one flag."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import click
 
-from pairspace.options import Option
-from pairspace.settings import CACHE_SETTINGS, FIELDS, FILE_SETTINGS, FINETUNE_SETTINGS, KNOWN, show_setting
+from pairspace.options import Option, show_setting
+from pairspace.settings import FIELDS, FILE_SETTINGS, Trait, settings_with
 from pairspace.storage.files import is_url
-from pairspace.storage.opening import why_absent
+from pairspace.storage.inputs import why_absent
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _OTHER_SPELLINGS = {"--start": ("--start-from",)}  # torchrun takes --start for a prefix of its own flags
-_FROM_THE_RECIPE = {
-    "layers",
-    "power",
-    "lr",
-    "weight_decay",
-    "batch_size",
-    "epochs",
-    "backbone_lr",
-    "relative_lr",
-    "crops",
+# The heads' options that have a flag of their own, beside --set. Each head checks their values.
+HEAD_FLAGS = {
+    name: Option(name, kind, None, {"help": help, "group": "Head", "traits": Trait.NONE})
+    for name, kind, help in [
+        ("depth", int, "Linear layers in each MLP."),
+        ("widths", tuple[int, ...], "The widths of each MLP's hidden layers."),
+        ("dropout", float, "Share of hidden units dropped."),
+        ("balance", float, "How much KG-SP discounts the pairs' frequency in training, from 0 to 1."),
+        ("temperature", float, "What KG-SP's logits are divided by when scoring."),
+        ("marginalise", bool, "Score a pair by its two marginals, as in the paper's table 2."),
+        ("vectors", str, "Word vectors, for a head that reads them: a file, or a folder to take its own from."),
+        ("text_model", str, "A text encoder, in place of word vectors."),
+        ("aliases", str, "A name,alias table of other words for labels."),
+    ]
 }
-_COMMON_OPTIONS = {
-    "depth": "Linear layers in each MLP.",
-    "widths": "The widths of each MLP's hidden layers.",
-    "dropout": "Share of hidden units dropped.",
-    "balance": "How much KG-SP discounts the pairs' frequency in training, from 0 to 1.",
-    "vectors": "Word vectors, for a head that reads them: a file, or a folder to take its own from.",
-    "text_model": "A text encoder, in place of word vectors.",
-    "aliases": "A name,alias table of other words for labels.",
-}
+SETTING_FLAGS = FIELDS | HEAD_FLAGS
 
 
 class _PathOrUrl(click.Path):
@@ -183,57 +179,87 @@ def cluster(command: Callable[..., Any]) -> Callable[..., Any]:
     return gathered
 
 
-def settings(several: Collection[str] = (), without: Collection[str] = (), finetuning: bool = False) -> Decorator:
-    """A flag for each setting, and --set for a head's own options. Those in `several` take lists, by commas."""
-    left_out = {*without, *(CACHE_SETTINGS if finetuning else FINETUNE_SETTINGS), "fold", *({"folds"} - {*several})}
-    lists = "set" in several
+def settings(
+    several: Collection[str] = (), without: Collection[str] = (), finetuning: bool = False, grid: bool = False
+) -> Decorator:
+    """A flag for each setting, and --set for a head's own options.
 
-    def with_set(command: Callable[..., Any]) -> Callable[..., Any]:
-        text = "Any option of the head, as `pairspace heads` lists them. Repeatable."
+    Those in `several` take lists, by commas. In a `grid`, all do.
+    """
+    left_out = {*without, *settings_with(Trait.CACHE_ONLY if finetuning else Trait.FINETUNE_ONLY), "fold"}
+    if not grid:
+        left_out.add("folds")
 
-        @click.option("--set", "pairs", multiple=True, metavar="NAME=VALUE" + ",..." * lists, help=text)
+    def flags(declared: Mapping[str, Option]) -> list[Decorator]:
+        shown = [setting for name, setting in declared.items() if name not in left_out]
+        return [_flag(setting, grid or setting.name in several, finetuning) for setting in shown]
+
+    return together(*flags(FIELDS), _set_flag(several, grid), *flags(HEAD_FLAGS))
+
+
+def _set_flag(several: Collection[str], grid: bool) -> Decorator:
+    """--set NAME=VALUE, which reaches the command as any other flag does."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @click.option(
+            "--set",
+            "assignments",
+            multiple=True,
+            metavar="NAME=VALUE,..." if grid else "NAME=VALUE",
+            help="Any option of the head, as `pairspace heads` lists them. Repeatable.",
+        )
         @functools.wraps(command)
-        def gathered(*, pairs: tuple[str, ...], **others: Any) -> Any:
-            if not all("=" in pair for pair in pairs):
-                raise click.BadParameter("give it as NAME=VALUE.", param_hint="--set")
-            flags = {*others} - {*KNOWN}
-            for name, value in (pair.split("=", 1) for pair in pairs):
+        def gathered(*, assignments: tuple[str, ...], **others: Any) -> Any:
+            commands_own = others.keys() - SETTING_FLAGS.keys()
+            for name, value in _assignments(assignments, "--set"):
                 name = name.strip().replace("-", "_")
-                many = name in several or (lists and name not in KNOWN)
-                if name in flags or (not many and others.get(name) is not None):
+                takes_several = grid or name in several
+                if name in commands_own or (not takes_several and others.get(name) is not None):
                     raise click.BadParameter(f"{name} is given twice, or is no setting.", param_hint="--set")
-                values = (value,) if name in FILE_SETTINGS else by_commas(None, None, (value,))
-                others[name] = (*others.get(name, ()), *values) if many else value.strip()
+                if takes_several:
+                    values = (value,) if name in FILE_SETTINGS else by_commas(None, None, (value,))
+                    others[name] = (*others.get(name, ()), *values)
+                else:
+                    others[name] = value.strip()
             return command(**others)
 
         return gathered
 
-    flags = [_flag(own, name in several, finetuning) for name, own in KNOWN.items() if name not in left_out]
-    general = len(FIELDS.keys() - left_out)
-    return together(*flags[:general], with_set, *flags[general:])
+    return decorate
 
 
-def _flag(setting: Option, many: bool, finetuning: bool) -> Decorator:
-    name, flag, kinds = setting.name, f"--{setting.name.replace('_', '-')}", get_args(setting.kind) or [setting.kind]
-    text = setting.help or _COMMON_OPTIONS.get(name, "")
-    shown: dict[str, Any] = {"hidden": not text}  # a head's rarer options have flags, but help sends users to --set
-    if setting.kind is bool and not many:
-        return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=text, **shown)
+def _flag(setting: Option, takes_several: bool, finetuning: bool) -> Decorator:
+    name = setting.name
+    flag = f"--{name.replace('_', '-')}"
+    text = setting.help
+    if setting.kind is bool and not takes_several:
+        return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=text)
     if get_origin(setting.kind) is Literal:
-        metavar, text = "NAME", f"{setting.expected().capitalize()}. {text}"
-    else:
-        metavar = {bool: "BOOL", int: "N", float: "X", str: "NAME"}[kinds[0]]
-        metavar = "FILE" if name in FILE_SETTINGS else f"{metavar}+{metavar}" if ... in kinds else metavar
-    if name in _FROM_THE_RECIPE or (finetuning and name in ("schedule", "warmup")):
+        text = f"{setting.expected().capitalize()}. {text}"
+    if setting.metadata["traits"] & Trait.BY_RECIPE or (finetuning and name in ("schedule", "warmup")):
         text += "  [the recipe's]"
-    elif setting.help and not many and setting.default is not None:
+    elif setting.default is not None and not takes_several:
         text += f"  [{show_setting(setting.default)}]"
-    split = many and name not in FILE_SETTINGS
-    names = flag, *_OTHER_SPELLINGS.get(flag, ()), name
-    metavar = "RUN" if name == "start" else metavar + ",..." * split
+    is_list = takes_several and name not in FILE_SETTINGS  # a file's name may hold a comma
     return click.option(
-        *names, metavar=metavar, multiple=many, callback=by_commas if split else None, help=text, **shown
+        flag,
+        *_OTHER_SPELLINGS.get(flag, ()),
+        name,
+        metavar=f"{_metavar(setting)},..." if is_list else _metavar(setting),
+        multiple=takes_several,
+        callback=by_commas if is_list else None,
+        help=text,
     )
+
+
+def _metavar(setting: Option) -> str:
+    if setting.name in FILE_SETTINGS:
+        return "RUN" if setting.name == "start" else "FILE"
+    if get_origin(setting.kind) is Literal:
+        return "NAME"
+    kind, *others = get_args(setting.kind) or [setting.kind]
+    word = {bool: "BOOL", int: "N", float: "X", str: "NAME"}[kind]
+    return f"{word}+{word}" if ... in others else word
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
@@ -245,11 +271,15 @@ def by_commas(_context: object, _parameter: object, texts: tuple[str, ...]) -> t
     return tuple(value.strip() for text in texts for value in text.split(","))
 
 
-def _named(texts: tuple[str, ...], flag: str, repeatable: Collection[str] = ()) -> dict[str, str]:
-    """A `repeatable` name gets each of its values on a line, and any other its last."""
+def _assignments(texts: tuple[str, ...], flag: str) -> list[list[str]]:
     if not all("=" in text for text in texts):
         raise click.BadParameter("give it as NAME=VALUE.", param_hint=flag)
+    return [text.split("=", 1) for text in texts]
+
+
+def _named(texts: tuple[str, ...], flag: str, repeatable: Collection[str] = ()) -> dict[str, str]:
+    """The values of a NAME=VALUE flag. A `repeatable` name has one on each line, and any other its last."""
     values: dict[str, str] = {}
-    for name, value in (text.split("=", 1) for text in texts):
+    for name, value in _assignments(texts, flag):
         values[name] = f"{values[name]}\n{value}" if name in values and name in repeatable else value
     return values

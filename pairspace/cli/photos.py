@@ -41,11 +41,13 @@ def fit(dataset: Path, out: Path, layout: dict[str, Any], as_json: bool, **choic
     """
     from pairspace.fit import fit
     from pairspace.report.fitted import summary
-    from pairspace.report.text import blocks_text
+    from pairspace.report.formats import blocks_text
+    from pairspace.report.writer import PAGE
     from pairspace.runs import Estimate
     from pairspace.storage.ownership import REPORT_FOLDER
 
-    estimate, page = Estimate(fit(dataset, out, **layout, **choices)), out / REPORT_FOLDER / "report.html"
+    estimate = Estimate(fit(dataset, out, **layout, **choices))
+    page = out / REPORT_FOLDER / PAGE
     if as_json:
         click.echo(json.dumps(estimate.as_dict() | {"report": str(page)}, allow_nan=False))
     else:
@@ -79,8 +81,8 @@ def predict(
     from pairspace.runs import Predictor
 
     predictor = Predictor(run, **options.given(choices))
-    results = [each.as_dict() for each in predictor(photos, topk, skip_unreadable)]
-    _echo(results, "pairs", predictor.namer.caption(), as_json, as_csv)
+    results = [prediction.as_dict() for prediction in predictor(photos, topk, skip_unreadable)]
+    _echo(results, "pairs", predictor.classifier.caption(), as_json, as_csv)
 
 
 @command()
@@ -105,39 +107,52 @@ def neighbors(
     if bool(photos) == bool(phrases):
         raise click.UsageError("Give either photos or --text PHRASE.")
     if photos:
-        kind, caption, found = "image", "The nearest training photos.", neighbors(cache, photos, **choices)
+        found = neighbors(cache, photos, **choices)
+        subject = "image"
+        caption = "The nearest training photos."
     else:
         found = neighbors_of_text(cache, phrases, choices["topk"], device=choices["device"])
-        kind, caption = "text", "The nearest photos, of every split."
-    results = [{kind: name, "neighbors": [each._asdict() for each in nearest]} for name, nearest in found]
+        subject = "text"
+        caption = "The nearest photos, of every split."
+    results = [{subject: name, "neighbors": [neighbor._asdict() for neighbor in nearest]} for name, nearest in found]
     _echo(results, "neighbors", caption, as_json, as_csv)
 
 
 def _echo(results: Sequence[dict[str, Any]], key: str, caption: str, as_json: bool, as_csv: bool) -> None:
-    """Each of `results` begins with the name of a photo or a phrase, and has its ranked items under `key`."""
-    from pairspace.data.readers.tables import csv_text
+    """Print results that each begin with the name of a photo or a phrase, and have ranked items under `key`."""
+    from pairspace.data.tables import csv_text
     from pairspace.report.document import Table
-    from pairspace.report.text import table_text
+    from pairspace.report.formats import table_text
 
-    rows = [
-        {next(iter(photo)): None, "rank": rank, **item} | {name: value for name, value in photo.items() if name != key}
-        for photo in results
-        for rank, item in enumerate(photo[key], 1)
-    ]
     if as_json:
         click.echo(json.dumps(results))
-    elif as_csv:
+        return
+    rows = []
+    for result in results:
+        subject = next(iter(result))
+        about_subject = {name: value for name, value in result.items() if name != key}
+        for rank, item in enumerate(result[key], 1):
+            rows.append({subject: result[subject], "rank": rank} | item | about_subject)
+    if as_csv:
         click.echo(csv_text(list(rows[0]), (list(row.values()) for row in rows)), nl=False)
     else:
-        click.echo(table_text(Table("", caption, [*map(_shown, rows)])))
+        click.echo(table_text(Table("", caption, [_cells(row) for row in rows])))
 
 
-def _shown(row: dict[str, Any]) -> dict[str, Any]:
-    """What is said of the photo as a whole stands on its first row alone."""
-    cells = {name.replace("_", " "): _short(value) for name, value in row.items() if name != "reason"}
-    of_photo = dict([next(iter(row.items()))]) | ({"unsure": row["reason"] or "no"} if "reason" in row else {})
-    return cells | {name: text * (row["rank"] == 1) for name, text in of_photo.items()}
+def _cells(row: dict[str, Any]) -> dict[str, Any]:
+    """A row as a terminal shows it. What is said of the photo as a whole stands on its first row alone."""
+    cells = {name.replace("_", " "): _cell(value) for name, value in row.items() if name != "reason"}
+    is_first = row["rank"] == 1
+    if "reason" in row:
+        cells["unsure"] = (row["reason"] or "no") if is_first else ""
+    if not is_first:
+        cells[next(iter(row))] = ""
+    return cells
 
 
-def _short(value: Any) -> Any:
-    return f"{value:.3f}" if isinstance(value, float) else ("no", "yes")[value] if isinstance(value, bool) else value
+def _cell(value: Any) -> Any:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value:.3f}"
+    return value

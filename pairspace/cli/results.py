@@ -1,7 +1,6 @@
 """Commands that show results."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,6 @@ from pairspace.cli.help import command
 
 if TYPE_CHECKING:
     from pairspace.report import Report
-    from pairspace.report.score_files import FileEvaluation
     from pairspace.runs import Evaluation
 
 _ON_REAL_PHOTOS = """\
@@ -66,9 +64,9 @@ def evaluate(run: Path, as_json: bool, per_class: bool, layout: dict[str, Any], 
     if not reading["photos"]:
         _refuse("describes the photos of --photos", "pattern", "column", "images", "missing", *reading)
     if reading["photos"] or _is_fitted(run):
-        _by_accuracy(run, as_json, per_class, **layout, **reading, **choices)
+        _echo_accuracy(run, as_json, per_class, **layout, **reading, **choices)
     else:
-        _by_protocol(run, as_json, per_class, **choices)
+        _echo_protocol(run, as_json, per_class, **choices)
 
 
 def _is_fitted(path: Path) -> bool:
@@ -84,60 +82,79 @@ def _is_given(name: str) -> bool:
 
 
 def _refuse(why: str, *names: str) -> None:
-    for name in filter(_is_given, names):
-        raise click.ClickException(f"--{name.replace('_', '-')} {why}. Leave it out.")
+    """Fail if the user gave any of these options."""
+    for name in names:
+        if _is_given(name):
+            raise click.ClickException(f"--{name.replace('_', '-')} {why}. Leave it out.")
 
 
-def _by_accuracy(run: Path, as_json: bool, per_class: bool, photos: Path | None, split: str, **choices: Any) -> None:
-    from pairspace.report.answer_tables import photo_evaluation_blocks
-    from pairspace.report.text import blocks_text
+def _echo_accuracy(
+    run: Path, as_json: bool, per_class: bool, photos: Path | None, cache: Path | None, split: str, **choices: Any
+) -> None:
+    """Print how often a run's first answer is right."""
+    from pairspace.report.accuracy import photo_evaluation_text
     from pairspace.runs import evaluate_photos
 
-    unread = ("topk", "biased", "data", *["cache"] * bool(photos))
-    _refuse("is for the seen/unseen protocol, and not for --photos or a fitted run", *unread)
-    *_, cache = map(choices.pop, ("topk", "biased", "data", "cache"))
-    result = evaluate_photos(run, photos or cache, split if _is_given("split") or not photos else None, **choices)
-    blocks = photo_evaluation_blocks(result, per_class)
-    click.echo(json.dumps(result.as_dict(), allow_nan=False) if as_json else blocks_text(blocks))
+    why = "is for the seen/unseen protocol, and not for --photos or a fitted run"
+    for name in ("topk", "biased", "data"):
+        _refuse(why, name)
+        del choices[name]
+    if photos:
+        _refuse(why, "cache")
+    every_split = photos and not _is_given("split")
+    evaluation = evaluate_photos(run, photos or cache, None if every_split else split, **choices)
+    if as_json:
+        click.echo(json.dumps(evaluation.as_dict(), allow_nan=False))
+    else:
+        click.echo(photo_evaluation_text(evaluation, per_class))
 
 
-def _by_protocol(run: Path, as_json: bool, per_class: bool, biased: bool, data: Path | None, **choices: Any) -> None:
-    from pairspace.report.classes import class_tables
-    from pairspace.report.text import blocks_text, evaluation_text, removal_text, worlds_text
+def _echo_protocol(source: Path, as_json: bool, per_class: bool, biased: bool, **choices: Any) -> None:
+    """Print the seen/unseen figures of a run or of a file of scores."""
+    from pairspace.report.tables import evaluation_text, per_class_text, removal_text, worlds_text
 
     both = choices["world"] == "both"
-    if both:
-        del choices["world"]
-        if biased:
-            raise click.ClickException("--biased is for one world at a time. Give --world open or --world closed.")
-    if run.is_file():
-        from pairspace.report import evaluate_file, evaluate_file_worlds
-
-        del choices["device"], choices["allow_leaks"]
-        if choices.pop("cache") or biased:
-            raise click.ClickException("--cache and --biased are for a run. A file's labels come from --data.")
-        scored = evaluate_file_worlds(run, data, **choices) if both else {"": evaluate_file(run, data, **choices)}
-        results: Mapping[str, Evaluation | FileEvaluation] = scored
-        text = "" if both else str(scored[""])
-    else:
-        from pairspace.runs import evaluate_run
-
-        if data and run.exists():
-            raise click.ClickException("--data is for a file of scores. A run's labels are in its cache: use --cache.")
-        evaluation = evaluate_run(run, **choices)
-        results = evaluation.both_worlds() if both else {"": evaluation}
-        text = "" if as_json else evaluation_text(evaluation, biased)
-        if as_json and evaluation.mask:
-            click.echo(removal_text(evaluation), err=True)
+    if both and biased:
+        raise click.ClickException("--biased is for one world at a time. Give --world open or --world closed.")
+    if source.is_file() and (choices["cache"] or biased):
+        raise click.ClickException("--cache and --biased are for a run. A file's labels come from --data.")
+    evaluations = _evaluate_file(source, **choices) if source.is_file() else _evaluate_run(source, **choices)
+    first = next(iter(evaluations.values()))
 
     if as_json:
-        records = {name: each.as_dict() for name, each in results.items()}
-        click.echo(json.dumps(records if both else records[""], allow_nan=False))
+        if first.run and first.mask:
+            click.echo(removal_text(first), err=True)
+        record = {name: evaluation.as_dict() for name, evaluation in evaluations.items()} if both else first.as_dict()
+        click.echo(json.dumps(record, allow_nan=False))
         return
-    click.echo(worlds_text(each.as_dict() for each in results.values()) if both else text)
+    if both:
+        click.echo(worlds_text(list(evaluations.values())))
+        columns = {name.replace("_", ", "): evaluation for name, evaluation in evaluations.items()}
+    else:
+        click.echo(evaluation_text(first, biased))
+        columns = {"Accuracy": first}
     if per_class:
-        columns = {name.replace("_", ", ") or "Accuracy": [each.per_class()] for name, each in results.items()}
-        click.echo(f"\n{blocks_text(class_tables(columns, 'conditions as above'))}")
+        click.echo(f"\n{per_class_text(columns)}")
+
+
+def _evaluate_file(file: Path, world: str, **choices: Any) -> dict[str, "Evaluation"]:
+    from pairspace.report import evaluate_file, evaluate_file_worlds
+
+    for name in ("cache", "device", "allow_leaks"):  # these are for a run
+        del choices[name]
+    if world == "both":
+        return evaluate_file_worlds(file, **choices)
+    return {world: evaluate_file(file, world=world, **choices)}
+
+
+def _evaluate_run(run: Path, world: str, data: Path | None, **choices: Any) -> dict[str, "Evaluation"]:
+    from pairspace.runs import evaluate_run
+
+    if data and run.exists():
+        raise click.ClickException("--data is for a file of scores. A run's labels are in its cache: use --cache.")
+    if world == "both":
+        return evaluate_run(run, **choices).both_worlds()
+    return {world: evaluate_run(run, world=world, **choices)}
 
 
 @command()
@@ -181,9 +198,10 @@ def report(sources: tuple[Path, ...], out: Path | None, names: tuple[str, ...], 
 
 
 def _renaming(text: str) -> tuple[str, str]:
-    """It is split at the first =, unless that is within a path, as in a sweep's runs/001_lr=0.1."""
+    """Split OLD=NEW at the first =, unless that is within a path, as in a sweep's runs/001_lr=0.1."""
     places = [place for place, character in enumerate(text) if character == "="]
-    place = next((place for place in reversed(places) if Path(text[:place]).is_dir()), places[0])
+    after_folders = [place for place in places if Path(text[:place]).is_dir()]
+    place = after_folders[-1] if after_folders else places[0]
     return text[:place], text[place + 1 :]
 
 
@@ -199,7 +217,7 @@ def demo(out: Path, device: str) -> None:
     Example: pairspace demo
     """
     from pairspace.demo import run_demo
-    from pairspace.report.text import evaluation_text
+    from pairspace.report.tables import evaluation_text
 
     evaluation, report = run_demo(out, device)
     click.echo(f"{evaluation_text(evaluation)}\n\n{_ON_REAL_PHOTOS}\n")
@@ -207,6 +225,7 @@ def demo(out: Path, device: str) -> None:
 
 
 def echo_report(report: "Report") -> None:
-    from pairspace.report.text import blocks_text
+    """Print a report's headline, and where its page is."""
+    from pairspace.report.formats import blocks_text
 
     click.echo(f"{blocks_text(report.headline)}\n\nReport, with its plots: {report.path}")

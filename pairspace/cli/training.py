@@ -8,13 +8,12 @@ import click
 from pairspace.cli import options
 from pairspace.cli.help import command, group
 from pairspace.runtime.launch import current_launch
-from pairspace.settings import BUILT_IN_OPTIONS, KNOWN
 
 if TYPE_CHECKING:
     from pairspace.runs import Sweep
 
 cache_argument = click.argument("cache", type=options.CACHE)
-_NOT_FOR_KGSP = {*BUILT_IN_OPTIONS} - {"depth", "widths", "dropout", "regularise_last", "temperature", "balance"}
+_NOT_FOR_KGSP = ("marginalise", "vectors", "text_model", "aliases")
 
 
 @command()
@@ -32,7 +31,7 @@ def train(cache: Path, out: Path, **choices: Any) -> None:
     Example: pairspace train caches/ut-zappos.zarr --out runs/kgsp --recipe paper --seed 0
     Example: pairspace train runs/kgsp/run.json --out runs/again
     """
-    from pairspace.report.text import evaluation_text
+    from pairspace.report.tables import evaluation_text
     from pairspace.runs import evaluate_run
     from pairspace.train import train
 
@@ -49,7 +48,7 @@ def train(cache: Path, out: Path, **choices: Any) -> None:
 @click.option(
     "--halving", is_flag=True, help="Stop poor settings: the best third go on at 1/6 of the epochs, and at 1/3."
 )
-@options.settings(several=[*KNOWN, "set"])
+@options.settings(grid=True)
 def sweep(cache: Path, out: Path, **choices: Any) -> None:
     """Train a grid of settings and seeds, and rank it on validation.
 
@@ -60,29 +59,15 @@ def sweep(cache: Path, out: Path, **choices: Any) -> None:
     Example: pairspace sweep caches/ut-zappos.zarr --out runs/wide --halving --lr 3e-4,1e-3,3e-3 --dropout 0.2,0.5
     Example: pairspace sweep caches/ut-zappos.zarr --out runs/choice --depth 2,3 --folds 5
     """
-    from pairspace.report.folds import folds_section
-    from pairspace.report.groups import Scorer, group_runs
-    from pairspace.report.halving import stopped_table
-    from pairspace.report.ranking import ranking_blocks
-    from pairspace.report.text import blocks_text
+    from pairspace.report.runs import sweep_text
     from pairspace.train import sweep
 
     choices = options.given(choices)
     grid = {name: choices.pop(name) for name, value in list(choices.items()) if isinstance(value, tuple)}
-    finished = sweep(cache, out, grid, **choices)
-    runs = finished.runs
-    if finished.stopped:
-        click.echo(f"{blocks_text([stopped_table(finished)])}\n")
-    scorer = Scorer(
-        "closed" if all(run.settings.select == "closed" for run in runs) else "open", device=_device_here(choices)
-    )
-    if runs[0].settings.folds:
-        click.echo(blocks_text(folds_section(runs, scorer).blocks))
-    else:
-        ranked = group_runs(runs, scorer)
-        click.echo(blocks_text(ranking_blocks(ranked, "none")))
-        click.echo("\nThe best setting's runs:\n" + "\n".join(f"  {run.path}" for run in ranked[0].runs), err=True)
-    scorer.warn()
+    ranking, best_runs = sweep_text(sweep(cache, out, grid, **choices), _device_here(choices))
+    click.echo(ranking)
+    if best_runs:
+        click.echo(best_runs, err=True)
 
 
 @command()
@@ -103,7 +88,7 @@ def finetune(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -
     Example: pairspace finetune data/ut-zappos --out runs/top --start runs/kgsp --unfreeze 2
     """
     from pairspace.data import read_dataset
-    from pairspace.report.text import evaluation_text
+    from pairspace.report.tables import evaluation_text
     from pairspace.runs import evaluate_run
     from pairspace.train import finetune
 
@@ -121,7 +106,7 @@ def finetune(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -
 @click.option(
     "--once", multiple=True, callback=options.by_commas, metavar="NAME,...", help="Costly heads, to give one seed only."
 )
-@options.settings(several=["head", "seed"], without=["train_world", "pseudo_labels", "entropy", "neighbors"])
+@options.settings(several=["head", "seed"], without=["pseudo_labels"])
 def baselines(cache: Path, out: Path, head: tuple[str, ...], seed: tuple[str, ...], **choices: Any) -> None:
     """Train the methods of table 1, or with partial labels of table 4, over seeds 0, 1 and 2.
 
@@ -146,10 +131,9 @@ def heads(names: tuple[str, ...]) -> None:
     \b
     Example: pairspace --plugin mine.py heads mine
     """
-    from pairspace.report.head_list import head_tables
-    from pairspace.report.text import blocks_text
+    from pairspace.report.heads import heads_text
 
-    click.echo(blocks_text(head_tables(names)))
+    click.echo(heads_text(names))
 
 
 @group()
@@ -214,7 +198,7 @@ def pseudo_labels(cache: Path, out: Path, seed: tuple[str, ...], **choices: Any)
 
 
 def _arguments(choices: dict[str, Any], **grid: tuple[str, ...]) -> dict[str, Any]:
-    """Those of an ablation. A head's option may have the name of one, as `heads` does."""
+    """The arguments of an ablation. A head's option may have the name of one of them, as `heads` does."""
     clashing = {name: value for name, value in choices.items() if name in grid}
     return options.given(choices | grid) | ({"options": clashing} if clashing else {})
 

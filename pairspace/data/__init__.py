@@ -2,11 +2,9 @@
 
 from pairspace.data.dataset import SPLITS, UNKNOWN, Dataset, Vocabulary
 from pairspace.data.download import download
-from pairspace.data.placing import stratified_split
-from pairspace.data.readers.layouts import read_dataset
-from pairspace.data.readers.photo_table import write_photo_table
-from pairspace.data.split_table import write_split
-from pairspace.data.splitting import split_dataset
+from pairspace.data.readers import read_dataset
+from pairspace.data.split_table import write_photo_table, write_split
+from pairspace.data.splits import split_dataset, stratified_split
 
 __all__ = [
     "SPLITS",

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from pairspace.errors import PairspaceError, look_up
-from pairspace.storage.limits import require_within
+from pairspace.storage.inputs import require_within
 
 SPLITS = ("train", "val", "test")
+TRAIN, VAL, TEST = range(len(SPLITS))
 UNKNOWN = -1  # in place of a state or an object that was not labelled
 
 
@@ -53,15 +54,16 @@ class Dataset:
     blank_splits: Mapping[int, str] = field(default_factory=dict)  # rows that name no split, and where each stands
 
     def __post_init__(self) -> None:
-        for name, labels, count in zip(
-            ("state", "object"), (self.states, self.objects), self.vocabulary.shape, strict=True
-        ):
+        state_count, object_count = self.vocabulary.shape
+        for name, labels, count in (("state", self.states, state_count), ("object", self.objects, object_count)):
             if len(labels) != len(self) or len(self.splits) != len(self):
                 raise PairspaceError(f"Give one {name} and one split for each of the {len(self):,} images.")
-            bad = (labels >= count) | (labels < np.where(self.splits == 0, UNKNOWN, 0))
+            lowest = np.where(self.splits == TRAIN, UNKNOWN, 0)
+            bad = (labels < lowest) | (labels >= count)
             if bad.any():
+                row = bad.argmax()
                 raise PairspaceError(
-                    f"{self.images[bad.argmax()]} has {name} number {labels[bad.argmax()]}. Give 0 to {count - 1}, "
+                    f"{self.images[row]} has {name} number {labels[row]}. Give 0 to {count - 1}, "
                     f"or for a training image {UNKNOWN} if it is unknown."
                 )
 
@@ -71,7 +73,7 @@ class Dataset:
     @property
     def seen(self) -> np.ndarray:
         """[states, objects] bool: the pairs listed for training."""
-        return self.pairs[0]
+        return self.pairs[TRAIN]
 
     def rows(self, split: str) -> np.ndarray:
         return np.flatnonzero(self.splits == split_index(split))
@@ -82,6 +84,7 @@ class Dataset:
         return bool((self.states == UNKNOWN).any() or (self.objects == UNKNOWN).any())
 
     def labels(self, split: str) -> tuple[np.ndarray, np.ndarray]:
+        """The states and the objects of a split's images."""
         rows = self.rows(split)
         return self.states[rows], self.objects[rows]
 
@@ -99,7 +102,7 @@ class Dataset:
         return self.seen | self.pairs[split_index(split)]
 
     def subset(self, rows: np.ndarray) -> "Dataset":
-        """These images alone, under the same vocabulary and pair lists."""
+        """Keep these rows alone, under the same vocabulary and pair lists."""
         images = tuple(self.images[row] for row in rows)
         groups = self.groups and tuple(self.groups[row] for row in rows)
         return replace(
@@ -113,7 +116,7 @@ class Dataset:
         )
 
     def with_splits(self, splits: np.ndarray) -> "Dataset":
-        """Split anew, with the pairs that then occur."""
+        """Give the images these splits, and list the pairs that then occur in each."""
         pairs = listed_pairs(self.vocabulary, self.states, self.objects, splits)
         return replace(self, splits=splits, pairs=pairs, default_split=False, blank_splits={})
 
@@ -140,6 +143,7 @@ def split_index(split: str) -> int:
 
 def listed_pairs(vocabulary: Vocabulary, states: np.ndarray, objects: np.ndarray, splits: np.ndarray) -> np.ndarray:
     """[splits, states, objects] bool: the pairs of each split's fully labelled images."""
-    pairs, full = np.zeros((len(SPLITS), *vocabulary.shape), bool), (states != UNKNOWN) & (objects != UNKNOWN)
+    full = (states != UNKNOWN) & (objects != UNKNOWN)
+    pairs = np.zeros((len(SPLITS), *vocabulary.shape), bool)
     pairs[splits[full], states[full], objects[full]] = True
     return pairs

@@ -1,51 +1,238 @@
-"""Photos that stand in more than one split."""
+"""One index of photos, which answers every question about overlap: between splits, and with what a run has learnt."""
 
+import hashlib
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
-from pairspace.data.dataset import SPLITS, Dataset
+import numpy as np
+
+from pairspace.data.dataset import SPLITS, TRAIN, VAL, Dataset
 from pairspace.errors import PairspaceError, some
 
 log = logging.getLogger(__name__)
 
-
-def across_splits(dataset: Dataset, keys: Sequence[str]) -> list[list[int]]:
-    """The rows of each key that occurs in several splits. An empty key is no key."""
-    repeated = {key for key, count in Counter(keys).items() if key and count > 1}
-    rows_of, splits = defaultdict(list), dataset.splits.tolist()
-    for row, key in enumerate(keys):
-        if key in repeated:
-            rows_of[key].append(row)
-    return [rows for rows in rows_of.values() if len({splits[row] for row in rows}) > 1]
+_SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
+_SAME_FEATURES = 0.1  # of a typical sketch's length: far above rounding, and far below another model
+UNRECORDED = "The run does not record its photos, and its own cache is gone. It may have trained on these."
 
 
-def leaked_paths(dataset: Dataset) -> tuple[str | None, bool]:
-    """A sentence on the paths that stand in two splits, if any do, and whether one of them is trained on."""
-    leaks = across_splits(dataset, dataset.images)
-    message = f"Photos that stand in two splits under one path: {len(leaks):,}, such as {_examples(dataset, leaks)}."
-    return message if leaks else None, any(dataset.splits[rows].min() == 0 for rows in leaks)
+class Overlap(NamedTuple):
+    """For each photo of a data set, what a run had of it. Each is [images] bool, and excludes those before it."""
+
+    trained: np.ndarray
+    copied: np.ndarray  # it was held out, but has a copy that was trained on
+    grouped: np.ndarray  # others of its group were trained on
+    validated: np.ndarray
 
 
-def leaked_copies(dataset: Dataset, fingerprints: Sequence[str]) -> str | None:
-    leaks = [rows for rows in across_splits(dataset, fingerprints) if len({dataset.images[row] for row in rows}) > 1]
-    message = f"Photos with an identical copy in another split: {len(leaks):,}, such as {_examples(dataset, leaks)}."
-    return message if leaks else None
+class PhotoIndex(NamedTuple):
+    """Keys by which photos are known again. Each is [images] int64, with 0 for a key that is lacking."""
+
+    names: np.ndarray
+    hashes: np.ndarray  # of their bytes
+    sketches: np.ndarray  # two float32 projections of their features, where there are no hashes
+    groups: np.ndarray
+    labels: np.ndarray  # the state's number in the upper half, and the object's in the lower
+    splits: np.ndarray
+
+    @classmethod
+    def of(cls, dataset: Dataset, fingerprints: Sequence[str] = (), sketches: np.ndarray | None = None) -> Self:
+        none = np.zeros(len(dataset), np.int64)
+        return cls(
+            names=_keys(dataset.images),
+            hashes=_keys(fingerprints) if any(fingerprints) else none,
+            sketches=none if sketches is None else sketches,
+            groups=_keys(dataset.groups) if dataset.groups else none,
+            labels=(dataset.states.astype(np.int64) << 32) + dataset.objects,
+            splits=dataset.splits.astype(np.int64),
+        )
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        none = np.zeros(len(arrays["names"]), np.int64)
+        return cls(*(arrays.get(name, none).astype(np.int64) for name in cls._fields))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """What a run stores: the columns that hold anything."""
+        columns = self._asdict() | {"splits": self.splits.astype(np.int8)}
+        return {name: column for name, column in columns.items() if column.any()}
+
+    def pairs(self, shape: tuple[int, ...]) -> np.ndarray:
+        """[states, objects] bool: the pairs of the fully labelled photos."""
+        states, objects = np.divmod(self.labels, 1 << 32)
+        full = (states >= 0) & (states < shape[0]) & (objects < shape[1])
+        pairs = np.zeros(shape, bool)
+        pairs[states[full], objects[full]] = True
+        return pairs
+
+    def group_numbers(self) -> np.ndarray:
+        """[images]: photos that must stay on one side of a split, by their group, path or bytes, have one number."""
+        parents = list(range(len(self.names)))
+
+        def leader(row: int) -> int:
+            while parents[row] != row:
+                parents[row] = parents[parents[row]]
+                row = parents[row]
+            return row
+
+        for keys in (self.groups, self.names, self.hashes):
+            first_row: dict[int, int] = {}
+            for row, key in enumerate(keys.tolist()):
+                if key:
+                    parents[leader(row)] = leader(first_row.setdefault(key, row))
+        return np.unique([leader(row) for row in range(len(parents))], return_inverse=True)[1]
+
+    def across_splits(self, keys: np.ndarray) -> list[list[int]]:
+        """The rows of each key that occurs in several splits. `keys` is one of this index's columns."""
+        distinct, counts = np.unique(keys, return_counts=True)
+        rows_of: dict[int, list[int]] = {}
+        for row in np.flatnonzero(_among(keys, distinct[counts > 1])).tolist():
+            rows_of.setdefault(keys[row], []).append(row)
+        return [rows for rows in rows_of.values() if len(set(self.splits[rows])) > 1]
+
+    def overlap(self, other: Self) -> Overlap:
+        """What a run on these photos had of each of the `other` ones.
+
+        Bytes tell photos apart where both sides have them. Else a name does, and so do identical features.
+        """
+        if self.hashes.any() and other.hashes.any():
+            contents, other_contents = self.hashes, other.hashes
+            files, other_files = self.names ^ self.hashes, other.names ^ other.hashes
+        else:
+            contents, other_contents = self.sketches, other.sketches
+            files = self.names if self._names_agree(other) else np.zeros_like(self.names)
+            other_files = other.names
+        training = self.splits == TRAIN
+        validation = self.splits == VAL
+        copied = _among(other_contents, contents[training])
+        was_held_out = _among(other_files, files[~training])
+        trained = _among(other_files, files[training]) | (copied & ~was_held_out)
+        grouped = _among(other.groups, self.groups[training]) & ~trained & ~copied
+        validated = _among(other_files, files[validation]) | _among(other_contents, contents[validation])
+        return Overlap(trained, copied & ~trained, grouped, validated & ~trained & ~copied & ~grouped)
+
+    def with_training_of(self, earlier: Self) -> Self:
+        """The index of a run that began from another's weights, and so has learnt from its photos too."""
+        added = (earlier.splits == TRAIN) & ~self.overlap(earlier).trained
+        return type(self)(*(np.concatenate([ours, theirs[added]]) for ours, theirs in zip(self, earlier, strict=True)))
+
+    def same_features(self, other: Self) -> np.ndarray:
+        """For each photo that both have by name, whether its features are the same. Empty if that cannot be told."""
+        if not self.sketches.any() or not other.sketches.any() or not self._names_agree(other):
+            return np.ones(np.count_nonzero(_among(other.sketches, self.sketches)), bool)
+        our_rows, their_rows = self._shared_rows(other)
+        ours = self.sketches.view(np.complex64).astype(complex)
+        theirs = other.sketches.view(np.complex64).astype(complex)
+        return np.abs(ours[our_rows] - theirs[their_rows]) <= _SAME_FEATURES * np.median(np.abs(ours))
+
+    def _shared_rows(self, other: Self) -> tuple[np.ndarray, np.ndarray]:
+        _, our_rows, their_rows = np.intersect1d(self.names, other.names, return_indices=True)
+        return our_rows, their_rows
+
+    def _names_agree(self, other: Self) -> bool:
+        """Names such as 0.jpg recur in unrelated data sets, but there most of them have other labels."""
+        our_rows, their_rows = self._shared_rows(other)
+        return bool(2 * np.count_nonzero(self.labels[our_rows] == other.labels[their_rows]) > len(our_rows))
 
 
-def divided_groups(dataset: Dataset) -> str | None:
-    names = [(dataset.groups or ())[rows[0]] for rows in across_splits(dataset, dataset.groups or ())]
-    return f"Groups divided between splits: {len(names):,}: {some(names)}." if names else None
+def group_numbers(dataset: Dataset, fingerprints: Sequence[str] = ()) -> np.ndarray:
+    """[images]: one number for each set of photos that a split must not divide."""
+    return PhotoIndex.of(dataset, fingerprints).group_numbers()
+
+
+class SplitLeaks(NamedTuple):
+    """A sentence on each kind of photo that stands in several splits of one data set, or None."""
+
+    paths: str | None
+    copies: str | None
+    groups: str | None
+    trained_on: bool  # whether one of those paths is in training
+
+    @classmethod
+    def of(cls, dataset: Dataset, fingerprints: Sequence[str] = ()) -> Self:
+        index = PhotoIndex.of(dataset, fingerprints)
+        by_path = index.across_splits(index.names)
+        by_bytes = [rows for rows in index.across_splits(index.hashes) if len(set(index.names[rows])) > 1]
+        divided = [(dataset.groups or ())[rows[0]] for rows in index.across_splits(index.groups)]
+        return cls(
+            paths=_sentence("Photos that stand in two splits under one path", dataset, by_path),
+            copies=_sentence("Photos with an identical copy in another split", dataset, by_bytes),
+            groups=f"Groups divided between splits: {len(divided):,}: {some(divided)}." if divided else None,
+            trained_on=any(TRAIN in dataset.splits[rows] for rows in by_path),
+        )
 
 
 def guard_against_leaks(dataset: Dataset, fingerprints: Sequence[str], allowed: bool) -> None:
-    paths, trained_on = leaked_paths(dataset)
-    if trained_on and not allowed:
-        raise PairspaceError(f"{paths} The figures would flatter. Keep each photo in one split, or pass --allow-leaks.")
-    for message in filter(None, (paths, leaked_copies(dataset, fingerprints), divided_groups(dataset))):
+    leaks = SplitLeaks.of(dataset, fingerprints)
+    if leaks.trained_on and not allowed:
+        raise PairspaceError(
+            f"{leaks.paths} The figures would flatter. Keep each photo in one split, or pass --allow-leaks."
+        )
+    for message in filter(None, (leaks.paths, leaks.copies, leaks.groups)):
         log.warning(message)
 
 
-def _examples(dataset: Dataset, leaks: list[list[int]]) -> str:
-    by_split = [{SPLITS[dataset.splits[row]]: dataset.images[row] for row in rows} for rows in leaks[:2]]
-    return some((" = ".join(f"{image} ({split})" for split, image in each.items()) for each in by_split), 2, "; ")
+@dataclass(frozen=True, eq=False)
+class Leaks:
+    """The photos of a data set that a run has learnt from."""
+
+    run: object  # what a message calls it
+    dataset: Dataset
+    overlap: Overlap | None  # None if the run cannot tell
+
+    def count(self, split: str) -> int | None:
+        """How many of a split's photos were trained on."""
+        return int(self.overlap.trained[self.dataset.rows(split)].sum()) if self.overlap else None
+
+    def refuse(self, *splits: str) -> None:
+        count = sum(self.count(split) or 0 for split in splits)
+        if self.overlap and count:
+            raise PairspaceError(
+                f"{self.run} was trained on {count:,} photos that are now held out: "
+                f"{self._describe(self.overlap.trained, splits[::-1])}. The figures would flatter. "
+                "Use the split that it was trained with, or pass --allow-leaks."
+            )
+
+    def warnings(self, split: str) -> list[str]:
+        if not self.overlap:
+            return [UNRECORDED]
+        findings = [
+            (self.overlap.trained, "The run was trained on {}, so these figures flatter it."),
+            (self.overlap.copied, "The run was trained on identical copies of {}."),
+            (self.overlap.grouped, "The run was trained on other photos from the groups of {}."),
+        ]
+        if split == "test":
+            findings.append((self.overlap.validated, "The run had its epoch chosen on {}."))
+        rows = self.dataset.rows(split)
+        return [text.format(self._describe(marked, [split])) for marked, text in findings if marked[rows].any()]
+
+    def _describe(self, marked: np.ndarray, splits: Sequence[str]) -> str:
+        """How many photos of each split are marked, with an example of each."""
+        counts = []
+        examples = []
+        for split in splits:
+            rows = self.dataset.rows(split)
+            found = rows[marked[rows]]
+            if len(found):
+                counts.append(f"{len(found):,} of the {len(rows):,} {_SPLIT_NAMES[split]} photos")
+                examples.append(self.dataset.images[found[0]])
+        return f"{' and '.join(counts)}, such as {some(examples)}"
+
+
+def _sentence(subject: str, dataset: Dataset, leaks: list[list[int]]) -> str | None:
+    examples = []
+    for rows in leaks[:2]:
+        by_split = {SPLITS[dataset.splits[row]]: dataset.images[row] for row in rows}
+        examples.append(" = ".join(f"{image} ({split})" for split, image in by_split.items()))
+    return f"{subject}: {len(leaks):,}, such as {'; '.join(examples)}." if leaks else None
+
+
+def _keys(texts: Sequence[str]) -> np.ndarray:
+    digests = (hashlib.blake2b(text.encode(), digest_size=8).digest() if text else bytes(8) for text in texts)
+    return np.frombuffer(b"".join(digests), "<i8").copy()
+
+
+def _among(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
+    return (keys != 0) & np.isin(keys, known)

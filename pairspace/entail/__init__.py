@@ -6,8 +6,7 @@ from pairspace.entail.elements import Element, amr_elements, pair_elements
 from pairspace.entail.metrics import score
 from pairspace.entail.prediction import predict
 from pairspace.entail.probes import write_pair_claims
-from pairspace.entail.run import ClaimRun, evaluate
-from pairspace.entail.settings import ClaimSettings
+from pairspace.entail.run import ClaimRun, ClaimSettings, evaluate
 from pairspace.entail.training import train
 
 __all__ = [

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pairspace.data.dataset import SPLITS
-from pairspace.data.readers.listing import parse_split
-from pairspace.data.readers.photo_table import PHOTO_COLUMNS, locate_photos, warn_of_missing
-from pairspace.data.readers.tables import read_table
-from pairspace.data.readers.text import name_key, parse_json, read_text
+from pairspace.data.paths import locate_photos
+from pairspace.data.readers import PHOTO_COLUMNS, parse_split, warn_of_missing
+from pairspace.data.tables import read_table
+from pairspace.data.text import name_key, parse_json, read_text
 from pairspace.entail.elements import Elements, amr_elements, named_elements, pair_elements
 from pairspace.errors import PairspaceError, located, some
 from pairspace.storage.files import PathLike
-from pairspace.storage.opening import as_given
+from pairspace.storage.inputs import as_given
 
 LABELS = ("entailed", "neutral", "contradicted")
 ENTAILED, NEUTRAL, CONTRADICTED, UNLABELLED = range(4)  # in rising order of falseness; the last is the opt-out
@@ -51,15 +51,17 @@ def read_claims(file: PathLike, images: PathLike | None = None) -> list[Claim]:
     claims = list(_annotations(path) if is_annotations else _rows(path))
     if not claims:
         raise PairspaceError(f"{path} has no claims. Add a row for each.")
-    root, names = Path(images or path.parent).resolve(), list(dict.fromkeys(claim.image for claim in claims))
+    root = Path(images or path.parent).resolve()
+    names = list(dict.fromkeys(claim.image for claim in claims))
     first: dict[Path, Path] = {}  # links to one file are one photo, under the first name given
-    photos = [first.setdefault((root / own).resolve(), as_given(root / own)) for own in locate_photos(root, names)]
+    photos = [first.setdefault((root / name).resolve(), as_given(root / name)) for name in locate_photos(root, names)]
     found = dict(zip(names, map(str, photos), strict=True))
     return [claim._replace(image=found[claim.image]) for claim in claims]
 
 
 @lru_cache(maxsize=1 << 16)
 def claim_elements(amr: str | None, state: str | None, object_: str | None) -> Elements:
+    """The elements of a claim that is given in either way."""
     if amr and not state and not object_:
         return amr_elements(amr)
     if state and object_ and not amr:
@@ -85,12 +87,14 @@ def _annotations(path: Path) -> Iterator[Claim]:
         with located(f"{path}, claim {key}"):
             if not isinstance(labels, dict) or "hyp" not in labels or len(labels) < 2:
                 raise PairspaceError("It needs a label under `hyp`, and one for each element. Add them.")
-            label, elements = _label(labels.pop("hyp"), LABELS), named_elements(labels)
+            label = _label(labels.pop("hyp"), LABELS)
+            elements = named_elements(labels)
             yield Claim(key.partition("#")[0], "test", label, elements, _truths(elements, labels))
 
 
 def _truths(elements: Elements, labels: Mapping[str, Any]) -> tuple[int, ...]:
-    given, names = {name_key(name): label for name, label in labels.items()}, [name_key(each.name) for each in elements]
+    given = {name_key(name): label for name, label in labels.items()}
+    names = [name_key(element.name) for element in elements]
     if len(given) < len(labels):
         raise PairspaceError("It labels one element twice, in two spellings. Keep one.")
     if strangers := given.keys() - set(names):

@@ -43,13 +43,15 @@ def amr_elements(amr: str) -> Elements:
 
 def pair_elements(state: str, object_: str) -> Elements:
     """The two nodes and one tuple of "a STATE OBJECT"."""
-    head, tail = f"z0 {object_}", f"z1 {state}"
+    head = f"z0 {object_}"
+    tail = f"z1 {state}"
     return _assemble([head, tail], [(head, ":mod", tail)])
 
 
 def named_elements(names: Iterable[str]) -> Elements:
-    """Of a graph that is given by its elements' names, as the annotation file does. Its constants are no nodes."""
-    nodes, edges = [], []
+    """The elements with these names, as the annotation file gives them. Its constants are no nodes."""
+    nodes = []
+    edges = []
     for name in names:
         if match := re.fullmatch(r"(\S+ \S+) (:\S+) (\S.*)", name):
             edges.append((match[1], match[2], match[3]))
@@ -76,7 +78,7 @@ def _assemble(nodes: Iterable[str], edges: Iterable[tuple[str, str, str]]) -> El
 
 
 def _words(node: str) -> str:
-    """Without its variable. A constant has none."""
+    """A node's words, without its variable. A constant has none."""
     if re.fullmatch(r"[-+]?[\d.]*", node):  # a number or a polarity, whose sign matters
         return node
     return plain_words(node if node.startswith('"') else node.split(" ", 1)[-1])

@@ -16,22 +16,24 @@ def score(claims: Sequence[Claim], verdicts: Verdicts) -> dict[str, Any]:
 
     Elements are pooled over claims. `recall` is the mean over the classes that occur. None: nothing to count.
     """
-    if [len(own) for own in verdicts] != [len(claim.elements) for claim in claims]:
+    if [len(labels) for labels in verdicts] != [len(claim.elements) for claim in claims]:
         raise PairspaceError("Give one verdict for each element of each claim.")
     truths = np.array([truth for claim in claims for truth in claim.truths])
-    hits = truths == np.array([verdict for own in verdicts for verdict in own])
+    hits = truths == np.array([label for labels in verdicts for label in labels])
     recalls = {name: _mean(hits[truths == label]) for label, name in enumerate(LABELS)}
-    checks = []
-    for claim, own in zip(claims, verdicts, strict=True):
-        for element, verdict in zip(claim.elements, own, strict=True):
-            passed = [verdict >= own[node] for node in element.nodes]
-            checks += [*passed, all(passed)] if passed else []
+    claim_hits = []
+    structural_checks = []
+    for claim, labels in zip(claims, verdicts, strict=True):
+        claim_hits.append(max(labels) == claim.label)
+        for element, label in zip(claim.elements, labels, strict=True):
+            if passed := [label >= labels[node] for node in element.nodes]:
+                structural_checks += [*passed, all(passed)]
     return {
         "element_accuracy": _mean(hits[truths != UNLABELLED]),
         "recall": _mean([recall for recall in recalls.values() if recall is not None]),
         **{f"recall_{name}": recall for name, recall in recalls.items()},
-        "claim_accuracy": _mean([max(own) == claim.label for claim, own in zip(claims, verdicts, strict=True)]),
-        "structural_accuracy": _mean(checks),
+        "claim_accuracy": _mean(claim_hits),
+        "structural_accuracy": _mean(structural_checks),
     }
 
 
@@ -41,6 +43,7 @@ def copied(claims: Sequence[Claim], labels: Sequence[int]) -> Verdicts:
 
 
 def trivial_scores(claims: Sequence[Claim]) -> dict[str, dict[str, Any]]:
+    """The scores of two answers that need no model."""
     return {
         "always entailed": score(claims, copied(claims, [ENTAILED] * len(claims))),
         "true claim label copied": score(claims, copied(claims, [claim.label for claim in claims])),

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from pairspace.entail.batches import pack, words_of
 from pairspace.entail.cache import encode_words, regions_of
 from pairspace.entail.claims import LABELS, claim_elements
+from pairspace.entail.graphs import pack, words_of
 from pairspace.entail.run import ClaimRun
 from pairspace.errors import PairspaceError
-from pairspace.extract.new_photos import Photos, embed, recorded_extractors
-from pairspace.runs.folder import PROBE
+from pairspace.extract.encoder import PhotoEncoder, Photos
+from pairspace.runs.record import PROBE
 from pairspace.storage.files import PathLike
 
 
@@ -43,26 +43,31 @@ def predict(
 
     The claim is an `amr` graph, or a `state` and an `object`. It needs no cache.
     """
-    opened, elements = ClaimRun(run), claim_elements(amr, state, object)
+    opened = ClaimRun(run)
+    elements = claim_elements(amr, state, object)
     if opened.settings.control != "none":
         raise PairspaceError(
             f"{run} is a {opened.settings.control} control, which is blind to photos. Use another run."
         )
-    head, extraction, words = opened.head(), opened.extraction, words_of([elements])
+    head = opened.head()
+    words = words_of([elements])
     (probe,) = opened.tensors(PROBE)
-    vectors = torch.from_numpy(encode_words([*words, probe], extraction, device)).float()
+    vectors = torch.from_numpy(encode_words([*words, probe], opened.spec, opened.text_model, device)).float()
     opened.require_same_encoder(lambda _: vectors[-1])
-    (extractor,) = recorded_extractors(extraction, weights, device)
-    names, features = embed([extractor], photos, extractor.layers, skip_unreadable)
-    edges = np.cumsum([extractor.widths[layer] for layer in extractor.layers])[:-1]
-    regions = regions_of(np.split(features, edges, axis=1), extraction)
+
+    encoder = PhotoEncoder(opened.spec, weights, device)
+    names, features = encoder(photos, opened.spec.layers, skip_unreadable)
+    edges = np.cumsum([encoder.shapes[layer][-1] for layer in opened.spec.layers])[:-1]
+    regions = regions_of(np.split(features, edges, axis=1), opened.spec, opened.grid)
     graphs = pack([elements] * len(names), {word: row for row, word in enumerate(words)})
-    confidences, labels = head(regions, graphs, vectors)[0].max(2)
-    return [
-        Finding(
-            name,
-            LABELS[max(own)],
-            [Verdict(each.name, LABELS[label], sure) for each, label, sure in zip(elements, own, sures, strict=True)],
-        )
-        for name, own, sures in zip(names, labels.tolist(), confidences.sigmoid().tolist(), strict=True)
-    ]
+    logits, _ = head(regions, graphs, vectors)
+
+    findings = []
+    for name, photo_logits in zip(names, logits, strict=True):
+        best, labels = photo_logits.max(1)
+        verdicts = [
+            Verdict(element.name, LABELS[label], confidence)
+            for element, label, confidence in zip(elements, labels.tolist(), best.sigmoid().tolist(), strict=True)
+        ]
+        findings.append(Finding(name, LABELS[labels.max()], verdicts))
+    return findings

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from pairspace.data import SPLITS, Dataset, read_dataset
-from pairspace.data.readers.tables import write_csv
-from pairspace.entail.claims import CONTRADICTED, LABELS
+from pairspace.data.tables import write_csv
+from pairspace.entail.claims import CONTRADICTED, ENTAILED, LABELS
 from pairspace.entail.elements import pair_elements
 from pairspace.errors import PairspaceError
 from pairspace.storage.files import PathLike, relative_path
@@ -39,28 +39,27 @@ def write_pair_claims(
 
 def _rows(dataset: Dataset, root: str, rng: np.random.Generator, by_frequency: bool) -> Iterator[tuple[str, ...]]:
     for wrong_state, wrong_object in itertools.product((False, True), repeat=2):
-        states, objects = (
-            _others(labels, dataset.splits, rng, by_frequency) if wrong else labels
-            for labels, wrong in ((dataset.states, wrong_state), (dataset.objects, wrong_object))
-        )
-        labels = [LABELS[CONTRADICTED * wrong] for wrong in (wrong_object, wrong_state, wrong_object or wrong_state)]
+        states = _others(dataset.states, dataset.splits, rng, by_frequency) if wrong_state else dataset.states
+        objects = _others(dataset.objects, dataset.splits, rng, by_frequency) if wrong_object else dataset.objects
+        are_wrong = (wrong_object, wrong_state, wrong_object or wrong_state)  # in the order of a pair's elements
+        labels = [LABELS[CONTRADICTED if wrong else ENTAILED] for wrong in are_wrong]
         for image, split, state, object_ in zip(dataset.images, dataset.splits, states, objects, strict=True):
             pair = dataset.vocabulary.states[state], dataset.vocabulary.objects[object_]
-            truths = (
-                json.dumps(dict(zip((each.name for each in pair_elements(*pair)), labels, strict=True)))
-                if split
-                else ""
-            )
+            truths = ""
+            if SPLITS[split] != "train":
+                names = [element.name for element in pair_elements(*pair)]
+                truths = json.dumps(dict(zip(names, labels, strict=True)))
             yield posixpath.normpath(posixpath.join(root, image)), SPLITS[split], *pair, labels[-1], truths
 
 
 def _others(labels: np.ndarray, splits: np.ndarray, rng: np.random.Generator, by_frequency: bool) -> np.ndarray:
+    """For each photo, a label that is not its own."""
     others = labels.copy()
     for split in np.unique(splits):
         pool = labels[splits == split] if by_frequency else np.unique(labels)
         if len(set(pool)) < 2:
             raise PairspaceError(f"All {SPLITS[split]} photos share a state or an object. Add photos of others.")
         for label in np.unique(pool):
-            own = (splits == split) & (labels == label)
-            others[own] = rng.choice(pool[pool != label], own.sum())
+            photos = (splits == split) & (labels == label)
+            others[photos] = rng.choice(pool[pool != label], photos.sum())
     return others

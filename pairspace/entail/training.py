@@ -1,7 +1,7 @@
-"""Training a claim head on whole-claim labels alone."""
+"""Training a claim head on the labels of whole claims. An element's three logits have a sigmoid each."""
 
-import logging
 import math
+from collections.abc import Generator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -11,18 +11,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pairspace.entail.cache import ClaimCache
-from pairspace.entail.losses import instance_loss, structural_loss
-from pairspace.entail.run import TASK, AnyHead, ClaimRun, Inputs, known_photos, new_head
-from pairspace.entail.settings import ClaimSettings
+from pairspace.entail.claims import CONTRADICTED, ENTAILED, NEUTRAL
+from pairspace.entail.graphs import ABSENT, Graphs
+from pairspace.entail.run import TASK, AnyHead, ClaimRun, ClaimSettings, Inputs, new_head
 from pairspace.errors import PairspaceError
-from pairspace.runs.folder import MANIFEST, PHOTOS, PROBE, WEIGHTS, cache_record, write_run
-from pairspace.runs.replacing import discard_run, require_run_folder
+from pairspace.runs.provenance import index_tensors
+from pairspace.runs.record import PHOTOS, PROBE, WEIGHTS, CacheReference, RunRecord
+from pairspace.runs.writer import RunWriter
 from pairspace.runtime.hardware import choose_device, keep_freed_memory
 from pairspace.runtime.progress import progress
 from pairspace.runtime.seeding import seeded
-from pairspace.storage.files import PathLike, local_path, sole_writer
+from pairspace.settings import Settings
+from pairspace.storage.files import PathLike
+from pairspace.train.state import Rate, TrainingState
+from pairspace.train.trainer import Loss, Trainer
 
-log = logging.getLogger(__name__)
+_CRITERION = "claim_accuracy"
 
 
 def train(
@@ -33,72 +37,111 @@ def train(
     `given` are fields of `ClaimSettings`. The epoch with the best claim accuracy on validation is kept.
     """
     cache = cache if isinstance(cache, ClaimCache) else ClaimCache(cache)
-    settings, folder, place = ClaimSettings(**given), local_path(out), choose_device(device)
-    require_run_folder(folder, overwrite)
-    with sole_writer(folder):
-        if not overwrite and (folder / MANIFEST).exists() and (run := ClaimRun(folder)).status == "finished":
-            if (run.settings, run.record["cache"]["identity"]) != (settings, cache.identity):
-                raise PairspaceError(f"{folder} holds another run. Choose another --out, or pass --overwrite.")
-            run.head()  # fails if the weights are damaged
-            log.info(f"{folder} already holds this run: nothing to train.")
-            return run
-        inputs, validation = (Inputs(cache, split, settings, place) for split in ("train", "val"))
-        shape = *inputs.regions.shape[1:], inputs.words.shape[1]
-        record = {"task": TASK, "settings": asdict(settings), "cache": cache_record(cache, folder), "shape": shape}
-        discard_run(folder, [WEIGHTS, PROBE, PHOTOS])
-        write_run(folder, record | {"status": "training"})
-        with seeded(settings.seed, place):
-            weights, history = _fit(new_head(cache.extraction, shape, settings).to(place), inputs, validation, settings)
-        files = {
-            WEIGHTS: weights,
-            PROBE: {cache.words.dataset.images[-1]: inputs.words[-1]},
-            PHOTOS: known_photos(cache).tensors(),
-        }
-        write_run(folder, record | {"status": "finished", "history": history}, files)
-    return ClaimRun(folder)
+    settings = ClaimSettings(**given)
+    place = choose_device(device)
+    with RunWriter(out, overwrite) as run:
+        if not run.holds(asdict(settings) | {"source": cache.identity}, TASK):
+            training = Inputs(cache, "train", settings, place)
+            validation = Inputs(cache, "val", settings, place)
+            record = RunRecord(
+                task=TASK,
+                settings=asdict(settings),
+                inputs={"source": cache.identity},
+                cache=CacheReference.to(cache, run.path),
+                shape=(*training.regions.shape[1:], training.words.shape[1]),
+                criterion=_CRITERION,
+                claims={"grid": cache.grid, "text_model": cache.text_model},
+            )
+            run.begin(record, [WEIGHTS, PROBE, PHOTOS])
+            with seeded(settings.seed, place):
+                head = new_head(cache.spec, record.shape, settings).to(place)
+                state = _train_head(head, training, validation, settings)
+            files = {
+                WEIGHTS: state.best_weights(),
+                PROBE: {cache.words.dataset.images[-1]: training.words[-1]},
+                PHOTOS: index_tensors(cache.photo_index()),
+            }
+            run.finish(files, history=state.history, best_epoch=state.best_epoch)
+    return ClaimRun(run.path)
 
 
-def _fit(
-    head: AnyHead, inputs: Inputs, validation: Inputs, settings: ClaimSettings
-) -> tuple[dict[str, Tensor], list[dict[str, float]]]:
-    keep_freed_memory()
-    head.fit(inputs.regions, inputs.graphs, inputs.words)
-    count, device = len(inputs.claims), inputs.labels.device
-    matrices, vectors = ([weight for weight in head.parameters() if weight.ndim == ndim] for ndim in (2, 1))
-    groups: Any = [{"params": matrices, "weight_decay": settings.weight_decay}, {"params": vectors, "weight_decay": 0}]
-    optimiser = torch.optim.AdamW(groups, settings.lr, fused=True)
-    decay = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, settings.epochs * math.ceil(count / settings.batch_size))
-    chances = (1 / inputs.labels.bincount()[inputs.labels]).cpu()  # each label is drawn as often as the others
-    history: list[dict[str, float]] = []
-    with progress("Training", settings.epochs * count, "claim") as bar:
-        for epoch in range(1, settings.epochs + 1):
-            total = torch.zeros((), device=device)
-            head.train()
-            for rows in torch.multinomial(chances, count, replacement=True).to(device).split(settings.batch_size):
-                loss = _loss(head, inputs, rows, settings)
-                optimiser.zero_grad()
-                loss.backward()
-                torch.nn.utils.clip_grad_norm_(head.parameters(), 1.0)
-                optimiser.step()
-                decay.step()
-                total += len(rows) * loss.detach()
-                bar.update(len(rows))
-            if not total.isfinite():
-                raise PairspaceError(f"Training diverged in epoch {epoch}. Lower --lr.")
-            verdicts, classified = validation.judge(head)
-            labels = classified if settings.claim_weight else [max(own) for own in verdicts]
-            accuracy = float(np.mean(np.equal(labels, validation.labels.cpu().numpy())))
-            if all(accuracy > entry["claim_accuracy"] for entry in history):
-                best = {name: tensor.clone() for name, tensor in head.state_dict().items()}
-            history.append({"epoch": epoch, "loss": total.item() / count, "claim_accuracy": accuracy})
-    return best, history
+class ClaimBatches:
+    """Claims for a trainer. Each label is drawn as often as the others."""
+
+    def __init__(self, inputs: Inputs, settings: ClaimSettings) -> None:
+        self.inputs = inputs
+        self.settings = settings
+        self.examples = len(inputs.claims)
+        self.steps = math.ceil(self.examples / settings.batch_size)
+        self.chances = (1 / inputs.labels.bincount()[inputs.labels]).cpu()
+
+    def epoch(self, head: AnyHead, states: Sequence[TrainingState]) -> Generator[Tensor, None, None]:
+        rows = torch.multinomial(self.chances, self.examples, replacement=True)
+        yield from rows.to(self.inputs.labels.device).split(self.settings.batch_size)
+
+    def loss(self, head: AnyHead, rows: Tensor) -> Loss:
+        regions, graphs, words = self.inputs.batch(rows)
+        labels = self.inputs.labels[rows]
+        elements, claims = head(regions, graphs, words)
+        loss = (
+            self.settings.claim_weight * F.cross_entropy(claims, labels)
+            + self.settings.instance_weight * instance_loss(elements, graphs, labels)
+            + self.settings.structural_weight * structural_loss(elements, graphs)
+        )
+        return Loss(loss, {"loss": loss}, len(rows))
 
 
-def _loss(head: AnyHead, inputs: Inputs, rows: Tensor, settings: ClaimSettings) -> Tensor:
-    (regions, graphs, words), labels = inputs.batch(rows), inputs.labels[rows]
-    elements, claims = head(regions, graphs, words)
-    return (
-        settings.claim_weight * F.cross_entropy(claims, labels)
-        + settings.instance_weight * instance_loss(elements, graphs, labels)
-        + settings.structural_weight * structural_loss(elements, graphs)
+def is_and_not(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """For each class c: is(c) = (−log σ(c) + the sum of not(d) over the others) / 3, and not(c) = −log(1 − σ(c))."""
+    not_ = F.softplus(logits)
+    return (F.softplus(-logits) + not_.sum(-1, keepdim=True) - not_) / 3, not_
+
+
+def instance_loss(logits: Tensor, graphs: Graphs, labels: Tensor) -> Tensor:
+    """Entailed: all elements are. Neutral: none is contradicted and one is neutral. Contradicted: one is."""
+    is_, not_ = is_and_not(logits)
+    present = graphs.present[..., None]
+    likeliest_is = is_.gather(1, logits.masked_fill(~present, -math.inf).argmax(1, keepdim=True))[:, 0]
+    all_are = (is_ * present).sum(1) / present.sum(1)
+    none_is = (not_ * present).sum(1) / present.sum(1)
+    if_entailed = all_are[:, ENTAILED]
+    if_neutral = none_is[:, CONTRADICTED] + likeliest_is[:, NEUTRAL]
+    if_contradicted = likeliest_is[:, CONTRADICTED]
+    return torch.stack([if_entailed, if_neutral, if_contradicted], dim=1).gather(1, labels[:, None]).mean()
+
+
+def structural_loss(logits: Tensor, graphs: Graphs) -> Tensor:
+    """A tuple cannot be truer than either of its nodes. Each term is weighed by the confidence of its premise."""
+    claim, place, end = torch.nonzero(graphs.nodes != ABSENT, as_tuple=True)
+    tuples = logits[claim, place]  # [links, 3]
+    nodes = logits[claim, graphs.nodes[claim, place, end]]
+    tuple_is, tuple_not = is_and_not(tuples)
+    node_is, node_not = is_and_not(nodes)
+    rules = (
+        (tuples, ENTAILED, node_is[:, ENTAILED]),
+        (tuples, NEUTRAL, node_not[:, CONTRADICTED]),
+        (nodes, NEUTRAL, tuple_not[:, ENTAILED]),
+        (nodes, CONTRADICTED, tuple_is[:, CONTRADICTED]),
     )
+    terms = torch.cat([(given[:, label].sigmoid() * then)[given.argmax(1) == label] for given, label, then in rules])
+    return terms.sum() / max(1, len(terms))
+
+
+def _train_head(head: AnyHead, training: Inputs, validation: Inputs, settings: ClaimSettings) -> TrainingState:
+    keep_freed_memory()
+    head.fit(training.regions, training.graphs, training.words)
+    rates = [Rate(settings.lr, settings.weight_decay if weight.ndim > 1 else 0.0) for weight in head.parameters()]
+    optimising = Settings(optimizer="adamw", schedule="linear", clip=1.0, epochs=settings.epochs)
+    state = TrainingState(head, optimising, rates, _CRITERION)
+    batches = ClaimBatches(training, settings)
+    trainer = Trainer([state], batches)
+    with progress("Training", settings.epochs * batches.steps, "step") as bar:
+        while not state.done:
+            (losses,) = trainer.train_epoch(bar.update)
+            if not math.isfinite(losses["loss"]):
+                raise PairspaceError(f"Training diverged in epoch {state.epoch + 1}. Lower --lr.")
+            verdicts, classified = validation.judge(head)
+            labels = classified if settings.claim_weight else [max(elements) for elements in verdicts]
+            accuracy = float(np.mean(np.equal(labels, validation.labels.cpu().numpy())))
+            state.record_epoch(losses, {_CRITERION: accuracy})
+    return state

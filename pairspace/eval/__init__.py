@@ -2,8 +2,7 @@
 
 from pairspace.eval.bootstrap import paired_bootstrap
 from pairspace.eval.curves import Curve, Outcomes, Point
-from pairspace.eval.embeddings import evaluate_embeddings
-from pairspace.eval.primitives import evaluate, top_pairs
+from pairspace.eval.evaluate import evaluate, evaluate_embeddings, top_pairs
 from pairspace.eval.result import Result
 from pairspace.eval.stream import Stream
 

@@ -25,7 +25,8 @@ def paired_bootstrap(
     draws seeds, seen images and unseen images with replacement, and gives both sides the same draw.
     `value` computes the figure, by default the published AUC.
     """
-    return paired_intervals(first, second, lambda outcomes: {"": value(outcomes)}, resamples, seed)[""]
+    intervals = paired_intervals(first, second, lambda outcomes: {"value": value(outcomes)}, resamples, seed)
+    return intervals["value"]
 
 
 def paired_intervals(
@@ -42,15 +43,21 @@ def paired_intervals(
     if not all(np.array_equal(outcomes.is_seen, is_seen) for outcomes in (*first, *second)):
         raise PairspaceError("A paired comparison needs the same images on both sides. Evaluate one split.")
 
-    def apart(ours: Outcomes, theirs: Outcomes) -> np.ndarray:
-        return np.subtract([*figures(ours).values()], [*figures(theirs).values()])
+    def difference(one: Outcomes, other: Outcomes) -> np.ndarray:
+        return np.subtract(list(figures(one).values()), list(figures(other).values()))
 
-    rng, kinds = np.random.default_rng(seed), (np.flatnonzero(is_seen), np.flatnonzero(~is_seen))
-    differences = []
+    rng = np.random.default_rng(seed)
+    seed_count = len(first)
+    strata = [np.flatnonzero(is_seen), np.flatnonzero(~is_seen)]
+    resampled = []  # [resamples, figures]
     for _ in range(resamples):
-        rows = np.concatenate([rng.choice(kind, len(kind)) for kind in kinds if len(kind)])
-        drawn, counts = np.unique(rng.integers(len(first), size=len(first)), return_counts=True)
-        differences.append(counts @ [apart(first[i].take(rows), second[i].take(rows)) for i in drawn] / len(first))
-    means = np.mean([*map(apart, first, second)], axis=0).tolist()
-    lows, highs = np.quantile(differences, [0.025, 0.975], axis=0).tolist()
-    return dict(zip(figures(first[0]), zip(means, lows, highs, strict=True), strict=True))
+        rows = np.concatenate([rng.choice(stratum, len(stratum)) for stratum in strata if len(stratum)])
+        # A seed that is drawn several times is computed once.
+        drawn, counts = np.unique(rng.integers(seed_count, size=seed_count), return_counts=True)
+        differences = [difference(first[i].take(rows), second[i].take(rows)) for i in drawn]
+        resampled.append(counts @ differences / seed_count)
+
+    observed = [difference(one, other) for one, other in zip(first, second, strict=True)]
+    means = np.mean(observed, axis=0).tolist()
+    lows, highs = np.quantile(resampled, [0.025, 0.975], axis=0).tolist()
+    return {name: (means[i], lows[i], highs[i]) for i, name in enumerate(figures(first[0]))}

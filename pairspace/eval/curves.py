@@ -68,61 +68,83 @@ class Outcomes:
     label_hits: np.ndarray | None = None  # [2, images] bool: whether it counts for state, and for object, accuracy
 
     def take(self, rows: np.ndarray) -> "Outcomes":
-        label_hits = None if self.label_hits is None else self.label_hits.take(np.arange(len(self.gaps))[rows], axis=1)
+        """The outcomes of some of the images, given by their indices or by a boolean mask."""
+        label_hits = None
+        if self.label_hits is not None:
+            indices = np.arange(len(self.gaps))[rows]
+            label_hits = self.label_hits.take(indices, axis=1)  # quicker than indexing along the second axis
         return Outcomes(self.is_seen[rows], self.thresholds[rows], self.wins_tie[rows], self.gaps[rows], label_hits)
 
     def hits(self, bias: float) -> np.ndarray:
-        """[images] bool."""
-        clear = np.where(self.is_seen, bias < self.thresholds, bias > self.thresholds)
-        return clear | (self.wins_tie & (self.thresholds == bias))
+        """[images] bool: whether each image is a hit at this bias."""
+        clear_hits = np.where(self.is_seen, bias < self.thresholds, bias > self.thresholds)
+        return clear_hits | (self.wins_tie & (self.thresholds == bias))
 
     def at(self, bias: float) -> Point:
-        point = self._curve(np.array([bias], np.float64))
-        return Point(bias, float(point.seen[0]), float(point.unseen[0]), float(point.hm[0]))
+        """Seen and unseen accuracy, and their harmonic mean, at one bias."""
+        curve = self._curve(np.array([bias], np.float64))
+        return Point(bias, float(curve.seen[0]), float(curve.unseen[0]), float(curve.hm[0]))
 
     def published(self, margin: float = MARGIN) -> Curve:
         """The curve at about twenty of the unseen images' gaps and at +∞, as papers sample it."""
-        gaps = np.sort(self.gaps[~self.is_seen & ~np.isnan(self.thresholds)]) - margin
-        return self._curve(np.append(gaps[:: max(len(gaps) // 20, 1)], np.inf))
+        can_be_hit = ~self.is_seen & ~np.isnan(self.thresholds)
+        biases = np.sort(self.gaps[can_be_hit]) - margin
+        stride = max(len(biases) // 20, 1)
+        return self._curve(np.append(biases[::stride], np.inf))
 
     def exact(self) -> Curve:
         """The curve at every threshold, between every two, and beyond both ends."""
-        steps = np.unique(self.thresholds[np.isfinite(self.thresholds)])
-        biases = np.empty(2 * len(steps) + 1 if len(steps) else 2)
-        biases[1:-1:2], biases[2:-1:2] = steps, (steps[:-1] + steps[1:]) / 2
-        biases[0], biases[-1] = -np.inf, np.inf
+        thresholds = self._distinct_thresholds()
+        biases = np.empty(max(2 * len(thresholds) + 1, 2))
+        biases[0] = -np.inf
+        biases[1:-1:2] = thresholds
+        biases[2:-1:2] = _midpoints(thresholds)
+        biases[-1] = np.inf
         return self._curve(biases)
 
     def best_bias(self) -> float:
         """A finite bias of the best harmonic mean, clear of every threshold so that rounding cannot matter."""
-        steps = np.unique(self.thresholds[np.isfinite(self.thresholds)])
-        if not len(steps):
+        thresholds = self._distinct_thresholds()
+        if not len(thresholds):
             return 0.0
-        between = np.concatenate([[steps[0] - MARGIN], (steps[:-1] + steps[1:]) / 2, [steps[-1] + MARGIN]])
-        hm = self._curve(between).hm
-        best = between[hm == hm.max()]
+        biases = np.concatenate([[thresholds[0] - MARGIN], _midpoints(thresholds), [thresholds[-1] + MARGIN]])
+        hm = self._curve(biases).hm
+        best = biases[hm == hm.max()]
         return float(best[np.abs(best).argmin()])
+
+    def _distinct_thresholds(self) -> np.ndarray:
+        return np.unique(self.thresholds[np.isfinite(self.thresholds)])
 
     @cached_property
     def _flips(self) -> tuple[np.ndarray, np.ndarray]:
-        """Sorted, the least bias at which each seen hit is lost, and at which each unseen hit is gained."""
+        """The least bias at which each seen hit is lost, and at which each unseen hit is gained. Both are sorted."""
         rows = np.flatnonzero(~np.isnan(self.thresholds))
-        thresholds, is_seen = self.thresholds[rows], self.is_seen[rows]
-        flips = np.where(self.wins_tie[rows] == is_seen, np.nextafter(thresholds, np.inf), thresholds)
+        thresholds = self.thresholds[rows]
+        is_seen = self.is_seen[rows]
+        # A seen image that wins its tie, and an unseen one that loses it, flip just past the threshold.
+        flips_late = self.wins_tie[rows] == is_seen
+        flips = np.where(flips_late, np.nextafter(thresholds, np.inf), thresholds)
         flips[is_seen & (thresholds == np.inf)] = np.nan  # never lost; NaN sorts last and is never reached
         return np.sort(flips[is_seen]), np.sort(flips[~is_seen])
 
     def _curve(self, biases: np.ndarray) -> Curve:
         lost, gained = self._flips
         seen_images = np.count_nonzero(self.is_seen)
-        seen = (len(lost) - _reached(lost, biases)) / seen_images
-        return Curve(biases, seen, _reached(gained, biases) / (len(self.is_seen) - seen_images))
+        unseen_images = len(self.is_seen) - seen_images
+        seen = (len(lost) - _count_reached(lost, biases)) / seen_images
+        unseen = _count_reached(gained, biases) / unseen_images
+        return Curve(biases, seen, unseen)
+
+
+def _midpoints(values: np.ndarray) -> np.ndarray:
+    return (values[:-1] + values[1:]) / 2
 
 
 @kernel
-def _reached(flips: np.ndarray, biases: np.ndarray) -> np.ndarray:
+def _count_reached(flips: np.ndarray, biases: np.ndarray) -> np.ndarray:
     """How many flips are at or under each bias. Both ascend."""
-    counts, count = np.empty(len(biases)), 0
+    counts = np.empty(len(biases))
+    count = 0
     for i in range(len(biases)):
         while count < len(flips) and flips[count] <= biases[i]:
             count += 1

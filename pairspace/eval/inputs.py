@@ -13,34 +13,50 @@ class InvalidScore(PairspaceError):
 
 
 def as_probabilities(state_probs: Any, object_probs: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Two read-only C arrays of one float type. Their values are checked by the kernel's first pass."""
-    both = {
-        "state_probs": as_array(state_probs, "state_probs"),
-        "object_probs": as_array(object_probs, "object_probs"),
-    }
-    for name, array in both.items():
-        if array.ndim != 2 or not array.size or array.dtype.kind not in "fiub":
+    """Convert both to read-only C arrays of one float type. The kernel's first pass checks their values."""
+    states = as_array(state_probs, "state_probs")
+    objects = as_array(object_probs, "object_probs")
+    for name, array in (("state_probs", states), ("object_probs", objects)):
+        if not _is_matrix_of_numbers(array):
             raise PairspaceError(
                 f"{name} has shape {array.shape} and type {array.dtype}. Give numbers, one row per image."
             )
-    states, objects = both.values()
     if len(states) != len(objects):
         raise PairspaceError(
             f"state_probs has {len(states):,} rows and object_probs {len(objects):,}. Give one row per image."
         )
     dtype = np.float32 if np.result_type(states, objects).itemsize <= 4 else np.float64
-    return frozen(states, dtype), frozen(objects, dtype)
+    return read_only(states, dtype), read_only(objects, dtype)
 
 
 def require_valid(state_probs: np.ndarray, object_probs: np.ndarray) -> None:
+    """Refuse the first probability that is negative, infinite or NaN."""
     for name, array in (("state_probs", state_probs), ("object_probs", object_probs)):
-        bad = ~((array >= 0) & (array < np.inf))
-        if bad.any():
-            row, column = np.unravel_index(bad.argmax(), bad.shape)
+        invalid = ~((array >= 0) & (array < np.inf))
+        if invalid.any():
+            row, column = np.unravel_index(invalid.argmax(), invalid.shape)
             value = array[row, column]
             remedy = "Apply softmax to logits first." if value < 0 else "Has the model diverged?"
             shown = "NaN" if np.isnan(value) else f"{value:g}"
             raise InvalidScore(f"{name}[{row}, {column}] is {shown}, which is no probability. {remedy}")
+
+
+def as_embeddings(values: Any, name: str) -> np.ndarray:
+    """Convert to a finite matrix, in float32 or wider."""
+    array = as_array(values, name)
+    if not _is_matrix_of_numbers(array):
+        raise PairspaceError(f"{name} has shape {array.shape} and type {array.dtype}. Give a matrix of numbers.")
+    if not np.isfinite([array.min(), array.max()]).all():
+        row = np.isfinite(array).all(axis=1).argmin()
+        raise InvalidScore(f"{name}[{row}] has NaN or infinity. Has the model diverged?")
+    return array.astype(np.result_type(array, np.float32), copy=False)
+
+
+def as_offsets(offsets: Any, pairs: int) -> np.ndarray:
+    array = as_array(offsets, "offsets")
+    if array.shape != (pairs,) or array.dtype.kind not in "fiu":
+        raise PairspaceError(f"offsets has shape {array.shape} and type {array.dtype}. Give a number for each pair.")
+    return array
 
 
 def as_labels(labels: Any, name: str, images: int, classes: int) -> np.ndarray:
@@ -52,17 +68,17 @@ def as_labels(labels: Any, name: str, images: int, classes: int) -> np.ndarray:
     if array.min() < 0 or array.max() >= classes:
         row = np.argmax((array < 0) | (array >= classes))
         raise PairspaceError(f"{name}[{row}] is {array[row]}. Number the {classes} {name} from 0 to {classes - 1}.")
-    return frozen(array, np.int64)
+    return read_only(array, np.int64)
 
 
 def as_pair_matrix(matrix: Any, name: str, shape: tuple[int, int] | None = None) -> np.ndarray:
     array = as_array(matrix, name)
-    if array.ndim != 2 or not array.size or array.shape != (shape or array.shape):
+    if array.ndim != 2 or not array.size or (shape and array.shape != shape):
         wanted = f", {shape}" if shape else ""
         raise PairspaceError(f"{name} has shape {array.shape}. Give a boolean matrix of states × objects{wanted}.")
     if array.dtype != bool and not np.isin(array, (0, 1)).all():
         raise PairspaceError(f"{name} must be boolean. Compare scores with a threshold first: `scores > 0`.")
-    return frozen(array, bool)
+    return read_only(array, bool)
 
 
 def as_topk(topk: Any, pairs: int) -> int:
@@ -78,38 +94,49 @@ def as_bias(bias: float) -> float:
 
 
 def as_pair_indices(pairs: Any, shape: tuple[int, int]) -> np.ndarray:
-    """From [pairs, 2] rows of (state, object)."""
+    """Convert [pairs, 2] rows of (state, object) to distinct pair indices."""
+    state_count, object_count = shape
     array = as_array(pairs, "pairs")
     if array.ndim != 2 or array.shape[1] != 2 or not len(array):
         raise PairspaceError(f"pairs has shape {array.shape}. Give a row of (state, object) indices for each score.")
-    states = as_labels(array[:, 0], "states of pairs", len(array), shape[0])
-    indices = states * shape[1] + as_labels(array[:, 1], "objects of pairs", len(array), shape[1])
+    states = as_labels(array[:, 0], "states of pairs", len(array), state_count)
+    objects = as_labels(array[:, 1], "objects of pairs", len(array), object_count)
+    indices = states * object_count + objects
     distinct, counts = np.unique(indices, return_counts=True)
     if len(distinct) < len(indices):
-        raise PairspaceError(f"pairs lists {divmod(int(distinct[counts.argmax()]), shape[1])} twice. Keep one.")
+        repeated = int(distinct[counts.argmax()])
+        raise PairspaceError(f"pairs lists {divmod(repeated, object_count)} twice. Keep one.")
     return indices
 
 
 def require_both_kinds(is_seen: np.ndarray) -> None:
-    for kind, absent in (("seen", not is_seen.any()), ("unseen", is_seen.all())):
-        if absent:
-            raise PairspaceError(
-                f"There are no {kind} images among these {len(is_seen):,}, so there is no seen/unseen curve. "
-                "Evaluate a split that has both kinds, and check that `seen` marks the training pairs."
-            )
+    """Refuse images that are all of seen pairs, or all of unseen ones."""
+    if is_seen.any() and not is_seen.all():
+        return
+    absent = "unseen" if is_seen.any() else "seen"
+    raise PairspaceError(
+        f"There are no {absent} images among these {len(is_seen):,}, so there is no seen/unseen curve. "
+        "Evaluate a split that has both kinds, and check that `seen` marks the training pairs."
+    )
 
 
 def as_array(values: Any, name: str) -> np.ndarray:
-    if hasattr(values, "detach"):  # a torch tensor, on any device; NumPy has no bfloat16
+    if hasattr(values, "detach"):  # a torch tensor, on any device
         values = values.detach().cpu()
-        values = values.float() if values.is_floating_point() and values.element_size() < 4 else values
+        if values.is_floating_point() and values.element_size() < 4:  # NumPy has no bfloat16
+            values = values.float()
     try:
         return np.asarray(values)
     except ValueError as error:
         raise PairspaceError(f"{name} is not a regular array: {first_line(error)}") from error
 
 
-def frozen(array: np.ndarray, dtype: Any) -> np.ndarray:
+def read_only(array: np.ndarray, dtype: Any) -> np.ndarray:
+    """A read-only C array. Numba would compile a kernel again for each other layout, and for writable arrays."""
     view = np.ascontiguousarray(array, dtype).view()
     view.flags.writeable = False
     return view
+
+
+def _is_matrix_of_numbers(array: np.ndarray) -> bool:
+    return array.ndim == 2 and array.size > 0 and array.dtype.kind in "fiub"

@@ -1,4 +1,4 @@
-"""Ranking pairs by p(state) × p(object) without forming an image's table of scores.
+"""Ranking pairs: by p(state) × p(object), without forming an image's table of scores, or from rows of any scores.
 
 A *group* is the seen or the unseen candidates, as a matrix and as sparse rows: the objects that go with
 state s are `objects[starts[s]:starts[s + 1]]`. Scores are float64, in which a product of two float32 is exact.
@@ -9,10 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from pairspace.eval.shortlists import NO_PAIR, beats
 from pairspace.runtime.jit import inlined, kernel, lean_kernel
 
 Group = tuple[np.ndarray, np.ndarray, np.ndarray]  # members, starts, objects
+NO_PAIR = np.iinfo(np.int64).max
+SEEN, UNSEEN, MASKED = 0, 1, 2  # the kinds of pair
+_BLOCK = 512
+
+
+@inlined
+def beats(score: float, pair: Any, other_score: float, other_pair: int) -> bool:
+    return score > other_score or (score == other_score and pair < other_pair)
 
 
 @kernel
@@ -180,3 +187,55 @@ def shortlist_pairs(
         for side in range(2):
             _search(state_probs, object_probs, state, object_, groups[side], scores[row, side], pairs[row, side], -1)
     return scores, pairs
+
+
+@lean_kernel
+def shortlist_rows(scores: np.ndarray, kinds: np.ndarray, best: np.ndarray, columns: np.ndarray) -> int:
+    """Fill `best` and `columns`, [images, 2, k], from [images, columns] scores whose pairs ascend.
+
+    A vectorised test passes over each block of columns in which nothing beats the end of its list.
+    Returns the flat index of a candidate's score that is NaN or +∞, or else −1.
+    """
+    last = best.shape[2] - 1
+    for row in range(len(scores)):
+        for start in range(0, len(kinds), _BLOCK):
+            block = scores[row, start : start + _BLOCK]
+            block_kinds = kinds[start : start + _BLOCK]
+            seen_bar, unseen_bar = best[row, SEEN, last], best[row, UNSEEN, last]
+            notable = np.int32(0)
+            for i in range(len(block)):
+                bar = seen_bar if block_kinds[i] == SEEN else unseen_bar
+                notable = np.int32(notable | np.int32((block_kinds[i] != MASKED) & (not block[i] <= bar)))
+            if not notable:
+                continue
+            for i in range(len(block)):
+                score, kind = block[i], block_kinds[i]
+                if kind == MASKED or score <= best[row, kind, last]:
+                    continue
+                if not score < np.inf:
+                    return row * len(kinds) + start + i
+                slot = last
+                while slot > 0 and score > best[row, kind, slot - 1]:
+                    best[row, kind, slot] = best[row, kind, slot - 1]
+                    columns[row, kind, slot] = columns[row, kind, slot - 1]
+                    slot -= 1
+                best[row, kind, slot], columns[row, kind, slot] = score, start + i
+    return -1
+
+
+@kernel
+def merge_shortlists(scores: np.ndarray, pairs: np.ndarray, bias: float) -> np.ndarray:
+    """Each image's k best pairs of both groups, with `bias` added to the unseen ones. −1 fills any empty places."""
+    top = np.full((len(scores), scores.shape[2]), -1)
+    for row in range(len(top)):
+        seen = unseen = 0
+        for place in range(min(top.shape[1], np.sum(pairs[row] != NO_PAIR))):
+            # The bias is compared with a difference, as thresholds are: adding it would round small scores away.
+            lead = scores[row, SEEN, seen] - scores[row, UNSEEN, unseen]
+            if beats(bias, pairs[row, UNSEEN, unseen], lead, pairs[row, SEEN, seen]):
+                top[row, place] = pairs[row, UNSEEN, unseen]
+                unseen += 1
+            else:
+                top[row, place] = pairs[row, SEEN, seen]
+                seen += 1
+    return top

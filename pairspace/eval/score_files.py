@@ -13,75 +13,98 @@ import numpy as np
 
 from pairspace.errors import PairspaceError, located
 from pairspace.eval import inputs
-from pairspace.eval.embeddings import evaluate_embeddings
-from pairspace.eval.primitives import evaluate
+from pairspace.eval.evaluate import evaluate, evaluate_embeddings
 from pairspace.eval.result import Result
 from pairspace.eval.stream import Stream
-from pairspace.storage.opening import reading, zip_members
-from pairspace.storage.pickles import REMEDY, load_npz
+from pairspace.storage.inputs import reading, zip_members
+from pairspace.storage.unpickle import REMEDY, load_npz
 
 LABELS = ("states", "objects", "seen")
-_FORMS = (("scores",), ("state_probs", "object_probs"), ("image_embeddings", "pair_embeddings"))
+_PROBABILITIES = ("state_probs", "object_probs")
+_EMBEDDINGS = ("image_embeddings", "pair_embeddings")
+_FORMS = (("scores",), _PROBABILITIES, _EMBEDDINGS)  # a file holds the arrays of exactly one
 _OPTIONAL = ("pairs", "offsets", "candidates", "closed")
 _VALUES_PER_READ = 1 << 23
 
 
 def read_arrays(path: Path) -> dict[str, Any]:
-    """A file's arrays by name. `scores` may be too large to load, and stands there as None."""
+    """Read a file's arrays by name. `scores` may be too large to load, and stands there as None."""
     if path.suffix.lower() == ".npy":
         return {"scores": None}
     if path.suffix.lower() != ".npz":
         raise PairspaceError(f"{path} is neither a run's folder nor a .npz or .npy of scores. Save them with np.savez.")
-    arrays = load_npz(path, {*LABELS, *_OPTIONAL, *(name for form in _FORMS[1:] for name in form)})
-    held = [name.removesuffix(".npy") for name in zip_members(path)]
-    arrays |= {"scores": None} if "scores" in held else {}
-    if sum(arrays.keys() >= set(form) for form in _FORMS) != 1:
-        forms = "; or ".join(" and ".join(form) for form in _FORMS)
-        raise PairspaceError(f"{path} holds {', '.join(held) or 'nothing'}. Save exactly one of these: {forms}.")
+    arrays: dict[str, Any] = load_npz(path, {*LABELS, *_OPTIONAL, *_PROBABILITIES, *_EMBEDDINGS})
+    names = [member.removesuffix(".npy") for member in zip_members(path)]
+    if "scores" in names:
+        arrays["scores"] = None
+    complete_forms = [form for form in _FORMS if set(form) <= arrays.keys()]
+    if len(complete_forms) != 1:
+        choices = "; or ".join(" and ".join(form) for form in _FORMS)
+        raise PairspaceError(f"{path} holds {', '.join(names) or 'nothing'}. Save exactly one of these: {choices}.")
     return arrays
 
 
 def evaluate_arrays(path: Path, arrays: Mapping[str, Any], candidates: np.ndarray | None, topk: int) -> Result:
-    """`arrays` are those of `read_arrays`, with all of LABELS."""
-    states, objects, seen = (arrays[name] for name in LABELS)
+    """Evaluate a file, given the arrays that `read_arrays` found in it and any of LABELS that it lacks."""
+    states = arrays["states"]
+    objects = arrays["objects"]
+    seen = arrays["seen"]
     with reading(path, remedy=REMEDY), located(path):
         if "scores" in arrays:
-            return _streamed(path, Stream(seen, candidates, topk, arrays.get("pairs")), states, objects, np.shape(seen))
-        if arrays.keys() >= set(_FORMS[1]):
+            stream = Stream(seen, candidates, topk, arrays.get("pairs"))
+            _stream_scores(path, stream, states, objects, np.shape(seen))
+            return stream.result()
+        if set(_PROBABILITIES) <= arrays.keys():
             return evaluate(arrays["state_probs"], arrays["object_probs"], states, objects, seen, candidates, topk)
-        optional = {name: arrays.get(name) for name in ("pairs", "offsets")}
-        images, pairs = arrays["image_embeddings"], arrays["pair_embeddings"]
-        return evaluate_embeddings(images, pairs, states, objects, seen, candidates, topk, **optional)
+        return evaluate_embeddings(
+            arrays["image_embeddings"],
+            arrays["pair_embeddings"],
+            states,
+            objects,
+            seen,
+            candidates,
+            topk,
+            pairs=arrays.get("pairs"),
+            offsets=arrays.get("offsets"),
+        )
 
 
-def _streamed(path: Path, stream: Stream, states: Any, objects: Any, classes: tuple[int, ...]) -> Result:
+def _stream_scores(path: Path, stream: Stream, states: Any, objects: Any, class_counts: tuple[int, ...]) -> None:
+    """Add the file's scores to the stream, a block of rows at a time."""
     with _open_scores(path) as file:
-        old_header = np.lib.format.read_magic(file) == (1, 0)
-        header = np.lib.format.read_array_header_1_0 if old_header else np.lib.format.read_array_header_2_0
-        shape, by_column, dtype = header(file)
-        if len(shape) < 2 or not all(shape) or dtype.kind not in "fiub":
+        shape, by_column, dtype = _read_header(file)
+        if len(shape) < 2 or 0 in shape or dtype.kind not in "fiub":
             raise PairspaceError(f"scores has shape {shape} and type {dtype}. Give a row of numbers for each image.")
-        states = inputs.as_labels(states, "states", shape[0], classes[0])
-        objects = inputs.as_labels(objects, "objects", shape[0], classes[1])
-        step = max(1, _VALUES_PER_READ // math.prod(shape[1:]))
-        mapped = _mapped(file, dtype, shape) if by_column else None
-        for start in range(0, shape[0], step):
-            rows = slice(start, start + step)
+        images, *row_shape = shape
+        states = inputs.as_labels(states, "states", images, class_counts[0])
+        objects = inputs.as_labels(objects, "objects", images, class_counts[1])
+        step = max(1, _VALUES_PER_READ // math.prod(row_shape))
+        mapped = _memory_map(file, dtype, shape) if by_column else None
+        for start in range(0, images, step):
+            stop = min(start + step, images)
             if mapped is not None:
-                block = np.ascontiguousarray(mapped[rows])
-            elif file.readinto(block := np.empty((len(states[rows]), *shape[1:]), dtype)) < block.nbytes:
-                raise EOFError("it is cut short")
-            stream.update(block, states[rows], objects[rows])
-    return stream.result()
+                block = np.ascontiguousarray(mapped[start:stop])
+            else:
+                block = np.empty((stop - start, *row_shape), dtype)
+                if file.readinto(block) < block.nbytes:
+                    raise EOFError("it is cut short")
+            stream.update(block, states[start:stop], objects[start:stop])
 
 
-def _mapped(file: IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-    """Rows that are stored by column cannot be streamed, so a member of a .npz is unpacked to a temporary file."""
+def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape of a .npy array, whether it is stored by column, and its type."""
+    if np.lib.format.read_magic(file) == (1, 0):
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)
+
+
+def _memory_map(file: IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    """Map an array that is stored by column, and so cannot be read row by row. A .npz's is first unpacked."""
     if not isinstance(file, zipfile.ZipExtFile):
-        return np.memmap(file, dtype, "r", file.tell(), shape, "F")
+        return np.memmap(file, dtype, mode="r", offset=file.tell(), shape=shape, order="F")
     with tempfile.TemporaryFile() as copy:
         shutil.copyfileobj(file, copy)
-        return np.memmap(copy, dtype, "r", 0, shape, "F")
+        return np.memmap(copy, dtype, mode="r", shape=shape, order="F")
 
 
 @contextmanager

@@ -1,27 +1,29 @@
 """Photos through a frozen backbone, with decoding, copying and the network at work together."""
 
 import logging
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pairspace.backbones.convolutions import CPU_BATCH
-from pairspace.backbones.loading import Backbone
+from pairspace.backbones.fast_resnet import CPU_BATCH
+from pairspace.backbones.hub import load_recorded
+from pairspace.backbones.load import Backbone, load_backbone
 from pairspace.backbones.network import Network, plain_network, tuned_network
-from pairspace.backbones.preprocessing import Preprocessing
-from pairspace.backbones.stages import Stage, pool, run_stages, usual_layers
-from pairspace.errors import PairspaceError, first_line
-from pairspace.extract.images import Photo, UnreadablePhoto, load_views
-from pairspace.extract.recipes import rounded_resize
-from pairspace.features.layers import view_name
-from pairspace.features.layout import choose_layout, finite_rows, require_float16_range
-from pairspace.runtime.cores import core_count, ordered_map
+from pairspace.backbones.pooling import pool
+from pairspace.errors import PairspaceError
+from pairspace.extract.images import BatchDecoder, Photo, Problems
+from pairspace.extract.recipes import backbone_revision, blank_stages
+from pairspace.features import FeatureSpec
+from pairspace.features.layers import Shape, choose_layout, finite_rows, require_float16_range, view_name
 from pairspace.runtime.hardware import (
     PRECISIONS,
     choose_device,
@@ -32,13 +34,16 @@ from pairspace.runtime.hardware import (
     wider_precision,
 )
 from pairspace.runtime.loader import load_batches
-from pairspace.settings import COLOURS, EMBEDDING
+from pairspace.runtime.threads import core_count, ordered_map
+from pairspace.storage.files import PathLike
 
 log = logging.getLogger(__name__)
 
 MIN_COSINE = 0.998  # between a feature from the tuned network and the plain float32 one
 GPU_BATCH = 64
-Problems = dict[int, str]  # a photo's place in its batch -> why it cannot be read
+
+Batches = Sequence[Sequence[Photo]]
+Outputs = tuple[list[Tensor], Problems]  # of one batch: each view's layers on the CPU, and the unreadable photos
 
 
 class Imprecise(PairspaceError):
@@ -54,94 +59,79 @@ class Extracted(NamedTuple):
     problems: Problems
 
 
-class Extractor:
-    """`layers` are such as `stage4` and `stage4.map`. `views` counts the augmented views beside the plain one.
+def recorded_backbone(spec: FeatureSpec, weights: PathLike | None = None) -> Backbone:
+    """Load the backbone that made these features. `weights` is where its file lies now, if that has moved."""
+    if spec.parts:
+        raise PairspaceError(f"These features join several backbones ({spec.backbone}). Use a cache of one.")
+    if not spec.weights_sha256 or not spec.architecture:
+        raise PairspaceError(
+            f"These features were made elsewhere ({spec.backbone}), so new photos cannot be given "
+            "matching ones. Use a cache from `pairspace extract`."
+        )
+    file = weights or spec.weights_file
+    if file and not Path(file).is_file():
+        raise PairspaceError(f"The backbone's weights are not at {file}. Say where they are with --weights.")
+    backbone = load_recorded(partial(load_backbone, weights=file), spec.architecture, spec.commit)
+    if spec.weights_sha256 not in backbone.hashes():
+        raise PairspaceError(
+            f"{file or backbone.name} does not have the weights that made these features. "
+            "Pass the original file with --weights."
+        )
+    name = backbone.name if file else spec.backbone
+    return replace(backbone, name=name, recorded_hash=spec.weights_sha256)
 
-    With no `layers`, four stages are stored: each as it is usually pooled, and in each of `pools`.
-    Those may name `colours`. CLIP and SigLIP then store their `embedding` too.
-    `precision` is what the network computes in, and `dtype` what its features are stored in.
-    With `widens`, or if `precision` is auto, it goes on in a wider precision where the network needs one.
+
+class Extractor:
+    """Computes the features that a spec describes.
+
+    With no `backbone` the recorded one is loaded, from `weights` if that is given.
+    `precision` is what the network computes in, whatever the spec says. With `widens`, or if `precision` is auto,
+    the extractor goes on in a wider precision where the network needs one.
     """
 
     def __init__(
         self,
-        backbone: Backbone,
-        preprocessing: Preprocessing,
+        spec: FeatureSpec,
         device: str = "auto",
         precision: str = "auto",
-        layers: Sequence[str] = (),
-        views: int = 0,
-        pools: Sequence[str] = (),
-        dtype: str = "float32",
+        *,
+        backbone: Backbone | None = None,
+        weights: PathLike | None = None,
         widens: bool = False,
     ) -> None:
-        self.backbone, self.preprocessing, self.views, self.dtype = backbone, preprocessing, views, dtype
+        if backbone is None:
+            backbone = recorded_backbone(spec, weights)
+        if spec.revision < backbone_revision(backbone):
+            backbone = replace(backbone, model=backbone.model.first_revision())
+        assert spec.preprocessing
+        self._spec = spec
+        self.backbone = backbone
+        self.preprocessing = spec.preprocessing
         self.device = choose_device(device)
         self.precision = inference_precision(precision, self.device)
         self.widens = widens or precision == "auto"
-        self._networks: dict[str, Network] = {}  # by precision
-        self._checked: set[str] = set()  # the precisions that have passed the check against the plain network
         self.batch_size = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
-        stages = blank_stages(backbone, preprocessing)
-        shared = [EMBEDDING] * (stages[-1].embed is not None and not backbone.weights_file)
-        of_stages = [each for each in pools if each != COLOURS and len(stages) > 1]
-        usual = [COLOURS] * (COLOURS in pools) + usual_layers(len(stages), of_stages)
-        self.layers, self._older_layers = list(dict.fromkeys(layers)) or usual + shared, None if layers else usual
-        if len(set(preprocessing.size)) > 1 and any(".grid" in layer for layer in self.layers):
-            raise PairspaceError("A grid of regions needs square images. Give --size one side.")
-        blank = torch.zeros(1, *reversed(preprocessing.size), 3, dtype=torch.uint8)
-        pooled = list(zip(self.layers, pool(stages, self.layers, blank), strict=True))
-        self.shapes = {view_name(name, view): (*each.shape[1:],) for view in range(1 + views) for name, each in pooled}
-        self.layouts = {layer: choose_layout(shape, dtype) for layer, shape in self.shapes.items()}
-        self.widths = {layer: layout.width for layer, layout in self.layouts.items()}
+        self.shapes = self._measure_shapes()  # of a row of each layer of each view
+        self.layouts = {layer: choose_layout(shape, spec.dtype) for layer, shape in self.shapes.items()}
+        self._networks: dict[str, Network] = {}  # that of the current precision alone, once it is built
+        self._checked: set[str] = set()  # the precisions that have passed the check against the plain network
 
-    def record(self) -> dict[str, Any]:
-        """All that decides a photo's features, as JSON would give it back."""
-        return {
-            "backbone": self.backbone.name,
-            "architecture": self.backbone.architecture,
-            **({"weights_file": str(self.backbone.weights_file)} if self.backbone.weights_file else {}),
-            **({"commit": self.backbone.commit} if self.backbone.commit else {}),
-            "weights_sha256": self.backbone.weights_hash(),
-            **({"revision": self._revision} if self._revision > 1 else {}),
-            "preprocessing": self.preprocessing.as_json(),
-            "precision": self.precision,
-            "layers": self.layers,
-            "views": self.views,
-            **({"dtype": self.dtype} if self.dtype != "float32" else {}),
-        }
-
-    def continuing(self, extraction: Mapping[str, Any]) -> "Extractor":
-        """One that makes rows as an older release made those of this record, so that old and new rows match."""
-        backbone, preprocessing = self.backbone, self.preprocessing
-        if preprocessing.draft:  # the default recipe
-            rounded = replace(preprocessing, resize=rounded_resize(backbone.model.pretrained_cfg, preprocessing.crop))
-            preprocessing = rounded if extraction.get("preprocessing") == rounded.as_json() else preprocessing
-        recorded = extraction.get("weights_sha256", "")
-        if recorded != backbone.weights_hash() and recorded in backbone.hashes():
-            backbone = replace(backbone, recorded_hash=recorded)
-        older = extraction.get("revision", 1) < self._revision
-        if older and recorded == backbone.weights_hash():
-            backbone = replace(backbone, model=backbone.model.first_revision())
-        layers = self._older_layers if extraction.get("layers") == self._older_layers else None
-        if backbone is self.backbone and preprocessing == self.preprocessing and layers in (None, self.layers):
-            return self
-        layers = layers or self.layers
-        return Extractor(
-            backbone, preprocessing, str(self.device), self.precision, layers, self.views, (), self.dtype, self.widens
-        )
+    @property
+    def spec(self) -> FeatureSpec:
+        """The spec, with the precision that is now in use."""
+        return replace(self._spec, precision=self.precision)
 
     def settle_precision(self, photos: Sequence[Photo]) -> None:
         """Try a few photos, so that `precision` is the one that the backbone needs before it is recorded."""
         if self.widens and self.precision != "float32":
             list(self.run([photos]))
 
-    def run(self, batches: Sequence[Sequence[Photo]]) -> Generator[Extracted, None, None]:
-        """The features of each batch, in order."""
+    def run(self, batches: Batches) -> Generator[Extracted, None, None]:
+        """Yield the features of each batch, in order."""
         done = 0
         while done < len(batches):
             try:
-                with closing(self._run(batches, done)) as results:
+                with closing(self._run_from(done, batches)) as results:
                     for extracted in results:
                         done += 1
                         yield extracted
@@ -152,166 +142,138 @@ class Extractor:
                 log.warning(f"{error.problem}. It goes on in {wider}.")
                 self.precision = wider
 
-    def _run(self, batches: Sequence[Sequence[Photo]], start: int) -> Generator[Extracted, None, None]:
-        """The first few photos that this extractor meets are checked against the plain network."""
+    def _measure_shapes(self) -> dict[str, Shape]:
+        layers = self._spec.layers
+        width, height = self.preprocessing.size
+        stages = blank_stages(self.backbone, self.preprocessing)
+        if width != height and any(".grid" in layer for layer in layers):
+            raise PairspaceError("A grid of regions needs square images. Give --size one side.")
+        outputs = pool(stages, layers, torch.zeros(1, height, width, 3, dtype=torch.uint8))
+        shapes = {}
+        for view in range(1 + self._spec.views):
+            for layer, output in zip(layers, outputs, strict=True):
+                shapes[view_name(layer, view)] = tuple(output.shape[1:])
+        return shapes
+
+    def _run_from(self, start: int, batches: Batches) -> Generator[Extracted, None, None]:
+        """Yield the features of the batches from `start` on, in the current precision."""
         indices = range(start, len(batches))
         loop = self._on_cores if self.device.type == "cpu" else self._on_accelerator
-        with closing(loop(_each_view(self._network()), batches, indices)) as results:
-            for index, (stages, problems) in zip(indices, results, strict=True):
-                photos = batches[index]
-                readable = [place for place in range(len(photos)) if place not in problems]
-                of_readable = [stage[readable] for stage in stages] if problems else stages
-                self._check_values([photos[place] for place in readable], of_readable)
-                if readable and self.precision not in self._checked:
-                    sample = readable[:2]
-                    self._check_against_plain([photos[i] for i in sample], [stage[sample] for stage in stages])
-                    self._checked.add(self.precision)
-                with np.errstate(over="ignore"):  # only in the row of an unreadable photo
-                    features = {
-                        layer: stage.numpy().astype(self.dtype, "C")
-                        for layer, stage in zip(self.widths, stages, strict=True)
-                    }
-                for values in features.values():
-                    values[list(problems)] = np.nan
+        with closing(loop(_for_each_view(self._network()), batches, indices)) as results:
+            for index, (outputs, problems) in zip(indices, results, strict=True):
+                self._check(batches[index], outputs, problems)
+                features = {}
+                for layer, output in zip(self.shapes, outputs, strict=True):
+                    with np.errstate(over="ignore"):  # only in the row of an unreadable photo
+                        features[layer] = output.numpy().astype(self._spec.dtype, "C")
+                    features[layer][list(problems)] = np.nan
                 yield Extracted(features, problems)
-
-    @property
-    def _revision(self) -> int:
-        return getattr(self.backbone.model, "revision", 1)
 
     def _network(self) -> Network:
         if self.precision not in self._networks:
             dtype = PRECISIONS[self.precision]
-            network = tuned_network(self.backbone.model, self.preprocessing, self.layers, self.device, dtype)
+            network = tuned_network(self.backbone.model, self.preprocessing, self._spec.layers, self.device, dtype)
             self._networks = {self.precision: network}
         return self._networks[self.precision]
 
-    def _on_cores(
-        self, network: Network, batches: Sequence[Sequence[Photo]], indices: range
-    ) -> Generator[tuple[list[Tensor], Problems], None, None]:
-        """Each core decodes and runs its own batch, so no core waits for another or competes with one."""
-        decode = _Decoder(batches, self.preprocessing, self.views)
+    @torch.no_grad()
+    def _plain(self, pixels: Tensor) -> list[Tensor]:
+        return plain_network(self.backbone.model, self.preprocessing, self._spec.layers)(pixels)
+
+    def _on_cores(self, network: Network, batches: Batches, indices: range) -> Generator[Outputs, None, None]:
+        """Let each core decode and run its own batch, so that no core waits for another or competes with one."""
+        decode = BatchDecoder(batches, self.preprocessing, self._spec.views)
 
         @torch.no_grad()
-        def work(index: int) -> tuple[list[Tensor], Problems]:
+        def decode_and_run(index: int) -> Outputs:
             pixels, problems = decode(index)
             return network(torch.from_numpy(pixels)), problems
 
         keep_freed_memory()
         with torch_threads(1), true_float32():
-            yield from ordered_map(work, indices, core_count())
+            yield from ordered_map(decode_and_run, indices, core_count())
 
-    def _on_accelerator(
-        self, network: Network, batches: Sequence[Sequence[Photo]], indices: range
-    ) -> Generator[tuple[list[Tensor], Problems], None, None]:
-        """Processes decode, since threads that share the GIL cannot keep up with a GPU.
+    def _on_accelerator(self, network: Network, batches: Batches, indices: range) -> Generator[Outputs, None, None]:
+        """Decode in processes, since threads that share the GIL cannot keep up with a GPU.
 
         A short job is not worth many processes, so there each has threads for the cores that are left.
         """
         workers = min(core_count() - 1, len(indices) // 4, 32)
-        threads = -(-core_count() // max(1, workers))
-        decode = _Decoder(batches, self.preprocessing, self.views, threads)
+        threads = math.ceil(core_count() / max(1, workers))
+        decode = BatchDecoder(batches, self.preprocessing, self._spec.views, threads)
         decoded = load_batches(decode, indices, workers, self.device)
         if self.device.type == "cuda":
-            yield from _overlapped(network, decoded, self.device)
+            yield from _run_overlapped(network, decoded, self.device)
             return
         for pixels, problems in decoded:
             with torch.no_grad():
-                stages = [stage.cpu() for stage in network(pixels.to(self.device))]
-            yield stages, problems
+                outputs = [output.cpu() for output in network(pixels.to(self.device))]
+            yield outputs, problems
 
-    @torch.no_grad()
-    def _plain(self, pixels: Tensor) -> list[Tensor]:
-        return plain_network(self.backbone.model, self.preprocessing, self.layers)(pixels)
+    def _check(self, photos: Sequence[Photo], outputs: list[Tensor], problems: Problems) -> None:
+        """Check the values of every readable photo, and the first two in each precision against the plain network."""
+        if problems:
+            readable = [place for place in range(len(photos)) if place not in problems]
+            photos = [photos[place] for place in readable]
+            outputs = [output[readable] for output in outputs]
+        self._check_values(photos, outputs)
+        if photos and self.precision not in self._checked:
+            self._check_against_plain(photos[:2], [output[:2] for output in outputs])
+            self._checked.add(self.precision)
 
-    def _check_values(self, photos: Sequence[Photo], stages: list[Tensor]) -> None:
-        finite = np.all([finite_rows(stage.numpy()) for stage in stages], axis=0)
+    def _check_values(self, photos: Sequence[Photo], outputs: list[Tensor]) -> None:
+        finite = np.all([finite_rows(output.numpy()) for output in outputs], axis=0)
         if not finite.all():
             raise Imprecise(
                 f"{self.backbone.name} gives NaN or infinity for {photos[finite.argmin()]} in {self.precision}",
                 "Use other weights." if self.precision == "float32" else "Use --precision float32.",
             )
-        if self.dtype == "float16":
-            for layer, stage in zip(self.shapes, stages, strict=True):
-                require_float16_range(stage.numpy(), [f"The {layer} of {photo}" for photo in photos])
+        if self._spec.dtype == "float16":
+            for layer, output in zip(self.shapes, outputs, strict=True):
+                require_float16_range(output.numpy(), [f"The {layer} of {photo}" for photo in photos])
 
-    def _check_against_plain(self, photos: Sequence[Photo], stages: list[Tensor]) -> None:
-        pixels, _ = _Decoder([photos], self.preprocessing, self.views)(0)
-        plain = _each_view(self._plain)(torch.from_numpy(pixels))
-        cosines = {
-            layer: F.cosine_similarity(a.flatten(1), b.flatten(1)).min().item()
-            for layer, a, b in zip(self.shapes, stages, plain, strict=True)
-        }
+    def _check_against_plain(self, photos: Sequence[Photo], outputs: list[Tensor]) -> None:
+        decode = BatchDecoder([photos], self.preprocessing, self._spec.views)
+        pixels, _ = decode(0)
+        references = _for_each_view(self._plain)(torch.from_numpy(pixels))
+        cosines = {}
+        for layer, output, reference in zip(self.shapes, outputs, references, strict=True):
+            cosines[layer] = F.cosine_similarity(output.flatten(1), reference.flatten(1)).min().item()
         # Covariances magnify rounding, most of all on a plain photo, so the other layers speak for the network.
-        cosine = min([value for layer, value in cosines.items() if ".cov" not in layer] or cosines.values())
-        if cosine < MIN_COSINE:
+        telling = [cosine for layer, cosine in cosines.items() if ".cov" not in layer]
+        least = min(telling or cosines.values())
+        if least < MIN_COSINE:
             raise Imprecise(
                 f"In {self.precision} on {self.device}, the features of {self.backbone.name} have cosine "
-                f"{cosine:.4f} with the plain float32 ones, under the {MIN_COSINE} required",
+                f"{least:.4f} with the plain float32 ones, under the {MIN_COSINE} required",
                 "Use --precision float32.",
             )
 
 
-@torch.no_grad()
-def blank_stages(backbone: Backbone, preprocessing: Preprocessing) -> list[Stage]:
-    """The stages of one blank image, which tell their number and widths. They must not be left to chance."""
-    width, height = preprocessing.size
-    blank, generator = torch.zeros(1, 3, height, width), torch.get_rng_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            stages = run_stages(backbone.model, blank)
-            again = stages if torch.get_rng_state().equal(generator) else run_stages(backbone.model, blank)
-    except (RuntimeError, AssertionError, ValueError, TypeError) as error:
-        raise PairspaceError(
-            f"{backbone.name} cannot read {width} × {height} images: {first_line(error)} "
-            "Choose another --size; the default recipe uses a backbone's own."
-        ) from error
-    if again is not stages and not again[-1].positions.equal(stages[-1].positions):
-        raise PairspaceError(f"{backbone.name} gives random features, even in evaluation. Choose another --backbone.")
-    return stages
+def _for_each_view(network: Network) -> Network:
+    """Wrap a network to take [views, photos, height, width, 3], and give the layers of one view after another."""
+
+    def run(views: Tensor) -> list[Tensor]:
+        outputs = []
+        for pixels in views:
+            outputs += network(pixels)
+        return outputs
+
+    return run
 
 
-def _each_view(network: Network) -> Network:
-    return lambda views: [layer for pixels in views for layer in network(pixels)]
-
-
-@dataclass
-class _Decoder:
-    batches: Sequence[Sequence[Photo]]
-    preprocessing: Preprocessing
-    views: int
-    threads: int = 1
-
-    def __call__(self, index: int) -> tuple[np.ndarray, Problems]:
-        """A batch as [views, photos, height, width, 3] uint8, and its unreadable photos."""
-        photos = self.batches[index]
-        width, height = self.preprocessing.size
-        pixels = np.zeros((1 + self.views, len(photos), height, width, 3), np.uint8)
-
-        def decode(place: int) -> str | None:
-            try:
-                for view, values in enumerate(load_views(photos[place], self.preprocessing, self.views)):
-                    pixels[view, place] = values
-            except UnreadablePhoto as error:
-                return str(error)
-            return None
-
-        places = range(len(photos))
-        reasons = ordered_map(decode, places, self.threads) if self.threads > 1 else map(decode, places)
-        return pixels, {place: reason for place, reason in enumerate(reasons) if reason}
-
-
-def _overlapped(
+def _run_overlapped(
     network: Network, decoded: Iterable[tuple[Tensor, Problems]], device: torch.device
-) -> Iterator[tuple[list[Tensor], Problems]]:
+) -> Iterator[Outputs]:
     """Queue each batch's copy and network before waiting for the results of the batch before it."""
-    upload, compute = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+    upload = torch.cuda.Stream(device)
+    compute = torch.cuda.current_stream(device)
     queued: list[tuple[torch.cuda.Event, list[Tensor], Problems]] = []
 
-    def oldest() -> tuple[list[Tensor], Problems]:
-        done, stages, problems = queued.pop(0)
+    def wait_for_oldest() -> Outputs:
+        done, outputs, problems = queued.pop(0)
         done.synchronize()
-        return stages, problems
+        return outputs, problems
 
     for pixels, problems in decoded:
         with torch.cuda.stream(upload):
@@ -319,9 +281,9 @@ def _overlapped(
         compute.wait_stream(upload)
         pixels.record_stream(compute)
         with torch.no_grad(), true_float32():
-            stages = [stage.to("cpu", non_blocking=True) for stage in network(pixels)]
-        queued.append((compute.record_event(), stages, problems))
+            outputs = [output.to("cpu", non_blocking=True) for output in network(pixels)]
+        queued.append((compute.record_event(), outputs, problems))
         if len(queued) > 1:
-            yield oldest()
+            yield wait_for_oldest()
     while queued:
-        yield oldest()
+        yield wait_for_oldest()

@@ -1,14 +1,17 @@
 """From an image file to the uint8 pixels that a network reads."""
 
 import zlib
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image
 
 from pairspace.backbones.preprocessing import Preprocessing
-from pairspace.data.photo_files import UnreadablePhoto, black_and_white, opened
+from pairspace.data.images import UnreadablePhoto, black_and_white, opened
+from pairspace.runtime.threads import ordered_map
 
 _WIDEST = 50  # times the shorter side
 _LEAST_SIDE = 0.7  # of an augmented view, as a share of the photo's
@@ -23,68 +26,118 @@ _TURNS = {  # by EXIF's orientation
 }
 
 Photo = Path | Image.Image
+Problems = dict[int, str]  # a photo's place -> why it cannot be read
+
+
+@dataclass
+class BatchDecoder:
+    """Decodes the batch with a given index. It is a class so that it can be sent to a worker process."""
+
+    batches: Sequence[Sequence[Photo]]
+    preprocessing: Preprocessing
+    views: int  # augmented ones, beside the plain view
+    threads: int = 1
+
+    def __call__(self, index: int) -> tuple[np.ndarray, Problems]:
+        """Return a batch as [1 + views, photos, height, width, 3] uint8, and its unreadable photos."""
+        photos = self.batches[index]
+        width, height = self.preprocessing.size
+        pixels = np.zeros((1 + self.views, len(photos), height, width, 3), np.uint8)
+
+        def decode(place: int) -> str | None:
+            try:
+                for view, values in enumerate(load_views(photos[place], self.preprocessing, self.views)):
+                    pixels[view, place] = values
+            except UnreadablePhoto as error:
+                return str(error)
+            return None
+
+        places = range(len(photos))
+        reasons = ordered_map(decode, places, self.threads) if self.threads > 1 else map(decode, places)
+        problems = {place: reason for place, reason in enumerate(reasons) if reason}
+        return pixels, problems
 
 
 def load_pixels(photo: Photo, preprocessing: Preprocessing) -> np.ndarray:
-    """[height, width, 3] uint8: the very pixels that torchvision's Resize and CenterCrop give."""
+    """Load [height, width, 3] uint8: the very pixels that torchvision's Resize and CenterCrop give."""
     return load_views(photo, preprocessing, 0)[0]
 
 
 def load_views(photo: Photo, preprocessing: Preprocessing, augmented: int) -> list[np.ndarray]:
-    """The plain view, then random crops and flips. The photo itself seeds them, so its name and row do not matter."""
+    """Load the plain view, and then `augmented` random crops and flips."""
     image = open_rgb(photo, preprocessing.draft_side)
-    views = [np.asarray(_plain_view(image, preprocessing))]
-    rng = np.random.default_rng(zlib.crc32(views[0].tobytes()) if augmented else 0)
-    for _ in range(augmented):
-        shares = rng.uniform(_LEAST_SIDE, 1, 2)
-        corner = rng.uniform(0, 1 - shares)
-        left, top, right, bottom = np.concatenate([corner, np.minimum(corner + shares, 1)]) * np.tile(image.size, 2)
-        view = np.asarray(image.resize(preprocessing.size, preprocessing.resampling, (left, top, right, bottom)))
-        views.append(view[:, ::-1] if rng.random() < 0.5 else view)
-    return views
+    plain = np.asarray(_plain_view(image, preprocessing))
+    if not augmented:
+        return [plain]
+    rng = np.random.default_rng(zlib.crc32(plain.tobytes()))  # so that the photo's name and row do not matter
+    return [plain] + [_random_view(image, preprocessing, rng) for _ in range(augmented)]
 
 
 def _plain_view(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     if preprocessing.whole:
         return image.resize(preprocessing.size, preprocessing.resampling)
-    resize, crop, shorter = preprocessing.resize, preprocessing.crop, min(image.size)
-    if max(image.size) > _WIDEST * shorter:  # resized whole, a thin strip could fill the memory
-        image = _centre(image, min(image.width, _WIDEST * shorter), min(image.height, _WIDEST * shorter))
-    size = int(resize * image.width / shorter), int(resize * image.height / shorter)
-    return _centre(image.resize(size, preprocessing.resampling), crop, crop)
+    shorter = min(image.size)
+    longest = _WIDEST * shorter
+    if max(image.size) > longest:  # resized whole, a thin strip could fill the memory
+        image = _centre_crop(image, min(image.width, longest), min(image.height, longest))
+    width = int(preprocessing.resize * image.width / shorter)
+    height = int(preprocessing.resize * image.height / shorter)
+    resized = image.resize((width, height), preprocessing.resampling)
+    return _centre_crop(resized, preprocessing.crop, preprocessing.crop)
 
 
-def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
-    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+def _random_view(image: Image.Image, preprocessing: Preprocessing, rng: np.random.Generator) -> np.ndarray:
+    sides = rng.uniform(_LEAST_SIDE, 1, 2)  # as shares of the width and the height
+    corner = rng.uniform(0, 1 - sides)
+    left, top = corner * image.size
+    right, bottom = np.minimum(corner + sides, 1) * image.size
+    view = np.asarray(image.resize(preprocessing.size, preprocessing.resampling, (left, top, right, bottom)))
+    return view[:, ::-1] if rng.random() < 0.5 else view
+
+
+def _centre_crop(image: Image.Image, width: int, height: int) -> Image.Image:
+    left = round((image.width - width) / 2)
+    top = round((image.height - height) / 2)
     return image.crop((left, top, left + width, top + height))
 
 
 def open_rgb(photo: Photo, draft_side: int | None = None) -> Image.Image:
-    """The photo as a viewer shows it: upright, 8-bit RGB, with white behind what is transparent.
+    """Open a photo as a viewer shows it: upright, 8-bit RGB, with white behind what is transparent.
 
     A JPEG at least four times `draft_side` is decoded at a reduced size no smaller than that.
     """
     with opened(photo) as image:
-        if draft_side and image is not photo and image.format in ("JPEG", "MPO") and min(image.size) >= 4 * draft_side:
+        is_jpeg_file = image is not photo and image.format in ("JPEG", "MPO")  # drafting would change a caller's image
+        if draft_side and is_jpeg_file and min(image.size) >= 4 * draft_side:
             image.draft(None, (draft_side, draft_side))
         image.load()
-        rgb, turn = _to_rgb(image), None
+        rgb = _to_rgb(image)
+        turn = None
         with suppress(Exception):  # EXIF can be malformed in any way, and only a readable orientation matters
             turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
         return rgb if turn is None else rgb.transpose(turn)
 
 
 def try_decoding(path: Path) -> None:
-    """Raises UnreadablePhoto for what only decoding reveals, such as a file cut short."""
+    """Raise UnreadablePhoto for what only decoding reveals, such as a file cut short."""
     open_rgb(path, draft_side=32)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these to white
-        values, (black, white) = np.asarray(image), black_and_white(image)
-        if not 0 <= values.min() <= values.max() <= black + white:
-            raise UnreadablePhoto(f"its pixel values are outside 0 to {black + white}; save it with 8 or 16 bits")
-        image = Image.fromarray(((black - values if black else values) * (255 / (black + white))).round().astype("u1"))
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_8_bits(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Scale a deep grey image, which Pillow's own conversion would clip to white."""
+    values = np.asarray(image)
+    black, white = black_and_white(image)
+    highest = black + white  # one of the two is 0
+    if not 0 <= values.min() <= values.max() <= highest:
+        raise UnreadablePhoto(f"its pixel values are outside 0 to {highest}; save it with 8 or 16 bits")
+    if black:
+        values = black - values
+    return Image.fromarray((values * (255 / highest)).round().astype(np.uint8))

@@ -12,18 +12,18 @@ from pathlib import Path
 import numpy as np
 
 from pairspace.data.dataset import Vocabulary
-from pairspace.data.readers.tables import OBJECT_HEADERS, STATE_HEADERS, parse_number, read_table, write_csv
-from pairspace.data.readers.text import name_key, tidy
+from pairspace.data.tables import OBJECT_HEADERS, STATE_HEADERS, parse_number, read_table, write_csv
+from pairspace.data.text import name_key, tidy
 from pairspace.errors import PairspaceError, some
 from pairspace.storage.files import PathLike
-from pairspace.storage.opening import first_bytes, reading, why_absent
+from pairspace.storage.inputs import first_bytes, reading, why_absent
 from pairspace.storage.ownership import has_header, require_replaceable
-from pairspace.storage.pickles import load_pickle
+from pairspace.storage.unpickle import load_pickle
 
 log = logging.getLogger(__name__)
 
 _COLUMNS = {"state": STATE_HEADERS, "object": OBJECT_HEADERS, "score": ("score", "feasibility", "scores")}
-Entry = tuple[str, str, str, float]  # where it stands in its file, state, object, score
+_Entry = tuple[str, str, str, float]  # where it stands in its file, state, object, score
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,21 +38,27 @@ class Feasibility:
         """Write a state,object,score table that people can edit. A pair with no score has an empty cell."""
         require_table_place(Path(out), overwrite)
         pairs = itertools.product(self.vocabulary.states, self.vocabulary.objects)
-        scores = (None if math.isnan(score) else float(f"{score:.6g}") for score in self.scores.ravel().tolist())
-        write_csv(Path(out), list(_COLUMNS), ((*pair, score) for pair, score in zip(pairs, scores, strict=True)))
+        rows = []
+        for (state, object_), score in zip(pairs, self.scores.ravel().tolist(), strict=True):
+            cell = None if math.isnan(score) else float(f"{score:.6g}")
+            rows.append((state, object_, cell))
+        write_csv(Path(out), list(_COLUMNS), rows)
 
 
 def require_table_place(out: Path, overwrite: bool) -> None:
+    """Refuse a path that a table of scores may not be written to."""
     require_replaceable(out, overwrite, "a table of scores", has_header(_COLUMNS))
 
 
 def distinct_names(sources: Sequence[Feasibility]) -> list[Feasibility]:
-    """Files of one name, from different folders, are numbered."""
-    names = [source.name for source in sources]
-    return [
-        source if names.count(source.name) == 1 else replace(source, name=f"{source.name} ({number})")
-        for number, source in enumerate(sources, 1)
-    ]
+    """Number the sources that share a name, such as files from different folders."""
+    counts = Counter(source.name for source in sources)
+    named = []
+    for number, source in enumerate(sources, 1):
+        if counts[source.name] > 1:
+            source = replace(source, name=f"{source.name} ({number})")
+        named.append(source)
+    return named
 
 
 def read_feasibility(file: PathLike, vocabulary: Vocabulary | None = None) -> Feasibility:
@@ -68,31 +74,38 @@ def read_feasibility(file: PathLike, vocabulary: Vocabulary | None = None) -> Fe
     entries = list(_dict_entries(path) if is_array else _table_entries(path))
     if not entries:
         raise PairspaceError(f"{path} has no scores. Add a row for each pair.")
-    states, objects = Counter(entry[1] for entry in entries), Counter(entry[2] for entry in entries)
-    vocabulary = vocabulary or Vocabulary(_one_spelling(states), _one_spelling(objects))
-    state_index, object_index = _match_names(states, vocabulary.states), _match_names(objects, vocabulary.objects)
+    state_counts = Counter(state for _, state, _, _ in entries)
+    object_counts = Counter(object_ for _, _, object_, _ in entries)
+    vocabulary = vocabulary or Vocabulary(_commonest_spellings(state_counts), _commonest_spellings(object_counts))
+    state_index = _match_names(state_counts, vocabulary.states)
+    object_index = _match_names(object_counts, vocabulary.objects)
 
     scores = np.full(vocabulary.shape, np.nan)
-    first_given: dict[tuple[int, int], tuple[str, float]] = {}
-    foreign = set()
+    first_given: dict[tuple[int, int], str] = {}  # where in the file each pair got its score
+    unknown_names = set()
     for where, state, object_, score in entries:
-        if state not in state_index or object_ not in object_index:
-            foreign.add(object_ if state in state_index else state)
+        if state not in state_index:
+            unknown_names.add(state)
+        elif object_ not in object_index:
+            unknown_names.add(object_)
         elif not math.isnan(score):
-            pair = state_index[state], object_index[object_]
-            earlier, scores[pair] = first_given.setdefault(pair, (where, score))
-            if scores[pair] != score:
+            pair = (state_index[state], object_index[object_])
+            if pair not in first_given:
+                first_given[pair] = where
+                scores[pair] = score
+            elif scores[pair] != score:
                 raise PairspaceError(
-                    f"{path}, {where}: '{state} {object_}' scores {score:g}, but {scores[pair]:g} at {earlier}. "
-                    "Keep one of them."
+                    f"{path}, {where}: '{state} {object_}' scores {score:g}, but {scores[pair]:g} at "
+                    f"{first_given[pair]}. Keep one of them."
                 )
     if not first_given:
         raise PairspaceError(
             f"{path} scores no pair of this data set, whose states are {some(vocabulary.states, 3)} and "
             f"objects {some(vocabulary.objects, 3)}. Is it for another data set, or are its columns swapped?"
         )
-    if foreign:
-        log.warning(f"{path}: scores for names that the data set lacks are unused: {some(map(repr, sorted(foreign)))}.")
+    if unknown_names:
+        names = some(map(repr, sorted(unknown_names)))
+        log.warning(f"{path}: scores for names that the data set lacks are unused: {names}.")
     unscored = np.flatnonzero(np.isnan(scores))
     if len(unscored):
         names = some(map(vocabulary.pair_name, unscored.tolist()))
@@ -102,25 +115,31 @@ def read_feasibility(file: PathLike, vocabulary: Vocabulary | None = None) -> Fe
     return Feasibility(path.name, vocabulary, scores)
 
 
-def _one_spelling(names: Counter[str]) -> tuple[str, ...]:
-    """The commonest of each name's spellings."""
-    rising = sorted(names, key=lambda name: (names[name], name))
-    return tuple(sorted({name_key(name): tidy(name) for name in rising}.values()))
+def _commonest_spellings(counts: Counter[str]) -> tuple[str, ...]:
+    """The distinct names, sorted, each in its commonest spelling."""
+    rarest_first = sorted(counts, key=lambda name: (counts[name], name))
+    spellings = {name_key(name): tidy(name) for name in rarest_first}  # a commoner one replaces a rarer
+    return tuple(sorted(spellings.values()))
 
 
 def _match_names(given: Iterable[str], names: Sequence[str]) -> dict[str, int]:
-    """An exact name wins; otherwise case, spacing and _ for a space do not matter."""
+    """Find each given name's index in `names`. Failing an exact match, case, spacing and _ for a space are ignored."""
 
-    def loose(name: str) -> str:
+    def loose_key(name: str) -> str:
         return name_key(name.replace("_", " "))
 
     exact = {name: index for index, name in enumerate(names)}
-    by_key = {loose(name): index for name, index in exact.items()}
-    matches = {name: exact.get(name, by_key.get(loose(name))) for name in given}
-    return {name: index for name, index in matches.items() if index is not None}
+    loose = {loose_key(name): index for name, index in exact.items()}
+    matches = {}
+    for name in given:
+        if name in exact:
+            matches[name] = exact[name]
+        elif loose_key(name) in loose:
+            matches[name] = loose[loose_key(name)]
+    return matches
 
 
-def _table_entries(path: Path) -> Iterator[Entry]:
+def _table_entries(path: Path) -> Iterator[_Entry]:
     for number, cells in read_table(path, _COLUMNS, required=list(_COLUMNS)):
         if not cells["state"] or not cells["object"]:
             raise PairspaceError(f"{path}, row {number} lacks its state or its object. Fill it in, or delete the row.")
@@ -128,7 +147,7 @@ def _table_entries(path: Path) -> Iterator[Entry]:
         yield f"row {number}", cells["state"], cells["object"], score
 
 
-def _dict_entries(path: Path) -> Iterator[Entry]:
+def _dict_entries(path: Path) -> Iterator[_Entry]:
     table = load_pickle(path)
     if not isinstance(table, dict) or not all(isinstance(row, dict) for row in table.values()):
         raise PairspaceError(

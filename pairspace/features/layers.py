@@ -1,62 +1,159 @@
-"""How a cache's layers are named: `stage4`, `stage4.max`, `stage4_view1`, and in a joined cache `2_stage4`."""
+"""A cache's layers: what they are called, and how each lies on disk.
 
+Names are such as `stage4`, `stage4.max` and `stage4_view1`, and in a joined cache `2_stage4`.
+"""
+
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from pairspace.errors import PairspaceError, look_up
-from pairspace.features.layout import Shape
 from pairspace.settings import EMBEDDING
 
 ALL = "all"  # in place of a list of layers
+CHUNK_ROWS = 256  # of float32 vectors. Every other layer's chunks divide it
+CHUNK_BYTES = 4 << 20  # the most in any other chunk of several rows, and so the most that reading one row costs
+DTYPES: dict[str, np.dtype] = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2")}
+
+Shape = tuple[int, ...]
 
 
 def view_name(layer: str, view: int) -> str:
-    """View 0 is the plain photo."""
+    """Name a layer of an augmented view. View 0 is the plain photo."""
     return f"{layer}_view{view}" if view else layer
 
 
 def part_name(layer: str, part: int) -> str:
+    """Name a layer of a joined cache, whose parts are numbered from 1."""
     return f"{part}_{layer}"
 
 
 def plain_layers(names: Iterable[str]) -> list[str]:
+    """Keep the layers of the plain photo, and drop those of its augmented views."""
     return [name for name in names if not re.search(r"_view\d+$", name)]
 
 
 def count_views(names: Iterable[str], layers: Sequence[str]) -> int:
-    """How many augmented views all of these layers have."""
-    held, count = set(names), 0
-    while all(view_name(layer, count + 1) in held for layer in layers):
+    """Count the augmented views that all of `layers` have among `names`."""
+    stored = set(names)
+    count = 0
+    while all(view_name(layer, count + 1) in stored for layer in layers):
         count += 1
     return count
 
 
 def choose_layers(shapes: Mapping[str, Shape], wanted: Sequence[str], where: object) -> list[str]:
-    """The wanted layers, or all, or if none is named the last: in a joined cache, the last of each part.
+    """Return the wanted layers, or all, or if none is named the last: in a joined cache, the last of each part.
 
     Where there are other vectors, a layer that keeps its shape is chosen only by name, and so is the embedding,
     which repeats what the last stage holds.
     """
     plain = plain_layers(shapes)
     vectors = [name for name in plain if len(shapes[name]) == 1]
-    staged = {_part(name) for name in vectors if "stage" in name}
-    usual = [name for name in vectors if _part(name) not in staged or EMBEDDING not in name] or plain
+    parts_with_stages = {_part_number(name) for name in vectors if "stage" in name}
+    usual = [name for name in vectors if EMBEDDING not in name or _part_number(name) not in parts_with_stages]
+    if not usual:
+        usual = plain
     if list(wanted) == [ALL]:
         return usual
+    if not wanted:
+        last_of_part = {_part_number(name): name for name in usual}
+        return list(last_of_part.values())
     for layer in wanted:
         look_up(dict.fromkeys(plain), layer, f"layer in {where} named")
-    return list(wanted) or list({_part(name): name for name in usual}.values())
+    return list(wanted)
 
 
-def _part(layer: str) -> str:
+def _part_number(layer: str) -> str:
+    """Return the digits that a layer's name begins with. Only a joined cache's names have any."""
     return re.sub(r"\D.*", "", layer)
 
 
 def joined_shape(shapes: Mapping[str, Shape], layers: Sequence[str]) -> Shape:
-    """Of a row of these layers, side by side along the last axis."""
+    """Return the shape of a row of these layers, side by side along the last axis."""
     if len({shapes[layer][:-1] for layer in layers}) > 1:
         listing = ", ".join(f"{layer} is {' × '.join(map(str, shapes[layer]))}" for layer in layers)
         raise PairspaceError(
             f"These layers cannot lie side by side: {listing}. Give --layers that differ only in their last dimension."
         )
-    return *shapes[layers[0]][:-1], sum(shapes[layer][-1] for layer in layers)
+    channels = sum(shapes[layer][-1] for layer in layers)
+    return *shapes[layers[0]][:-1], channels
+
+
+class Layout(NamedTuple):
+    """The shape of a layer's row, its type, and how many rows share a file."""
+
+    shape: Shape
+    dtype: str
+    chunk_rows: int
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_float32_vector(self) -> bool:
+        return len(self.shape) == 1 and self.dtype == "float32"
+
+    @property
+    def chunk_shape(self) -> Shape:
+        return self.chunk_rows, *self.shape
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.chunk_rows * self.width * DTYPES[self.dtype].itemsize
+
+    def chunks(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Divide consecutive rows, which begin at the start of a chunk, by chunk."""
+        return split_rows(rows, self.chunk_rows)
+
+
+def choose_layout(shape: Shape, dtype: str) -> Layout:
+    """Choose how many rows share a file. Large rows get small chunks, so that reading one stays cheap."""
+    look_up(DTYPES, dtype, "dtype")
+    layout = Layout(tuple(shape), dtype, CHUNK_ROWS)
+    if layout.is_float32_vector:
+        return layout
+    while layout.chunk_rows > 1 and layout.chunk_bytes > CHUNK_BYTES:
+        layout = layout._replace(chunk_rows=layout.chunk_rows // 2)
+    return layout
+
+
+def split_rows(rows: np.ndarray, size: int) -> list[np.ndarray]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def chunk_rows(count: int) -> list[np.ndarray]:
+    """List the row numbers of each chunk of vectors. No layer's chunk lies across two of these."""
+    return split_rows(np.arange(count), CHUNK_ROWS)
+
+
+def chunk_separator(axes: int) -> Literal["/", "."]:
+    """Choose what divides the numbers in a chunk's name. Slashes would put each chunk of a map in three folders."""
+    return "/" if axes == 1 else "."
+
+
+def chunk_file(layer: str, chunk: int, axes: int = 1) -> str:
+    """Return a chunk's path within its cache, for rows of this many axes."""
+    key = ["c", str(chunk)] + ["0"] * axes
+    return f"{layer}/{chunk_separator(axes).join(key)}"
+
+
+def finite_rows(values: np.ndarray) -> np.ndarray:
+    """Mark the rows that have neither NaN nor infinity: [rows, ...] -> [rows] bool."""
+    return np.asarray(np.isfinite(values).all(axis=tuple(range(1, values.ndim))))
+
+
+def require_float16_range(values: np.ndarray, names: Sequence[str]) -> None:
+    """Refuse rows that would overflow in float16. `names` say what each row is."""
+    peaks = np.abs(values).max(axis=tuple(range(1, values.ndim)))
+    limit = float(np.finfo(np.float16).max)
+    too_large = np.flatnonzero(peaks > limit)
+    if len(too_large):
+        row = too_large[0]
+        raise PairspaceError(
+            f"{names[row]} reaches {peaks[row]:,.7g}, and float16 holds at most {limit:,.0f}. Use --dtype float32."
+        )

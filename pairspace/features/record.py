@@ -1,18 +1,24 @@
-"""The JSON record at the root of a cache, in a folder or at a URL."""
+"""The JSON record at the root of a cache, in a folder or at a URL. docs/formats.md describes it."""
 
+import hashlib
 import json
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pairspace.errors import PairspaceError, first_line
-from pairspace.features.layout import Layout
-from pairspace.runtime.extras import how_to_install
-from pairspace.storage.files import PathLike, check_format, is_sealed, is_url
+import fsspec
 
-FORMAT_VERSION = 2  # a cache of float32 vectors alone is still written as 1
+from pairspace import __version__
+from pairspace.data.dataset import Dataset
+from pairspace.errors import PairspaceError, first_line
+from pairspace.features.layers import Layout
+from pairspace.features.spec import FeatureSpec
+from pairspace.runtime.extras import how_to_install
+from pairspace.storage.files import PathLike, check_format, is_sealed, is_url, sealed, write_text
+
+FORMAT_VERSION = 2
 MARKER = "zarr.json"
 COLUMNS = ("image", "sha256", "state", "object", "split", "state_name", "object_name", "split_name", "pairs")
 GROUPS = "group"  # a further column, where the record has its hash under "groups"
@@ -30,45 +36,100 @@ class DamagedCache(PairspaceError):
         self.problem = problem
 
 
+def cache_identity(dataset: Dataset, fingerprints: Sequence[str], description: dict[str, Any]) -> str:
+    """Hash all that decides a cache's contents: the labels, the image files and a description of the features."""
+    contents = json.dumps([dataset.digest(), list(fingerprints), description], sort_keys=True)
+    return hashlib.sha256(contents.encode()).hexdigest()
+
+
+def groups_hash(groups: Sequence[str] | None) -> str | None:
+    """Hash the photos' groups. They stand apart from a cache's identity, so that naming them later keeps its runs."""
+    if not groups:
+        return None
+    return hashlib.sha256(json.dumps(list(groups)).encode()).hexdigest()
+
+
+def new_record(dataset: Dataset, spec: FeatureSpec, layouts: Mapping[str, Layout], identity: str) -> dict[str, Any]:
+    """Build the record of a cache that has no features yet."""
+    return {
+        "format": "pairspace-cache",
+        "format_version": FORMAT_VERSION,
+        "layers": [(layer, layout.width) for layer, layout in layouts.items()],
+        "layouts": {layer: layout._asdict() for layer, layout in layouts.items()},
+        "written_by": __version__,
+        "complete": False,
+        "identity": identity,
+        "extraction": spec.as_json(),
+        "image_root": str(dataset.root),
+        "skipped": {},
+        "groups": groups_hash(dataset.groups),
+    }
+
+
+def recorded_columns(record: Mapping[str, Any]) -> tuple[str, ...]:
+    return (*COLUMNS, GROUPS) if record.get("groups") else COLUMNS
+
+
+def recorded_layouts(record: Mapping[str, Any]) -> dict[str, Layout]:
+    return {
+        layer: Layout(tuple(entry["shape"]), entry["dtype"], entry["chunk_rows"])
+        for layer, entry in record["layouts"].items()
+    }
+
+
+def store_record(folder: Path, record: dict[str, Any]) -> dict[str, Any]:
+    """Write the record as the attributes of a Zarr group, and return it with its checksum."""
+    record = sealed(record)
+    group = {"zarr_format": 3, "node_type": "group", "attributes": record}
+    write_text(folder / MARKER, json.dumps(group, indent=1))
+    return record
+
+
 def read_record(cache: PathLike) -> dict[str, Any]:
-    content, record = _download(str(cache)) if is_url(cache) else _read(Path(cache, MARKER)), None
-    with suppress(ValueError, KeyError, TypeError):
-        record = json.loads(content or b"")["attributes"]
-    if not isinstance(record, dict) or record.get("format") != "pairspace-cache":
+    """Read the record as it is stored, and check its format and its checksum."""
+    content = _download(str(cache)) if is_url(cache) else _read(Path(cache, MARKER))
+    record = _attributes(content)
+    if record.get("format") != "pairspace-cache":
         if not is_url(cache) and layer_identities(Path(cache)):
             raise DamagedCache(cache, f"{MARKER} is missing or unreadable")
         absent = content is None and not Path(cache).exists()
-        raise PairspaceError(
-            f"{cache} {'does not exist' if absent else 'is not a pairspace cache'}. "
-            "Make one with `pairspace extract DATASET --out CACHE`."
-        )
+        problem = "does not exist" if absent else "is not a pairspace cache"
+        raise PairspaceError(f"{cache} {problem}. Make one with `pairspace extract DATASET --out CACHE`.")
     check_format(record, "cache", FORMAT_VERSION, f"{cache}/{MARKER}")
     if not is_sealed(record):
         raise DamagedCache(cache, f"{MARKER} fails its checksum")
     return record
 
 
-def layer_entries(layouts: Mapping[str, Layout]) -> dict[str, Any]:
-    """What a record says of its layers, in the oldest format that can say it."""
-    others = {name: each._asdict() | {"shape": list(each.shape)} for name, each in layouts.items() if not each.is_plain}
-    entries = {"format_version": 1, "layers": [(name, layout.width) for name, layout in layouts.items()]}
-    return entries | ({"format_version": 2, "layouts": others} if others else {})
-
-
-def recorded_layouts(record: Mapping[str, Any]) -> dict[str, Layout]:
-    return {name: Layout((width,)) for name, width in record["layers"]} | {
-        name: Layout(tuple(entry["shape"]), entry["dtype"], entry["chunk_rows"])
-        for name, entry in record.get("layouts", {}).items()
-    }
-
-
 def layer_identities(folder: Path) -> dict[str, str]:
-    """For each array in a folder that says so, the cache that it is part of."""
-    found = {}
+    """Map each array in a folder that says that it is a cache's layer to the identity of that cache."""
+    identities = {}
     for path in folder.glob(f"*/{MARKER}"):
-        with suppress(ValueError, KeyError, TypeError):
-            found[path.parent.name] = json.loads(path.read_bytes())["attributes"][IDENTITY]
-    return found
+        attributes = _attributes(path.read_bytes())
+        if IDENTITY in attributes:
+            identities[path.parent.name] = attributes[IDENTITY]
+    return identities
+
+
+def claimed_identities(folder: Path) -> set[str]:
+    """Collect the identities that a damaged cache's layers and record still state."""
+    claimed = set(layer_identities(folder).values())
+    with suppress(OSError, KeyError, TypeError):
+        claimed.add(_attributes((folder / MARKER).read_bytes())["identity"])
+    return claimed
+
+
+def unreachable(place: PathLike, error: Exception) -> PairspaceError:
+    return PairspaceError(f"{place} cannot be read: {first_line(error)}. Check the connection and your permissions.")
+
+
+def _attributes(metadata: bytes | None) -> dict[str, Any]:
+    """Parse the attributes of a Zarr group or array. Metadata that is absent or damaged has none."""
+    try:
+        attributes = json.loads(metadata or b"")["attributes"]
+    except (ValueError, KeyError, TypeError):
+        return {}
+    return attributes if isinstance(attributes, dict) else {}
 
 
 def _read(path: Path) -> bytes | None:
@@ -76,9 +137,7 @@ def _read(path: Path) -> bytes | None:
 
 
 def _download(url: str) -> bytes | None:
-    """The record's bytes. Its name cannot be added to a chained URL, whose path comes first: zip://PATH::ARCHIVE."""
-    import fsspec
-
+    """Fetch the record. Its name cannot be added to a chained URL, whose path comes first: zip://PATH::ARCHIVE."""
     try:
         system, path = fsspec.url_to_fs(url)
         return system.cat_file(posixpath.join(path, MARKER))
@@ -89,7 +148,3 @@ def _download(url: str) -> bytes | None:
         raise PairspaceError(f"{url} needs a library that is not installed: {first_line(error)}. {remedy}") from error
     except Exception as error:  # each protocol's client has errors of its own
         raise unreachable(url, error) from error
-
-
-def unreachable(place: PathLike, error: Exception) -> PairspaceError:
-    return PairspaceError(f"{place} cannot be read: {first_line(error)}. Check the connection and your permissions.")

@@ -1,5 +1,6 @@
-"""The labelled features that `fit` learns from, and the terms that their labels come down to."""
+"""The labelled features that `fit` learns from, and how one of its heads learns from them."""
 
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,61 +12,112 @@ from pairspace.data.dataset import UNKNOWN
 from pairspace.errors import PairspaceError
 from pairspace.features import Cache
 from pairspace.features.layers import ALL, choose_layers
+from pairspace.heads import Batch, Head, Task
+from pairspace.heads.base import loss_terms
+from pairspace.heads.blend import Terms
+from pairspace.heads.members import MEMBERS, Member
 from pairspace.heads.standardise import Standardise
+from pairspace.runtime.seeding import seeded
+from pairspace.settings import Settings
+from pairspace.train.state import TrainingState, head_rates
+from pairspace.train.trainer import Loss, Trainer
 
 POWER = 0.5
-_COMMON_PAIRS = 256  # that get a term of their own. Any other pair is scored by its state and its object.
 
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    features: Tensor  # [photos, width], standardised
+    """Standardised features with their labels. A part of them keeps the task and the terms of the whole."""
+
+    features: Tensor  # [photos, width]
     labels: Tensor  # [photos, 2]: the state and the object, or UNKNOWN
-    shape: tuple[int, int]
-    common: Tensor  # the indices of the pairs that have a term of their own
+    task: Task
+    terms: Terms
 
     @classmethod
-    def load(cls, cache: Cache, layers: list[str], rows: np.ndarray) -> tuple[Self, Standardise]:
-        dataset, features = cache.dataset, torch.from_numpy(cache.features(layers, rows))
-        standardise = Standardise(features.shape[1], POWER).fit(features, [cache.widths[layer] for layer in layers])
+    def of(cls, features: Tensor, labels: Tensor, shape: tuple[int, int]) -> Self:
+        """The examples of a vocabulary with this many states and objects."""
+        counts = _pair_counts(labels, shape)
+        return cls(features, labels, Task(features.shape[1], *shape, counts=counts.numpy()), Terms(counts))
+
+    @classmethod
+    def load(cls, cache: Cache, layers: Sequence[str], rows: np.ndarray) -> tuple[Self, Standardise]:
+        """These rows of a cache, and what standardised them."""
+        dataset = cache.dataset
+        features = torch.from_numpy(cache.features(layers, rows))
+        standardise = Standardise(features.shape[1], POWER)
+        standardise.fit(features, [cache.widths[layer] for layer in layers])
         standardise.in_place(features)
-        labels = torch.from_numpy(np.stack([dataset.states[rows], dataset.objects[rows]], 1)).long()
-        examples = cls(features, labels, dataset.vocabulary.shape, torch.empty(0, dtype=torch.int64))
-        counts = examples.pair_counts().flatten()
-        commonest = counts.argsort(descending=True, stable=True)[: _COMMON_PAIRS * (min(examples.shape) > 1)]
-        return replace(examples, common=commonest[counts[commonest] > 0]), standardise
+        labels = torch.from_numpy(np.stack([dataset.states[rows], dataset.objects[rows]], axis=1)).long()
+        return cls.of(features, labels, dataset.vocabulary.shape), standardise
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, places: np.ndarray) -> Self:
+    def __getitem__(self, places: np.ndarray | Tensor) -> Self:
         return replace(self, features=self.features[places], labels=self.labels[places])
 
     @property
-    def terms(self) -> int:
-        """A member scores each state, each object and each common pair."""
-        return sum(self.shape) + len(self.common)
+    def shape(self) -> tuple[int, int]:
+        return self.task.states, self.task.objects
 
     @property
-    def places(self) -> Tensor:
-        """[pairs]: each pair's own term, or one past the last."""
-        places = torch.full((self.shape[0] * self.shape[1],), self.terms)
-        return places.index_copy_(0, self.common, torch.arange(sum(self.shape), self.terms))
+    def batch(self) -> Batch:
+        return Batch(self.features, *self.labels.T)
 
     @property
     def pairs(self) -> Tensor:
         """[photos] pair indices, or UNKNOWN."""
-        states, objects = self.labels.T
-        return (states * self.shape[1] + objects).where((self.labels != UNKNOWN).all(1), UNKNOWN)
+        return _pairs(self.labels, self.shape)
 
     def pair_counts(self) -> Tensor:
-        """[states, objects]: of the fully labelled photos."""
-        return self.pairs[self.pairs != UNKNOWN].bincount(minlength=self.shape[0] * self.shape[1]).view(self.shape)
+        """[states, objects]: the fully labelled photos of each pair."""
+        return _pair_counts(self.labels, self.shape)
 
-    def own_terms(self) -> Tensor:
-        """[photos, 3]: the terms of its state, its object and its pair, or one past the last for each that it lacks."""
-        first = (self.labels + torch.tensor([0, self.shape[0]])).where(self.labels != UNKNOWN, self.terms)
-        return torch.column_stack([first, self.places[self.pairs].where(self.pairs != UNKNOWN, self.terms)])
+    def priors(self) -> Tensor:
+        """[3, pairs]: what the labels alone say of each pair.
+
+        They are how common its state and its object are, how much commoner than that it is, and -1 if it is unseen.
+        """
+        counts = self.pair_counts().float()
+        states = _smoothed_shares(self.labels[:, 0], self.task.states)
+        objects = _smoothed_shares(self.labels[:, 1], self.task.objects)
+        if_independent = torch.outer(states, objects)
+        lift = (counts + 0.5) / (counts.sum() * if_independent + 0.5)
+        return torch.stack([if_independent.log(), lift.log(), -(counts == 0).float()]).flatten(1)
+
+
+class ExampleBatches:
+    """Shuffled batches of about equal size, for a trainer."""
+
+    def __init__(self, examples: Examples, batch_size: int) -> None:
+        self.all = examples
+        self.examples = len(examples)
+        self.steps = -(-len(examples) // batch_size)
+
+    def epoch(self, head: Head, states: Sequence[TrainingState]) -> Generator[Tensor, None, None]:
+        yield from torch.randperm(self.examples).tensor_split(self.steps)
+
+    def loss(self, head: Head, rows: Tensor) -> Loss:
+        terms = loss_terms(head, self.all[rows].batch)
+        return Loss(terms["loss"], terms, len(rows))
+
+
+@torch.enable_grad()
+def learn_member(name: str, examples: Examples, seed: int) -> Member:
+    """One of the heads in `MEMBERS`, which has learnt from the examples."""
+    settings = Settings(head=name, seed=seed, **MEMBERS[name].paper)
+    with seeded(seed):
+        head = MEMBERS[name](examples.task, settings)
+        if head.learns:
+            head.noise.seed([seed], examples.features.device)
+            state = TrainingState(head, settings, head_rates(head), selected_by="epoch")
+            trainer = Trainer([state], ExampleBatches(examples, settings.batch_size))
+            for _ in range(settings.epochs):
+                trainer.train_epoch()
+        else:
+            head.memorise(examples.batch)
+    return head.eval()
 
 
 def readable_layers(cache: Cache) -> list[str]:
@@ -74,3 +126,18 @@ def readable_layers(cache: Cache) -> list[str]:
     if len(cache.shapes[layers[0]]) > 1:
         raise PairspaceError(f"Every layer of {cache.path} keeps its shape. Extract a pooled one too, such as stage4.")
     return layers
+
+
+def _pairs(labels: Tensor, shape: tuple[int, int]) -> Tensor:
+    states, objects = labels.T
+    return (states * shape[1] + objects).where((labels != UNKNOWN).all(1), UNKNOWN)
+
+
+def _pair_counts(labels: Tensor, shape: tuple[int, int]) -> Tensor:
+    pairs = _pairs(labels, shape)
+    return pairs[pairs != UNKNOWN].bincount(minlength=shape[0] * shape[1]).view(shape)
+
+
+def _smoothed_shares(labels: Tensor, classes: int) -> Tensor:
+    known = labels[labels != UNKNOWN]
+    return (known.bincount(minlength=classes) + 0.5) / (len(known) + 0.5 * classes)

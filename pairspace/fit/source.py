@@ -2,78 +2,84 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from pairspace.data import SPLITS, Dataset, read_dataset
+from pairspace.backbones.load import load_backbone
+from pairspace.data import read_dataset
 from pairspace.errors import PairspaceError
-from pairspace.features import Cache, open_cache
-from pairspace.features.cache import cache_identity, groups_hash
-from pairspace.features.inspection import Data, is_cache
-from pairspace.runs.folder import OWN_CACHE
-from pairspace.runs.run import Run
+from pairspace.extract import extract
+from pairspace.extract.recipes import recipe_preprocessing
+from pairspace.extract.update import readable_part
+from pairspace.features import Cache, FeatureSpec, open_cache
+from pairspace.features.cache import Data, is_cache
+from pairspace.features.record import cache_identity, groups_hash
+from pairspace.runs.record import OWN_CACHE, CacheReference
 
 LAYOUT = ("pattern", "columns", "images", "missing")
 EXTRACTION = ("backbone", "weights", "size", "view", "layers", "skip_unreadable")
-_TEST = SPLITS.index("test")
 
 
-@dataclass(frozen=True, eq=False)
-class Source:
-    dataset: Dataset
-    identity: str  # of all that decides the features, the labels and the groups
-    cache: Cache | None  # if it was given one
-    extraction: dict[str, Any]  # else the arguments of `extract`
+class GivenCache:
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self.dataset = cache.dataset
+
+    def identities(self) -> Iterator[str]:
+        """The hash of all that decides the features, the labels and the groups."""
+        yield _hash(self.cache.identity, groups_hash(self.dataset.groups))
+
+    def reference(self, folder: Path) -> CacheReference:
+        return CacheReference.to(self.cache, folder)
 
     def features(self, folder: Path, device: str) -> Cache:
-        """Photos that the run's own cache already holds are not read again."""
-        if self.cache:
-            return self.cache
-        from pairspace.extract import extract
+        return self.cache
 
+
+class GivenPhotos:
+    cache = None
+
+    def __init__(self, data: Any, options: Mapping[str, Any]) -> None:
+        self.extraction = {name: options[name] for name in EXTRACTION if name in options}
+        layout = {name: options[name] for name in LAYOUT if name in options}
+        dataset = read_dataset(data, split=False, one_kind=True, **layout)
+        self.backbone = load_backbone(options.get("backbone"), options.get("weights"))
+        config = self.backbone.model.pretrained_cfg
+        self.preprocessing = recipe_preprocessing("default", config, options.get("view"), options.get("size"))
+        self.dataset, self.fingerprints = readable_part(dataset, options.get("skip_unreadable", False))
+
+    def identities(self) -> Iterator[str]:
+        """The same, under each hash by which the weights may be known."""
+        for weights in self.backbone.hashes():
+            made = {
+                "weights": weights,
+                "preprocessing": repr(self.preprocessing),
+                "layers": self.extraction.get("layers"),
+            }
+            yield _hash(cache_identity(self.dataset, self.fingerprints, made), groups_hash(self.dataset.groups))
+
+    def reference(self, folder: Path) -> CacheReference:
+        """That of a cache which is yet to be made."""
+        return CacheReference(
+            "", str(folder.resolve() / OWN_CACHE), OWN_CACHE, FeatureSpec(backbone=self.backbone.name)
+        )
+
+    def features(self, folder: Path, device: str) -> Cache:
+        """The run's own cache. Photos that it already holds are not read again."""
         return extract(self.dataset, folder / OWN_CACHE, device=device, overwrite=True, **self.extraction)
 
 
-def read_source(data: Data, options: Mapping[str, Any], folder: Path) -> Source:
-    """`options` are those of `read_dataset` and of `extract` that the caller gave. `folder` is the run's."""
-    if is_cache(data):
-        cache = open_cache(data)  # type: ignore[arg-type]
-        if options:
-            flags = " and ".join(f"--{name.replace('_', '-').replace('columns', 'column')}" for name in options)
-            raise PairspaceError(f"{cache.path} is a cache, whose photos are read already. Leave out {flags}.")
-        return Source(cache.dataset, _hash(cache.identity, groups_hash(cache.dataset.groups)), cache, {})
-
-    from pairspace.backbones.loading import load_backbone
-    from pairspace.extract.job import readable_part
-    from pairspace.extract.recipes import recipe_preprocessing
-
-    layout, extraction = ({name: options[name] for name in names if name in options} for names in (LAYOUT, EXTRACTION))
-    dataset = read_dataset(data, split=False, one_kind=True, **layout)  # type: ignore[arg-type]
-    backbone = load_backbone(options.get("backbone"), options.get("weights"))
-    preprocessing = recipe_preprocessing(
-        "default", backbone.model.pretrained_cfg, options.get("view"), options.get("size")
-    )
-    dataset, fingerprints = readable_part(dataset, options.get("skip_unreadable", False))
-
-    def identity_of(weights_sha256: str) -> str:
-        made = {"weights": weights_sha256, "preprocessing": repr(preprocessing), "layers": options.get("layers")}
-        return _hash(cache_identity(dataset, fingerprints, made), groups_hash(dataset.groups))
-
-    identity = identity_of(backbone.weights_hash())
-    with suppress(PairspaceError):  # the run there may know the same weights by another hash
-        if (stored := Run(folder).key["source"]) != identity and stored in map(identity_of, backbone.hashes()):
-            identity = stored
-    return Source(dataset, identity, None, extraction)
-
-
-def as_learnt(dataset: Dataset, all_photos: bool) -> Dataset:
-    """The data set with its validation photos in training, and with `all_photos` its test photos too."""
-    return replace(dataset, splits=np.where((dataset.splits == _TEST) & (not all_photos), _TEST, 0).astype(np.int8))
+def read_source(data: Data, options: Mapping[str, Any]) -> GivenCache | GivenPhotos:
+    """`options` are those of `read_dataset` and of `extract`."""
+    options = {name: value for name, value in options.items() if value not in (None, False, (), {})}
+    if not is_cache(data):
+        return GivenPhotos(data, options)
+    cache = open_cache(data)  # type: ignore[arg-type]
+    if options:
+        flags = " and ".join(f"--{name.replace('_', '-').replace('columns', 'column')}" for name in options)
+        raise PairspaceError(f"{cache.path} is a cache, whose photos are read already. Leave out {flags}.")
+    return GivenCache(cache)
 
 
 def _hash(*parts: str | None) -> str:

@@ -2,8 +2,7 @@
 
 from pairspace.heads.base import WORD_SETTINGS, Batch, ByBenchmark, Head, Task, WordOptions
 from pairspace.heads.layers import MlpOptions
-from pairspace.heads.pairs import PairHead, SeenPairs, Words
-from pairspace.heads.prompts import PromptHead
+from pairspace.heads.pairs import PairHead, PromptHead, SeenPairs, Words
 from pairspace.heads.registry import HEADS, find_head
 from pairspace.options import option
 

@@ -1,7 +1,7 @@
 """What a head is given, and what it must do."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from pairspace.errors import PairspaceError
-from pairspace.heads.declaration import build_options
 from pairspace.heads.noise import Noise
+from pairspace.heads.options import build_options
 from pairspace.heads.standardise import Standardise
 from pairspace.options import option
 from pairspace.settings import Settings
@@ -19,7 +19,7 @@ NO_LABEL = -1
 WORD_SETTINGS = ("vectors", "text_model", "aliases")
 
 
-class Lacking(PairspaceError, NotImplementedError):
+class MissingMethod(PairspaceError, NotImplementedError):
     def __init__(self, head: "Head", method: str) -> None:
         super().__init__(f"The head {head.settings.head} needs a method `{method}`. Add it to {type(head).__name__}.")
 
@@ -70,15 +70,20 @@ class Task:
     object_names: tuple[str, ...] = ()
     positions: tuple[int, ...] = ()  # a feature's other dimensions: a map's height and width, or its tokens
     text: Text | None = None  # for a head that `uses_text`
-    counts: np.ndarray | None = None  # [states, objects] training photos; None with partial labels, and in older runs
+    counts: np.ndarray | None = None  # [states, objects] training photos; None with partial labels
 
     @classmethod
-    def of(
-        cls, states: Sequence[str], objects: Sequence[str], shape: Sequence[int], *known: Any, **more: Any
-    ) -> "Task":
-        """`known` are the feasibility, the seen pairs and the vectors."""
-        task = cls(shape[-1], len(states), len(objects), *known, **more)
-        return replace(task, state_names=tuple(states), object_names=tuple(objects), positions=tuple(shape[:-1]))
+    def of(cls, states: Sequence[str], objects: Sequence[str], shape: Sequence[int], **known: Any) -> "Task":
+        """A task from the names of its labels and the shape of one image's features. `known` are further fields."""
+        return cls(
+            width=shape[-1],
+            positions=tuple(shape[:-1]),
+            states=len(states),
+            objects=len(objects),
+            state_names=tuple(states),
+            object_names=tuple(objects),
+            **known,
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -127,22 +132,27 @@ class Head(nn.Module):
     takes_partial_labels: ClassVar[bool] = False
     stackable: ClassVar[bool] = False  # whether `loss` still works when every tensor gains a first dimension
     capturable: ClassVar[bool] = False  # whether `loss` never waits for the device, as a CUDA graph needs
+    stack_options: ClassVar[tuple[str, ...]] = ()  # of a built-in head: those in which a stack's heads may differ
     factorises = True  # whether a pair's score is the product of `probabilities`; if not, it comes from `scorer`
 
     def __init_subclass__(cls, **named: Any) -> None:
         super().__init_subclass__(**named)
-        own = vars(cls)
-        cls.reads = tuple(dict.fromkeys([*cls.reads, *getattr(own.get("Options"), "__dataclass_fields__", ())]))
-        cls.title = own.get("title")
-        if "paper" in own:
-            cls.paper_end_to_end = own.get("paper_end_to_end", cls.paper)
-        if {"__init__", "loss"} & own.keys():  # what its base promised was of other code
-            cls.stackable, cls.capturable = own.get("stackable", False), own.get("capturable", False)
+        declared = vars(cls)  # by this class itself, and not by its bases
+        options = getattr(declared.get("Options"), "__dataclass_fields__", ())
+        cls.reads = tuple(dict.fromkeys([*cls.reads, *options]))
+        cls.title = declared.get("title")
+        if "paper" in declared:
+            cls.paper_end_to_end = declared.get("paper_end_to_end", cls.paper)
+        if "__init__" in declared or "loss" in declared:  # what its base promised was of other code
+            cls.stackable = declared.get("stackable", False)
+            cls.capturable = declared.get("capturable", False)
 
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__()
         self.options: Any = build_options(type(self), settings.options)
-        self.task, self.settings, self.noise = task, settings, Noise()
+        self.task = task
+        self.settings = settings
+        self.noise = Noise()
         self.standardise = Standardise(task.width, settings.power) if settings.standardise else nn.Identity()
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -151,19 +161,19 @@ class Head(nn.Module):
 
     def loss(self, batch: Batch) -> Tensor | Mapping[str, Tensor]:
         """[...]: the mean over the batch. Or named terms of that shape, which are summed, and each recorded."""
-        raise Lacking(self, "loss")
+        raise MissingMethod(self, "loss")
 
     def memorise(self, examples: Batch) -> None:
         """Take in the whole training set at once."""
-        raise Lacking(self, "memorise")
+        raise MissingMethod(self, "memorise")
 
     def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """[images, states] and [images, objects]."""
-        raise Lacking(self, "probabilities")
+        raise MissingMethod(self, "probabilities")
 
     def scorer(self) -> Callable[[Tensor], Tensor]:
         """A function from features to [images, pairs] scores. What depends on no image is computed here, once."""
-        raise Lacking(self, "scorer")
+        raise MissingMethod(self, "scorer")
 
     def begin_epoch(self, epochs_done: int) -> None:
         """A chance to update buffers, in place."""
@@ -173,7 +183,7 @@ class Head(nn.Module):
 
     def take_over(self, trained: "Head") -> None:
         """Learn from a head whose states and objects are the first of this one's, so as to name new ones."""
-        raise Lacking(self, "take_over")
+        raise MissingMethod(self, "take_over")
 
     def rate_factor(self, parameter: str) -> float:
         """The named parameter's learning rate, as a multiple of `lr`."""
@@ -182,3 +192,43 @@ class Head(nn.Module):
     def parameter_groups(self) -> list[dict[str, Any]]:
         """As a torch optimiser takes them, with `params` and any of `lr` and `weight_decay`. Others have the run's."""
         return []
+
+
+def loss_terms(head: Head, batch: Batch) -> dict[str, Tensor]:
+    """The head's `loss`, and `loss/NAME` for each of its named terms. A mistake in what it returns is named."""
+    returned = head.loss(batch)
+    heads = batch.states.shape[:-1].numel()
+    is_named = isinstance(returned, Mapping)
+    terms: dict[str, Any] = {"loss": returned}
+    if isinstance(returned, Mapping):
+        terms = {f"loss/{name}": term for name, term in returned.items()}
+    for name, term in terms.items():
+        if not isinstance(term, Tensor) or term.numel() != heads:
+            raise _mistake(head, f"gives {_shown(term)} as its {name}. Return a tensor: the mean over the batch.")
+    if not any(term.requires_grad for term in terms.values()):
+        raise _mistake(head, "gives a loss that depends on none of its parameters. Do not detach it.")
+    if not is_named:
+        return terms
+    total = torch.stack([term.reshape(heads) for term in terms.values()]).sum(0)
+    return {"loss": total} | terms
+
+
+def checked_probabilities(head: Head, features: Tensor) -> tuple[Tensor, Tensor]:
+    """The head's probabilities of states and of objects. A mistake in what it returns is named."""
+    returned = head(features)
+    parts: list[Any] = [returned] if returned is None or isinstance(returned, Tensor) else list(returned)
+    shapes = [(len(features), head.task.states), (len(features), head.task.objects)]
+    if [getattr(part, "shape", None) for part in parts] != shapes:
+        found = " and ".join(map(_shown, parts))
+        raise _mistake(head, f"gives {found} as its `probabilities`. Return two tensors, of shapes {shapes}.")
+    if any(part.numel() and part.min() < 0 for part in parts):
+        raise _mistake(head, "gives negative `probabilities`. Apply softmax to the logits.")
+    return parts[0], parts[1]
+
+
+def _shown(value: object) -> str:
+    return f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+
+
+def _mistake(head: Head, problem: str) -> PairspaceError:
+    return PairspaceError(f"The head {head.settings.head} {problem}")

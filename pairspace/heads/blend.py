@@ -1,4 +1,7 @@
-"""The head that `fit` makes: a weighted sum of members, each of which scores states, objects and common pairs."""
+"""The head that `fit` makes: a weighted sum of other heads, each of which scores states, objects and common pairs.
+
+Each such score is a term. A pair's score is its state's term, plus its object's, plus its own if it is common.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,15 +10,55 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pairspace.heads.base import Task
+from pairspace.heads.base import NO_LABEL, Batch, Task
 from pairspace.heads.pairs import PairHead
 from pairspace.settings import Settings
 
 BLEND = "blend"  # its name in a run's settings
+_COMMON_PAIRS = 256  # that get a term of their own
 
 
-class Member(nn.Module):
-    """Linear. It maps [images, width] features to [images, states + objects + common pairs] terms."""
+class Terms:
+    """Which term belongs to each state, object and pair, given the [states, objects] counts of photos."""
+
+    def __init__(self, counts: Tensor) -> None:
+        self.states, self.objects = counts.shape
+        most = _COMMON_PAIRS if min(counts.shape) > 1 else 0
+        commonest = counts.flatten().argsort(descending=True, stable=True)[:most]
+        self.common = commonest[counts.flatten()[commonest] > 0]  # the indices of the pairs that have a term
+        self.count = self.states + self.objects + len(self.common)
+        self.places = torch.full((counts.numel(),), self.count)  # [pairs]: each one's term, or one past the last
+        self.places[self.common] = torch.arange(self.states + self.objects, self.count)
+
+    def of_photos(self, batch: Batch) -> Tensor:
+        """[photos, 3]: the terms of its state, its object and its pair, or one past the last for each that it lacks."""
+        has_state = batch.states != NO_LABEL
+        has_object = batch.objects != NO_LABEL
+        states = batch.states.where(has_state, self.count)
+        objects = (batch.objects + self.states).where(has_object, self.count)
+        pairs = (batch.states * self.objects + batch.objects).clamp(min=0)
+        return torch.stack([states, objects, self.places[pairs].where(has_state & has_object, self.count)], dim=1)
+
+    def pair_scores(self, terms: Tensor) -> Tensor:
+        return pair_scores(terms, self.places, self.states, self.objects)
+
+
+def pair_scores(terms: Tensor, places: Tensor, states: int, objects: int) -> Tensor:
+    """[images, terms] -> [images, pairs]. `places` is each pair's own term, or one past the last if it has none."""
+    of_labels = terms[:, :states, None] + terms[:, None, states : states + objects]
+    of_pairs = F.pad(terms, (0, 1)).index_select(1, places)
+    return of_labels.flatten(1) + of_pairs
+
+
+def gaussian_kernel(features: Tensor, landmarks: Tensor) -> Tensor:
+    """[images, landmarks]. It is about 1/e for two unrelated photos with standardised features."""
+    squares = features.square().sum(1, keepdim=True) + landmarks.square().sum(1)
+    distances = torch.addmm(squares, features, landmarks.T, alpha=-2)
+    return (distances / (-2 * features.shape[1])).exp()
+
+
+class LinearTerms(nn.Module):
+    """Maps [images, width] features to [images, terms]. It is what a blend keeps of a head that has learnt."""
 
     weight: Tensor  # [terms, inputs]
     bias: Tensor
@@ -32,17 +75,17 @@ class Member(nn.Module):
         return features
 
 
-class KernelMember(Member):
-    """Linear in how like a photo is to each of some training photos."""
+class KernelTerms(LinearTerms):
+    """Terms that are linear in how like a photo is to each of some training photos."""
 
     landmarks: Tensor  # [landmarks, width]
 
     def inputs(self, features: Tensor) -> Tensor:
-        return likeness(features, self.landmarks)
+        return gaussian_kernel(features, self.landmarks)
 
 
-class NetworkMember(Member):
-    """Linear in one hidden layer."""
+class NetworkTerms(LinearTerms):
+    """Terms that are linear in one hidden layer."""
 
     hidden_weight: Tensor
     hidden_bias: Tensor
@@ -51,7 +94,7 @@ class NetworkMember(Member):
         return F.linear(features, self.hidden_weight, self.hidden_bias).relu()
 
 
-MEMBERS = {"linear": Member, "kernel": KernelMember, "network": NetworkMember}
+_STORED_AS = {"linear": LinearTerms, "kernel": KernelTerms, "network": NetworkTerms}
 
 
 class Blend(PairHead):
@@ -70,27 +113,16 @@ class Blend(PairHead):
 
     def scorer(self) -> Callable[[Tensor], Tensor]:
         def score(features: Tensor) -> Tensor:
-            first, *others = (member(features) for member in self.members.values())
+            first, *others = [member(features) for member in self.members.values()]
             return pair_scores(sum(others, first), self.places, self.task.states, self.task.objects) + self.offsets
 
         return score
 
 
-def pair_scores(terms: Tensor, places: Tensor, states: int, objects: int) -> Tensor:
-    """[images, terms] -> [images, pairs]. `places` is each pair's own term, or one past the last if it has none."""
-    both = terms[:, :states, None] + terms[:, None, states : states + objects]
-    own = F.pad(terms, (0, 1)).index_select(1, places)
-    return both.flatten(1) + own
-
-
-def likeness(features: Tensor, landmarks: Tensor) -> Tensor:
-    """[images, landmarks]: a Gaussian kernel, about 1/e for two unrelated photos with standardised features."""
-    squares = features.square().sum(1, keepdim=True) + landmarks.square().sum(1)
-    return (torch.addmm(squares, features, landmarks.T, alpha=-2) / (-2 * features.shape[1])).exp()
-
-
 def _make_members(head: Blend, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
-    for name, kind in MEMBERS.items():
+    """Give the blend a member for each that is about to be loaded."""
+    for name, kind in _STORED_AS.items():
         start = f"{prefix}members.{name}."
-        if own := {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}:
-            head.members[name] = kind(**{key: torch.empty_like(value) for key, value in own.items()})
+        tensors = {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}
+        if tensors:
+            head.members[name] = kind(**{key: torch.empty_like(value) for key, value in tensors.items()})

@@ -1,7 +1,7 @@
 """CGE (Naeem, Xian, Tombari and Akata, 2021): pair embeddings from a graph of states, objects and all pairs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -28,9 +28,12 @@ class CGE(PairHead):
         embedding: int = option(300, "The width of the space that images and pairs share.", least=1)
         entropy: float = option(0.0, "The weight of entropy minimisation on partial labels.", least=0)
         graph_width: int = option(600, "The hidden width of the graph network.", least=1)
-        train_world: Literal["open", "closed"] = option("open", "closed trains on the seen pairs alone.")
+        train_world: Literal["open", "closed"] = field(
+            default="open", metadata={"help": "closed trains on the seen pairs alone.", "needs_seen_pairs": True}
+        )
 
-    title, paper_vectors = "CGE", "word2vec"
+    title = "CGE"
+    paper_vectors = "word2vec"
     paper: ClassVar[dict[str, Any]] = {
         "regularise_last": True,
         "embedding": 600,
@@ -47,11 +50,12 @@ class CGE(PairHead):
 
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__(task, settings)
-        self.words, self.dropout = Words(task, trainable=False), Dropout(self.options.dropout, self.noise)
+        self.words = Words(task, trainable=False)
+        self.dropout = Dropout(self.options.dropout, self.noise)
         self.image = nn.Sequential(mlp(task.width, self.options.embedding, self.options, self.noise), nn.ReLU())
         self.first = Linear(self.words.width, self.options.graph_width)
         self.second = Linear(self.options.graph_width, self.options.embedding)
-        self.partial_loss = PartialLoss(task, settings, self.noise)
+        self.partial_loss = PartialLoss(task, settings, self.noise, self.options.entropy)
         if self.options.train_world == "closed":
             self.seen = SeenPairs(task, self.noise)
 
@@ -70,10 +74,11 @@ class CGE(PairHead):
         return lambda features: self.image(features) @ embeddings.T
 
     def _seen_scores(self, features: Tensor) -> Tensor:
-        """No other pair's node need pass through the layers, unless a subclass scores in its own way."""
+        """[images, seen pairs]. No other pair's node need pass through the layers, but in a subclass's own scorer."""
         if type(self).scorer is not CGE.scorer:
             return self.scorer()(features).index_select(1, self.seen.indices)
-        (states, objects, pairs), seen = self._neighbourhood_means(), self.seen
+        seen = self.seen
+        states, objects, pairs = self._neighbourhood_means()
         nodes = self._layers(torch.cat([states, objects, pairs[seen.indices]]))
         states, objects, pairs = nodes.split([len(states), len(objects), len(seen)])
         sums = pairs + states.index_select(0, seen.states) + objects.index_select(0, seen.objects)
@@ -86,13 +91,14 @@ class CGE(PairHead):
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def _neighbourhood_means(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Of the nodes' inputs after dropout: [states, width], [objects, width] and [pairs, width]."""
-        words, (count_of_states, count_of_objects) = self.words, (self.task.states, self.task.objects)
-        states, objects = self.dropout(words.states), self.dropout(words.objects)
+        """The means of the nodes' inputs after dropout: [states, width], [objects, width] and [pairs, width]."""
+        words = self.words
+        states = self.dropout(words.states)
+        objects = self.dropout(words.objects)
         pairs = self.dropout(torch.lerp(words.states[:, None], words.objects, 0.5).flatten(0, 1))
-        pairs = pairs.view(count_of_states, count_of_objects, -1)
+        pairs = pairs.view(len(states), len(objects), -1)
         return (
-            (states + objects.sum(0) + pairs.sum(1)) / (1 + 2 * count_of_objects),
-            (objects + states.sum(0) + pairs.sum(0)) / (1 + 2 * count_of_states),
+            (states + objects.sum(0) + pairs.sum(1)) / (1 + 2 * len(objects)),
+            (objects + states.sum(0) + pairs.sum(0)) / (1 + 2 * len(states)),
             pairs.add_(states[:, None]).add_(objects).div_(3).flatten(0, 1),
         )

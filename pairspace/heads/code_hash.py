@@ -13,7 +13,7 @@ _RECORDED_APART = ("Options", "reads", "title")  # a run holds its options' valu
 
 
 def code_hash(head: type) -> str | None:
-    """Such as `cpython-311 9f86…`, or None for a built-in head, which later releases keep true to its runs.
+    """Such as `cpython-311 9f86…`, or None for a built-in head, which is kept true to its stored runs.
 
     It is of the bytecode of the class, and of the user's functions, classes and constants that it uses.
     So it needs no source file, and comments and the rest of a script do not count.
@@ -26,13 +26,15 @@ def code_hash(head: type) -> str | None:
 
 
 def has_changed(recorded: str | None, head: type) -> bool | None:
-    """None if that cannot be told, since another version of Python compiles to other bytecode."""
+    """Whether the head's code differs from the recorded hash. None if another Python, with other bytecode, made it."""
     now = code_hash(head)
-    return None if recorded and now and recorded.split()[0] != now.split()[0] else recorded != now
+    if recorded and now and recorded.split()[0] != now.split()[0]:
+        return None
+    return recorded != now
 
 
 def _describe(value: Any, packages: set[str], visited: set[int]) -> Iterator[str]:
-    """What is neither code nor a constant, such as a list that a head logs to, is left out."""
+    """The parts of a value that are hashed. What is neither code nor a constant, such as a list, is left out."""
     if isinstance(value, FunctionType | staticmethod | classmethod):
         value = inspect.unwrap(value)  # type: ignore[arg-type]
     if isinstance(value, _PLAIN):
@@ -59,26 +61,26 @@ def _members(cls: type) -> Iterator[tuple[str, Any]]:
     for name, member in sorted(vars(cls).items()):
         if name in _RECORDED_APART:
             continue
-        if (
-            callable(member)
-            or isinstance(member, property | classmethod)
-            or (name[0] != "_" and isinstance(member, (*_PLAIN, tuple)))
-        ):
+        is_code = callable(member) or isinstance(member, property | classmethod)
+        is_constant = not name.startswith("_") and isinstance(member, (*_PLAIN, tuple))
+        if is_code or is_constant:
             yield name, member
 
 
 def _uses(function: FunctionType, packages: set[str]) -> Iterator[tuple[str, Any]]:
     code = function.__code__
-    constants = tuple(None if each == function.__doc__ else each for each in code.co_consts)
+    constants = tuple(None if constant == function.__doc__ else constant for constant in code.co_consts)
     yield "code", code.replace(co_consts=constants)
     yield "defaults", (function.__defaults__, *(function.__kwdefaults__ or {}).values())
     yield "closure", tuple(cell.cell_contents for cell in function.__closure__ or ())
-    names, spaces = sorted(_names(code)), [function.__globals__]
+    names = sorted(_names(code))
+    spaces = [function.__globals__]  # it grows by each of the user's modules that is met
     for space in spaces:
         for name in filter(space.__contains__, names):
             value = space[name]
-            if isinstance(value, ModuleType) and _is_users(value.__name__, packages):
-                spaces += [vars(value)] * all(vars(value) is not each for each in spaces)
+            is_users_module = isinstance(value, ModuleType) and _is_users(value.__name__, packages)
+            if is_users_module and not any(vars(value) is known for known in spaces):
+                spaces.append(vars(value))
             yield name, value
 
 
@@ -87,12 +89,13 @@ def _names(code: CodeType) -> set[str]:
 
 
 def _is_users(module: str, packages: set[str]) -> bool:
-    """Whether it is of the head's own package, or of a file that lies among no installed libraries."""
+    """Whether a module is of the head's own package, or is a file that lies among no installed libraries."""
+    if _package(module) in packages:
+        return True
     file = getattr(sys.modules.get(module), "__file__", None)
-    loose = file and not {"site-packages", "dist-packages"} & set(Path(file).parts)
-    return _package(module) in packages or bool(
-        loose and _package(module) not in {"pairspace", *sys.stdlib_module_names}
-    )
+    if not file or {"site-packages", "dist-packages"} & set(Path(file).parts):
+        return False
+    return _package(module) not in {"pairspace", *sys.stdlib_module_names}
 
 
 def _package(module: str | None) -> str:

@@ -1,7 +1,7 @@
 """CompCos (Mancini, Naeem, Xian and Akata, 2021): cosine logits, with a margin by feasibility on unseen pairs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -30,9 +30,17 @@ class CompCos(PairHead):
         margin: float = option(0.5, "What the feasibility of unseen pairs is weighed by.", least=0)
         margin_epochs: int = option(100, "The epochs over which the margin grows.", least=1)
         cutoff: float | None = option(0.0, "Score −1 where the head's own feasibility is under this.")
-        tune_cutoff: bool = option(False, "Choose the cutoff on validation, unless one is given.")
+        tune_cutoff: bool = field(
+            default=False,
+            metadata={
+                "help": "Choose the cutoff on validation, unless one is given.",
+                "yields_to": "cutoff",
+                "needs_seen_pairs": True,
+            },
+        )
 
-    title, paper_vectors = "CompCos", "word2vec"
+    title = "CompCos"
+    paper_vectors = "word2vec"
     paper_end_to_end: ClassVar[dict[str, Any]] = {
         "depth": 2,
         "batch_size": 128,
@@ -46,7 +54,8 @@ class CompCos(PairHead):
 
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__(task, settings)
-        self.scale, self.words = self.options.scale, Words(task, not self.options.freeze_vectors)
+        self.scale = self.options.scale
+        self.words = Words(task, trainable=not self.options.freeze_vectors)
         self.image = mlp(task.width, self.options.embedding, self.options, self.noise)
         self.pair = Linear(2 * self.words.width, self.options.embedding)
         self.uses_feasibility = task.seen is not None and self.options.train_world == "open"
@@ -55,7 +64,7 @@ class CompCos(PairHead):
         if task.seen is not None or self.options.train_world == "closed":
             self.seen = SeenPairs(task, self.noise)
         else:
-            self.partial_loss = PartialLoss(task, settings, self.noise)
+            self.partial_loss = PartialLoss(task, settings, self.noise, self.options.entropy)
 
     def loss(self, batch: Batch) -> Tensor:
         if self.task.seen is None:
@@ -71,7 +80,8 @@ class CompCos(PairHead):
         with torch.autocast(z.device.type, enabled=False):  # the scale would magnify half precision's rounding
             a, b = self.words.affine(self.pair)
             inverse_norms = (a.square().sum(1)[:, None] + b.square().sum(1) + 2 * a @ b.T).clamp(min=1e-12).rsqrt()
-            of_states, of_objects = z @ a.T, z @ b.T
+            of_states = z @ a.T
+            of_objects = z @ b.T
         if seen_only:
             sums = of_states.index_select(1, self.seen.states) + of_objects.index_select(1, self.seen.objects)
             return sums * inverse_norms.flatten().index_select(0, self.seen.indices)
@@ -86,14 +96,18 @@ class CompCos(PairHead):
 
     @torch.no_grad()
     def begin_epoch(self, epochs_done: int) -> None:
-        if self.uses_feasibility:
+        if not self.uses_feasibility:
+            return
+        if epochs_done:
             weight = self.options.margin * min(1, epochs_done / self.options.margin_epochs)
-            self.margins.copy_(weight * self.feasibility()) if epochs_done else self.margins.fill_(_FIRST_MARGIN)
-            self.margins.index_fill_(0, self.seen.indices, 0)
+            self.margins.copy_(weight * self.feasibility())
+        else:
+            self.margins.fill_(_FIRST_MARGIN)
+        self.margins.index_fill_(0, self.seen.indices, 0)
 
     @torch.no_grad()
     def choose_on_validation(self, validate: Callable[[], float]) -> None:
-        """Of cutoffs that score alike, the lowest is kept."""
+        """Choose the cutoff. Of cutoffs that score alike, the lowest is kept."""
         if not self.options.tune_cutoff or not self.uses_feasibility or self.factorises:
             return
         unseen = np.delete(self.feasibility().cpu().numpy(), self.seen.indices.cpu().numpy())
@@ -102,16 +116,17 @@ class CompCos(PairHead):
             self.tuned_cutoff.fill_(cutoff)
             return validate()
 
-        self.tuned_cutoff.fill_(max([_NO_CUTOFF, *np.linspace(unseen.min(), unseen.max(), _CUTOFFS)[1:]], key=score))
+        cutoffs = [_NO_CUTOFF, *np.linspace(unseen.min(), unseen.max(), _CUTOFFS)[1:]]
+        self.tuned_cutoff.fill_(max(cutoffs, key=score))
 
     def feasibility(self) -> Tensor:
         """[pairs]: the mean of the object's cosine with the likest one seen in that state, and the state's likewise."""
 
-        def nearest_seen(vectors: Tensor, own: Tensor, partners: Tensor, count: int) -> Tensor:
-            likeness = F.normalize(vectors[own]) @ F.normalize(vectors).T  # [seen pairs, classes]
-            floor = likeness.new_full((count, len(vectors)), -1)
-            return floor.scatter_reduce(0, partners[:, None].expand_as(likeness), likeness, "amax")
+        def nearest_seen(vectors: Tensor, labels: Tensor, partners: Tensor, count: int) -> Tensor:
+            cosines = F.normalize(vectors[labels]) @ F.normalize(vectors).T  # [seen pairs, classes]
+            floor = cosines.new_full((count, len(vectors)), -1)
+            return floor.scatter_reduce(0, partners[:, None].expand_as(cosines), cosines, "amax")
 
-        seen, words, task = self.seen, self.words, self.task
-        of_objects = nearest_seen(words.objects, seen.objects, seen.states, task.states)
-        return ((of_objects + nearest_seen(words.states, seen.states, seen.objects, task.objects).T) / 2).flatten()
+        of_objects = nearest_seen(self.words.objects, self.seen.objects, self.seen.states, self.task.states)
+        of_states = nearest_seen(self.words.states, self.seen.states, self.seen.objects, self.task.objects)
+        return ((of_objects + of_states.T) / 2).flatten()

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from pairspace.heads.base import Batch, ByBenchmark, Head, Task
 from pairspace.heads.layers import Dropout
-from pairspace.heads.pairs import SeenPairs
-from pairspace.heads.prompts import PromptHead
+from pairspace.heads.pairs import PromptHead, SeenPairs
 from pairspace.options import option
 from pairspace.settings import Settings
 
@@ -38,9 +37,11 @@ class CSP(PromptHead):
 
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__(task, settings)
-        self.seen, self.dropout = SeenPairs(task, self.noise), Dropout(self.options.dropout, self.noise)
+        self.seen = SeenPairs(task, self.noise)
+        self.dropout = Dropout(self.options.dropout, self.noise)
         tokens = self.text.encoder.token_means([*self.text.states, *self.text.objects])
-        self.states, self.objects = (nn.Parameter(own.clone()) for own in tokens.split([task.states, task.objects]))
+        self.states = nn.Parameter(tokens[: task.states].clone())
+        self.objects = nn.Parameter(tokens[task.states :].clone())
         # Every pair's embedding is stored with the tokens that it came from, so that it is computed only once.
         self.table = nn.Buffer(torch.zeros(task.states * task.objects, task.width))
         self.table_tokens = nn.Buffer(torch.zeros_like(tokens))
@@ -58,14 +59,17 @@ class CSP(PromptHead):
 
     @torch.no_grad()
     def take_over(self, trained: Head) -> None:
-        """New names keep the tokens that they begin with."""
+        """Copy the trained head's tokens and embeddings. New names keep the tokens that they begin with."""
         assert isinstance(trained, CSP)
-        states, objects = trained.task.states, trained.task.objects
-        self.states[:states], self.objects[:objects] = trained.states, trained.objects
+        self.states[: trained.task.states] = trained.states
+        self.objects[: trained.task.objects] = trained.objects
         is_old = torch.zeros(self.task.states, self.task.objects, dtype=torch.bool)
-        is_old[:states, :objects] = True
-        self.table[is_old.flatten()] = trained.table
-        self.eval()._fill_table((~is_old).flatten().nonzero()[:, 0])
+        is_old[: trained.task.states, : trained.task.objects] = True
+        is_old = is_old.flatten()
+        self.table[is_old] = trained.table
+        new_pairs = (~is_old).nonzero()[:, 0]
+        self.eval()  # so that no token is dropped
+        self._fill_table(new_pairs)
 
     @torch.no_grad()
     def _fill_table(self, pairs: Tensor) -> None:
@@ -74,5 +78,7 @@ class CSP(PromptHead):
         self.table_tokens.copy_(torch.cat([self.states, self.objects]))
 
     def _embed(self, states: Tensor, objects: Tensor) -> Tensor:
-        tokens = F.embedding(states, self.dropout(self.states)), F.embedding(objects, self.dropout(self.objects))
-        return self.text.encoder.embed_soft(self.options.prefix, torch.stack(tokens, dim=1))
+        state_tokens = F.embedding(states, self.dropout(self.states))
+        object_tokens = F.embedding(objects, self.dropout(self.objects))
+        tokens = torch.stack([state_tokens, object_tokens], dim=1)  # [pairs, 2, token width]
+        return self.text.encoder.embed_soft(self.options.prefix, tokens)

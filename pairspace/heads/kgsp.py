@@ -1,13 +1,13 @@
-"""KG-SP (Karthik, Mancini and Akata, 2022): one MLP for states, and another for objects."""
+"""KG-SP (Karthik, Mancini and Akata, 2022): one MLP for states, and another for objects. VisProd is its linear case."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from pairspace.heads.balance import Balance
 from pairspace.heads.base import Batch, ByBenchmark, Head, Task
-from pairspace.heads.layers import MlpOptions, cross_entropy, mlp
+from pairspace.heads.layers import MlpOptions, cross_entropy, mlp, table_rows
 from pairspace.heads.pseudo_labels import PseudoLabels
 from pairspace.options import option
 from pairspace.settings import Settings
@@ -33,6 +33,7 @@ class KGSP(Head):
     quickened: ClassVar[dict[str, Any]] = {"depth": 2, "widths": 256, "lr": 2e-3, "epochs": 6}
     perfected: ClassVar[dict[str, Any]] = {"balance": 0.25, "epochs": 8}
     takes_partial_labels = stackable = capturable = True
+    stack_options = ("dropout", "temperature")
 
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__(task, settings)
@@ -47,5 +48,50 @@ class KGSP(Head):
         return cross_entropy(state_logits, states) + cross_entropy(object_logits, objects)
 
     def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        states, objects = (logits(features) / self.options.temperature for logits in (self.states, self.objects))
+        states = self.states(features) / self.options.temperature
+        objects = self.objects(features) / self.options.temperature
         return states.softmax(-1), objects.softmax(-1)
+
+
+class VisProd(KGSP):
+    """VisProd (Misra, Gupta and Hebert, 2017): a linear classifier for states, and another for objects."""
+
+    title = "VisProd"
+    reads = ("depth", "temperature", "balance")
+    fixed: ClassVar[dict[str, Any]] = {"depth": 1}
+    paper: ClassVar[dict[str, Any]] = {"batch_size": 512, "epochs": 800}  # a linear head needs far more steps
+    tuned: ClassVar[dict[str, Any]] = KGSP.tuned | {"batch_size": 256, "epochs": 100}
+    quickened: ClassVar[dict[str, Any]] = {"lr": 3e-3, "epochs": 30}
+    perfected: ClassVar[dict[str, Any]] = {}
+
+
+class Balance(nn.Module):
+    """Keeps a head from learning how common each pair is, which would tell against rare and unseen ones.
+
+    In training it adds `strength` × log p(state | true object) to the states' logits, and likewise for objects.
+    The classifiers then need not learn that part, and score without it.
+    """
+
+    by_object: Tensor  # [..., objects, states]
+    by_state: Tensor  # [..., states, objects]
+
+    def __init__(self, task: Task, strength: float) -> None:
+        super().__init__()
+        self.strength = strength
+        if strength:
+            assert task.counts is not None
+            counts = torch.tensor(task.counts).float()
+            states = counts.sum(1).clamp(min=1)
+            objects = counts.sum(0).clamp(min=1)
+            # How much commoner a pair is than its state and its object would make it. Halves keep rare ones near 1.
+            lift = (counts + 0.5) / (torch.outer(states, objects) / states.sum() + 0.5)
+            self.register_buffer("by_object", strength * (lift.T * states).log(), persistent=False)
+            self.register_buffer("by_state", strength * (lift * objects).log(), persistent=False)
+
+    def forward(self, state_logits: Tensor, object_logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        if not self.strength:
+            return state_logits, object_logits
+        return (
+            state_logits + table_rows(self.by_object, batch.objects),
+            object_logits + table_rows(self.by_state, batch.states),
+        )

@@ -28,19 +28,23 @@ class LabelEmbed(PairHead):
 
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__(task, settings)
-        self.words, self.seen = Words(task, not self.options.freeze_vectors), SeenPairs(task, self.noise)
-        self.image = nn.Sequential(Linear(task.width, self.options.embedding), nn.ReLU())
-        self.first = Linear(2 * self.words.width, 2 * self.options.embedding)
-        self.rest = nn.Sequential(nn.ReLU(), Linear(2 * self.options.embedding, self.options.embedding), nn.ReLU())
+        width = self.options.embedding
+        self.words = Words(task, trainable=not self.options.freeze_vectors)
+        self.seen = SeenPairs(task, self.noise)
+        self.image = nn.Sequential(Linear(task.width, width), nn.ReLU())
+        # The MLP's first layer stands apart, since it is applied to each word and not to each pair.
+        self.first = Linear(2 * self.words.width, 2 * width)
+        self.rest = nn.Sequential(nn.ReLU(), Linear(2 * width, width), nn.ReLU())
 
     def loss(self, batch: Batch) -> Tensor:
         positive, negative = self.seen.contrast(self._embed, batch)
         return F.triplet_margin_loss(self.image(batch.features), positive, negative, self.options.margin)
 
-    def _embed(self, states: Tensor, objects: Tensor) -> Tensor:
-        for_states, for_objects = self.words.affine(self.first)
-        return self.rest(F.embedding(states, for_states) + F.embedding(objects, for_objects))
-
     def scorer(self) -> Callable[[Tensor], Tensor]:
-        for_states, for_objects = self.words.affine(self.first)
-        return distance_scorer(self.image, torch.cat([self.rest(state + for_objects) for state in for_states]))
+        state_terms, object_terms = self.words.affine(self.first)
+        pairs = torch.cat([self.rest(state_term + object_terms) for state_term in state_terms])
+        return distance_scorer(self.image, pairs)
+
+    def _embed(self, states: Tensor, objects: Tensor) -> Tensor:
+        state_terms, object_terms = self.words.affine(self.first)
+        return self.rest(F.embedding(states, state_terms) + F.embedding(objects, object_terms))

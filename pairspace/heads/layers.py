@@ -1,6 +1,7 @@
 """torch's layers, able to run a stack of heads at once: every parameter then has a first dimension."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,27 +9,52 @@ from torch import Tensor, nn
 
 from pairspace.heads.base import NO_LABEL
 from pairspace.heads.noise import LEVELS, Noise
-from pairspace.heads.products import OneDnnLinear
 from pairspace.options import option
 from pairspace.runtime.hardware import default_products_are_slow
-from pairspace.settings import Settings
 
 
 class Linear(nn.Linear):
+    """A linear layer. In a stack it maps [batches, images, inputs] to [heads, images, outputs]."""
+
     def forward(self, x: Tensor) -> Tensor:
         if self.weight.ndim == 2:
             if x.is_cpu and x.ndim == 2 and self._gains_from_onednn():
                 return OneDnnLinear.apply(x, self.weight, self.bias)
             return F.linear(x, self.weight, self.bias)
         # Neighbours in a stack may share a batch. Their weights then make one wide, efficient product.
-        (heads, outputs, inputs), batches = self.weight.shape, len(x)
-        y = torch.baddbmm(self.bias.view(batches, -1, 1), self.weight.view(batches, -1, inputs), x.mT)
+        heads, outputs, inputs = self.weight.shape
+        batches = len(x)
+        bias = self.bias.view(batches, -1, 1)
+        weight = self.weight.view(batches, -1, inputs)
+        y = torch.baddbmm(bias, weight, x.mT)  # [batches, heads per batch × outputs, images]
         return y.view(heads, outputs, -1).mT
 
     def _gains_from_onednn(self) -> bool:
-        large = self.weight.numel() >= 100_000  # under this, oneDNN's cost per call outweighs the gain
-        plain = torch.is_autocast_enabled("cpu") or torch.compiler.is_exporting()
-        return large and not plain and default_products_are_slow()
+        if self.weight.numel() < 100_000:  # oneDNN's cost per call would outweigh the gain
+            return False
+        if torch.is_autocast_enabled("cpu") or torch.compiler.is_exporting():
+            return False
+        return default_products_are_slow()
+
+
+class OneDnnLinear(torch.autograd.Function):
+    """x @ weight.T + bias for a matrix x, through oneDNN, for CPUs on which torch's default float32 product is slow."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _onednn_linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        x_gradient = _onednn_linear(gradient, weight.T) if ctx.needs_input_grad[0] else None
+        weight_gradient = _onednn_linear(gradient.T, x.T)
+        return x_gradient, weight_gradient, gradient.sum(0)
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 class LayerNorm(nn.LayerNorm):
@@ -39,6 +65,8 @@ class LayerNorm(nn.LayerNorm):
 
 
 class Dropout(nn.Module):
+    """Dropout that draws from a head's `Noise`. A unit is dropped if its random level is under `cut`."""
+
     cut: Tensor
     scale: Tensor
 
@@ -54,18 +82,22 @@ class Dropout(nn.Module):
         if not self.training:
             return x
         levels = self.noise.levels(x.shape, x.device)
-        return x * torch.ge(levels, self.cut, out=levels).to(x.dtype).mul_(self.scale.to(x.dtype))
+        kept = torch.ge(levels, self.cut, out=levels).to(x.dtype)  # 0 or 1
+        return x * kept.mul_(self.scale.to(x.dtype))
 
     def draw(self, shape: tuple[int, int], device: torch.device) -> Tensor | None:
-        """Which units to drop, or None outside training."""
-        return self.noise.levels(shape, device) < self.cut if self.training else None
+        """Draw which units to drop, or give None outside training."""
+        if not self.training:
+            return None
+        return self.noise.levels(shape, device) < self.cut
 
     def between(self, hidden: Tensor, layer: nn.Linear, dropped: Tensor | None = None) -> Tensor:
         """layer(dropout(relu(hidden))) for a very large `hidden`, which is overwritten so that no copy is kept."""
         if not self.training:
             return layer(hidden.relu_())
         if dropped is None:
-            dropped = self.draw((hidden.shape[:-1].numel(), hidden.shape[-1]), hidden.device)
+            rows = hidden.shape[:-1].numel()
+            dropped = self.draw((rows, hidden.shape[-1]), hidden.device)
         assert dropped is not None
         with torch.no_grad():  # ReLU gives a zeroed unit no gradient, so the mask need not be kept
             hidden.mul_(~dropped.view(hidden.shape))
@@ -96,23 +128,28 @@ class MlpOptions:
             raise ValueError("widths is empty. Give at least one width.")
 
 
-def mlp(width: int, outputs: int, settings: Settings | MlpOptions, noise: Noise) -> nn.Sequential:
-    """Each hidden layer has LayerNorm, ReLU and dropout, but the last of several has ReLU alone unless asked."""
-    hidden = hidden_widths(settings)
+def mlp(width: int, outputs: int, options: MlpOptions, noise: Noise) -> nn.Sequential:
+    """An MLP whose hidden layers have LayerNorm, ReLU and dropout. The last of several has ReLU alone unless asked."""
+    widths = hidden_widths(options)
     layers: list[nn.Module] = []
-    for number, size in enumerate(hidden, 1):
-        if number == len(hidden) > 1 and not getattr(settings, "regularise_last", False):
-            layers += [Linear(width, size), nn.ReLU(inplace=True)]
+    for number, hidden_width in enumerate(widths, 1):
+        layers.append(Linear(width, hidden_width))
+        is_last_of_several = number > 1 and number == len(widths)
+        if is_last_of_several and not options.regularise_last:
+            layers.append(nn.ReLU(inplace=True))
         else:
-            layers += [Linear(width, size), LayerNorm(size), nn.ReLU(inplace=True), Dropout(settings.dropout, noise)]
-        width = size
+            layers += [LayerNorm(hidden_width), nn.ReLU(inplace=True), Dropout(options.dropout, noise)]
+        width = hidden_width
     return nn.Sequential(*layers, Linear(width, outputs))
 
 
-def hidden_widths(settings: Settings | MlpOptions) -> tuple[int, ...]:
-    """depth − 1 widths: the leading ones of `widths`, with the first repeated if there are too few."""
-    count = settings.depth - 1
-    return settings.widths[:1] * (count - len(settings.widths)) + settings.widths[:count] if count else ()
+def hidden_widths(options: MlpOptions) -> tuple[int, ...]:
+    """An MLP's depth − 1 hidden widths: the leading ones of `widths`, with the first repeated if there are too few."""
+    count = options.depth - 1
+    if count == 0:
+        return ()
+    repeats = max(0, count - len(options.widths))
+    return options.widths[:1] * repeats + options.widths[:count]
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -123,4 +160,5 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 def table_rows(table: Tensor, indices: Tensor) -> Tensor:
     """[..., rows, columns] and [..., images] -> [..., images, columns]. A missing index reads any row."""
-    return table.gather(-2, indices.clamp(min=0)[..., None].expand(*indices.shape, table.shape[-1]))
+    rows = indices.clamp(min=0)[..., None].expand(*indices.shape, table.shape[-1])
+    return table.gather(-2, rows)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pairspace.errors import PairspaceError
-from pairspace.heads.base import NO_LABEL, Batch, Head, Task
+from pairspace.heads.base import NO_LABEL, Batch, Head, Task, Text
 from pairspace.heads.noise import Noise
 from pairspace.heads.pseudo_labels import PseudoLabels
 from pairspace.options import option
@@ -36,10 +36,31 @@ class PairHead(Head):
         self.factorises = self.options.marginalise
 
     def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        score, shape = self.scorer(), (self.task.states, self.task.objects)
+        score = self.scorer()
+        shape = (self.task.states, self.task.objects)
         parts = [log_marginals(self.scale * score(part), shape) for part in features.split(block_rows(self.task))]
         states, objects = zip(*parts, strict=True)
         return torch.cat(states).exp(), torch.cat(objects).exp()
+
+
+class PromptHead(PairHead):
+    """A head that compares a photo's embedding, as the cache has it, with those of prompts."""
+
+    @dataclass(frozen=True)
+    class Options:
+        aliases: str | None = option(None, "A name,alias table of other words for labels.")
+
+    fixed: ClassVar[dict[str, Any]] = {"standardise": False}
+    uses_text = True
+
+    def __init__(self, task: Task, settings: Settings) -> None:
+        super().__init__(task, settings)
+        assert task.text is not None
+        self.text: Text = task.text
+
+    def logits(self, features: Tensor, prompts: Tensor) -> Tensor:
+        """[images, width] and [prompts, width] of length 1 -> [images, prompts]."""
+        return self.text.encoder.scale * F.normalize(features, dim=1) @ prompts.T
 
 
 def block_rows(task: Task) -> int:
@@ -59,38 +80,42 @@ def distance_scorer(embed: Callable[[Tensor], Tensor], pairs: Tensor) -> Callabl
     return lambda features: torch.addmm(offsets, embed(features), pairs.T, alpha=2)
 
 
-def per_distinct(work: Callable[..., Tensor], *labels: Tensor) -> Tensor:
-    """work(*labels), which has a row for each image. A CPU computes images with the same labels once.
+def per_distinct(compute: Callable[..., Tensor], *labels: Tensor) -> Tensor:
+    """compute(*labels), which has a row for each image. A CPU computes images with the same labels once.
 
     A GPU does not, since it would have to wait for their count.
     """
     if not labels[0].is_cpu:
-        return work(*labels)
-    keys = np.ravel_multi_index([each.numpy() for each in labels], [int(each.max()) + 1 for each in labels])
-    firsts, places = map(torch.from_numpy, np.unique(keys, return_index=True, return_inverse=True)[1:])
-    return work(*(each[firsts] for each in labels)).index_select(0, places)
+        return compute(*labels)
+    keys = np.ravel_multi_index([column.numpy() for column in labels], [int(column.max()) + 1 for column in labels])
+    _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
+    distinct = [column[torch.from_numpy(firsts)] for column in labels]
+    return compute(*distinct).index_select(0, torch.from_numpy(places))
 
 
 class PartialLoss(nn.Module):
     """Table 4: cross-entropy of the marginals, with pseudo-labels or entropy minimisation on request."""
 
-    def __init__(self, task: Task, settings: Settings, noise: Noise) -> None:
+    def __init__(self, task: Task, settings: Settings, noise: Noise, entropy: float) -> None:
         super().__init__()
-        self.shape, self.entropy = (task.states, task.objects), settings.entropy
+        self.shape = (task.states, task.objects)
+        self.entropy = entropy
         self.pseudo_labels = PseudoLabels(task, settings, noise)
 
     def forward(self, logits: Tensor, batch: Batch) -> Tensor:
-        marginals, known = log_marginals(logits, self.shape), (batch.states, batch.objects)
+        marginals = log_marginals(logits, self.shape)
+        known = (batch.states, batch.objects)
         terms = []
         for logs, labels, filled in zip(marginals, known, self.pseudo_labels(*marginals, *known), strict=True):
-            terms += [_labelled_mean(logs, labels), _labelled_mean(logs, filled.where(labels == NO_LABEL, NO_LABEL))]
+            guessed = filled.where(labels == NO_LABEL, NO_LABEL)
+            terms += [_labelled_mean(logs, labels), _labelled_mean(logs, guessed)]
             if self.entropy:
                 terms.append(-self.entropy * (logs.exp() * logs).mean())  # the entropy over n classes, divided by n
         return torch.stack(terms).sum()
 
 
 def _labelled_mean(logs: Tensor, labels: Tensor) -> Tensor:
-    """Zero if no image is labelled."""
+    """The mean negative log probability of the labels that are known, or zero if none is."""
     return F.nll_loss(logs, labels, ignore_index=NO_LABEL, reduction="sum") / (labels != NO_LABEL).sum().clamp(min=1)
 
 
@@ -132,15 +157,15 @@ class SeenPairs(nn.Module):
     def __init__(self, task: Task, noise: Noise) -> None:
         super().__init__()
         if task.seen is None:
-            raise PairspaceError("Partial labels do not tell the seen pairs. Leave out --train-world closed.")
+            raise PairspaceError("Partial labels do not tell the seen pairs. Leave out train_world=closed.")
         indices = np.flatnonzero(task.seen)
         if len(indices) < 2:
             raise PairspaceError("This head contrasts seen pairs, and there is only one. Choose --head kgsp.")
-        self.noise, self.stride = noise, task.objects
-        for name, values in zip(
-            ("indices", "states", "objects"), (indices, *divmod(indices, task.objects)), strict=True
-        ):
-            self.register_buffer(name, torch.tensor(values), persistent=False)
+        self.noise = noise
+        self.stride = task.objects
+        self.indices = nn.Buffer(torch.tensor(indices), persistent=False)
+        self.states = nn.Buffer(torch.tensor(indices // task.objects), persistent=False)
+        self.objects = nn.Buffer(torch.tensor(indices % task.objects), persistent=False)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -157,5 +182,7 @@ class SeenPairs(nn.Module):
 
     def contrast(self, embed: Callable[[Tensor, Tensor], Tensor], batch: Batch) -> tuple[Tensor, ...]:
         """embed(states, objects) for each image's own pair, and for a negative one."""
-        labels = zip((batch.states, batch.objects), self.negatives(batch), strict=True)
-        return per_distinct(embed, *map(torch.cat, labels)).chunk(2)
+        other_states, other_objects = self.negatives(batch)
+        states = torch.cat([batch.states, other_states])
+        objects = torch.cat([batch.objects, other_objects])
+        return per_distinct(embed, states, objects).chunk(2)

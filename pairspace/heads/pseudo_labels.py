@@ -10,7 +10,8 @@ from pairspace.settings import Settings
 
 
 class PseudoLabels(nn.Module):
-    """
+    """Guesses missing labels in one of three ways.
+
     confident: the likeliest class, if its probability is over `confidence`.
     gumbel: a class drawn in proportion to its probability.
     knowledge: drawn in proportion to probability × max(feasibility, 0), which is equation 5.
@@ -20,7 +21,9 @@ class PseudoLabels(nn.Module):
 
     def __init__(self, task: Task, settings: Settings, noise: Noise) -> None:
         super().__init__()
-        self.strategy, self.confidence, self.noise = settings.pseudo_labels, settings.confidence, noise
+        self.strategy = settings.pseudo_labels
+        self.confidence = settings.confidence
+        self.noise = noise
         if self.strategy == "knowledge":
             assert task.feasibility is not None
             weights = torch.tensor(task.feasibility).float().clamp(min=0)

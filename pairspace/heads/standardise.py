@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 _LEAST_SPREAD = 1e-3  # of the mean sd: a channel that is all but dead in training must not be blown up
 _SMOOTHING = 1e-6  # keeps the gradient of a root finite, for fine-tuning
-_ROWS = 2048
-_USUAL = 1e-3, 1e3  # mean sizes at which neither the smoothing nor float32's range matters
+_ROWS = 2048  # in a block, and in the sample from which a layer's size is judged
+_SMALLEST_USUAL, _LARGEST_USUAL = 1e-3, 1e3  # mean sizes at which neither the smoothing nor float32's range matters
 
 
 class Standardise(nn.Module):
@@ -20,47 +20,66 @@ class Standardise(nn.Module):
 
     def __init__(self, width: int, power: float = 1.0) -> None:
         super().__init__()
-        self.power, self.mean, self.scale = power, nn.Buffer(torch.zeros(width)), nn.Buffer(torch.ones(width))
+        self.power = power
+        self.mean = nn.Buffer(torch.zeros(width))
+        self.scale = nn.Buffer(torch.ones(width))
         self.register_buffer("gain", None)
         self.register_load_state_dict_pre_hook(_make_room_for_gain)
 
     def fit(self, features: Tensor, widths: Sequence[int] = ()) -> "Standardise":
-        """`widths` are those of the layers that stand side by side in `features`."""
+        """Take the statistics of training features, in which layers of these `widths` stand side by side."""
         features = features.flatten(0, -2)  # a map's positions share their statistics
         gains = layer_gains(features, widths)
         self.gain = None if (gains == 1).all() else gains
-        sums = torch.zeros(2, features.shape[1], dtype=torch.float64)
+
+        total = torch.zeros(features.shape[1], dtype=torch.float64)
+        total_of_squares = torch.zeros_like(total)
         for block in features.split(_ROWS):  # in blocks, since the features may fill half of the memory
-            spread, mean = (each.cpu().double() for each in torch.std_mean(self._raised(block), dim=0, correction=0))
-            sums += len(block) * torch.stack([mean, spread**2 + mean**2])
-        mean, squares = sums / len(features)
-        spread = (squares - mean**2).clamp(min=0).sqrt()
+            block_std, block_mean = torch.std_mean(self._signed_power(block), dim=0, correction=0)
+            block_std = block_std.cpu().double()
+            block_mean = block_mean.cpu().double()
+            total += len(block) * block_mean
+            total_of_squares += len(block) * (block_std**2 + block_mean**2)
+        mean = total / len(features)
+        std = (total_of_squares / len(features) - mean**2).clamp(min=0).sqrt()
+
+        least_std = _LEAST_SPREAD * std.mean().item()
+        if least_std == 0:  # every channel is constant
+            least_std = 1.0
         self.mean = mean.to(features)
-        self.scale = (1 / spread.clamp(min=_LEAST_SPREAD * spread.mean().item() or 1.0)).to(features)
+        self.scale = (1 / std.clamp(min=least_std)).to(features)
         return self
 
     def forward(self, features: Tensor) -> Tensor:
-        return (self._raised(features) - self.mean).mul_(self.scale)
+        return (self._signed_power(features) - self.mean).mul_(self.scale)
 
     def in_place(self, features: Tensor) -> None:
+        """Standardise features that are too large to copy."""
         for block in features.flatten(0, -2).split(_ROWS):
             block.copy_(self(block))
 
-    def _raised(self, features: Tensor) -> Tensor:
-        features = features if self.gain is None else features * self.gain
-        return features if self.power == 1 else features.abs().add_(_SMOOTHING).pow_(self.power).mul_(features.sign())
+    def _signed_power(self, features: Tensor) -> Tensor:
+        if self.gain is not None:
+            features = features * self.gain
+        if self.power == 1:
+            return features
+        return features.abs().add_(_SMOOTHING).pow_(self.power).mul_(features.sign())
 
 
 def layer_gains(features: Tensor, widths: Sequence[int] = ()) -> Tensor:
-    """[width]: what brings each layer to a mean size of 1, or 1 for a layer of a usual size."""
+    """[width]: the factor that brings each layer to a mean size of 1, or 1 for a layer of a usual size."""
+    rows = features.numel() // features.shape[-1]
+    sample = features[:: max(1, rows // _ROWS)]
+    layer_widths = list(widths) or [features.shape[-1]]
     gains = []
-    for layer in features[:: max(1, features.numel() // features.shape[-1] // _ROWS)].split(
-        [*widths] or features.shape[-1], dim=-1
-    ):
+    for layer in sample.split(layer_widths, dim=-1):
         size = layer.cpu().double().abs().mean().item()
-        gains += [1 if _USUAL[0] <= size <= _USUAL[1] or not size else min(1 / size, 1e38)] * layer.shape[-1]
+        is_usual = size == 0 or _SMALLEST_USUAL <= size <= _LARGEST_USUAL
+        gain = 1.0 if is_usual else min(1 / size, 1e38)  # within float32's range
+        gains += [gain] * layer.shape[-1]
     return features.new_tensor(gains)
 
 
 def _make_room_for_gain(module: Standardise, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Give the module a buffer for the gain if the state that is about to be loaded has one."""
     module.gain = torch.empty_like(module.mean) if f"{prefix}gain" in state else None

@@ -15,8 +15,11 @@ from pairspace.heads.pairs import PairHead, SeenPairs, Words
 from pairspace.options import option
 from pairspace.settings import Settings
 
-MODULES, NEGATIVES = 24, 600
-_ACTIVATIONS_PER_BLOCK = {"cpu": 1 << 19, "gpu": 1 << 27}
+MODULES = 24
+NEGATIVES = 600
+_CPU_ACTIVATIONS_PER_BLOCK = 1 << 19
+_GPU_ACTIVATIONS_PER_BLOCK = 1 << 27
+_LEAST_PAIRS_PER_GATING = 4096  # the gate's output is small, so it serves many blocks at once
 
 
 class TMN(PairHead):
@@ -28,7 +31,8 @@ class TMN(PairHead):
         widths: tuple[int, ...] = option((768, 1024), "The first is the width of each module.", least=1)
         gate_lr: float = option(1e-6, "The learning rate of the gate.", above=0)
 
-    title, paper_vectors = "TMN", ByBenchmark("glove", "word2vec", "glove")
+    title = "TMN"
+    paper_vectors = ByBenchmark("glove", "word2vec", "glove")
     paper: ClassVar[dict[str, Any]] = {
         "lr": 1e-4,
         "epochs": 100,
@@ -40,93 +44,128 @@ class TMN(PairHead):
 
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__(task, settings)
-        self.words, self.seen = Words(task, not self.options.freeze_vectors), SeenPairs(task, self.noise)
-        self.channels = channels = MODULES * self.options.widths[0]
+        module_width = self.options.widths[0]
+        channels = MODULES * module_width
+        self.words = Words(task, trainable=not self.options.freeze_vectors)
+        self.seen = SeenPairs(task, self.noise)
         self.first = nn.Sequential(Linear(task.width, channels), BatchNorm(channels), nn.ReLU())
-        self.later = nn.ModuleList(
-            nn.Sequential(
-                BatchNorm(channels),
-                nn.Conv1d(channels, channels, 1, groups=MODULES),
-                BatchNorm(channels),
-                nn.ReLU(inplace=True),
-            )
-            for _ in range(2)
-        )
-        self.last = nn.Sequential(BatchNorm(self.options.widths[0]), nn.Conv1d(self.options.widths[0], 1, 1))
-        entry, exit_ = (
-            nn.Linear(2 * self.words.width, 64, bias=False),
-            nn.Linear(64, (2 * MODULES + 1) * MODULES, False),
-        )
-        nn.init.normal_(entry.weight, std=0.1)
-        nn.init.zeros_(exit_.weight)
-        self.gate = nn.Sequential(entry, BatchNorm(64), nn.ReLU(), exit_)
+        self.later = nn.ModuleList([_module_layer(channels), _module_layer(channels)])
+        self.last = nn.Sequential(BatchNorm(module_width), nn.Conv1d(module_width, 1, 1))
+        gate_input = nn.Linear(2 * self.words.width, 64, bias=False)
+        gate_output = nn.Linear(64, (2 * MODULES + 1) * MODULES, bias=False)
+        nn.init.normal_(gate_input.weight, std=0.1)
+        nn.init.zeros_(gate_output.weight)
+        self.gate = nn.Sequential(gate_input, BatchNorm(64), nn.ReLU(), gate_output)
 
     def loss(self, batch: Batch) -> Tensor:
-        """A batch shares its negatives, less each image's own pair. One drawn n times is scored once, and counts n."""
-        seen, device = self.seen, batch.features.device
-        negatives = self.noise.integers(NEGATIVES, device) % len(seen)
-        counts = torch.ones(NEGATIVES, device=device)
-        if len(seen) < NEGATIVES:
-            counts = counts.new_zeros(len(seen)).index_add_(0, negatives, counts)
-            negatives = torch.arange(len(seen), device=device)
-        states, objects = (
-            torch.cat([seen.states[negatives], batch.states]),
-            torch.cat([seen.objects[negatives], batch.objects]),
-        )
-        shared, own = self._gates(states, objects).split([len(negatives), len(batch.states)])
-        scores = self._run(self.first(batch.features), shared, own).float()
-        logs = counts.log().masked_fill(negatives == seen.places(batch)[:, None], -math.inf)
-        return -(scores + F.pad(logs, (0, 1))).log_softmax(1)[:, -1].mean()
+        """Cross-entropy of each image's true pair against negative pairs that the whole batch shares."""
+        negatives, counts = self._draw_negatives(batch.features.device)
+        states = torch.cat([self.seen.states[negatives], batch.states])
+        objects = torch.cat([self.seen.objects[negatives], batch.objects])
+        negative_gates, true_gates = self._gates(states, objects).split([len(negatives), len(batch.states)])
+        scores = self._training_scores(self.first(batch.features), negative_gates, true_gates).float()
+        # A negative counts as often as it was drawn, and not at all for an image whose true pair it is.
+        is_true_pair = negatives == self.seen.places(batch)[:, None]
+        log_counts = counts.log().masked_fill(is_true_pair, -math.inf)  # [images, negatives]
+        logits = scores + F.pad(log_counts, (0, 1))
+        return -logits.log_softmax(1)[:, -1].mean()
 
     def scorer(self) -> Callable[[Tensor], Tensor]:
         """With the batch norms folded in, a block of pairs takes a few products and stays in a CPU's cache."""
-        *later, (last_weight, last_bias) = (_folded(layer) for layer in (*self.later, self.last))
+        layers = [_fold_norms(layer) for layer in (*self.later, self.last)]
+        objects = self.task.objects
+        pair_count = self.task.states * objects
 
         def score(features: Tensor) -> Tensor:
-            images, objects, first = len(features), self.task.objects, self.first(features).T.reshape(MODULES, -1)
-            size = max(1, _ACTIVATIONS_PER_BLOCK["cpu" if features.is_cpu else "gpu"] // first.numel())
-            scores = features.new_empty(images, self.task.states * objects)
-            for many in torch.arange(scores.shape[1], device=features.device).split(max(size, 4096)):
-                parts = []
-                for gates in self._gates(many // objects, many % objects).split(size):
-                    x = first.expand(len(gates), -1, -1)
-                    for mix, (weight, bias) in zip(gates.split(MODULES, dim=1), later, strict=False):
-                        x = (weight @ (mix @ x).unflatten(2, (-1, images))).add_(bias).relu_().flatten(2)
-                    parts.append((last_weight @ (gates[:, -1:] @ x).view(len(gates), -1, images) + last_bias)[:, 0])
-                scores[:, many] = torch.cat(parts).T
+            images = len(features)
+            first = self.first(features).T.reshape(MODULES, -1)  # [modules, width × images]
+            activations = _CPU_ACTIVATIONS_PER_BLOCK if features.is_cpu else _GPU_ACTIVATIONS_PER_BLOCK
+            block_size = max(1, activations // first.numel())
+            scores = features.new_empty(images, pair_count)
+            all_pairs = torch.arange(pair_count, device=features.device)
+            for pairs in all_pairs.split(max(block_size, _LEAST_PAIRS_PER_GATING)):
+                gates = self._gates(pairs // objects, pairs % objects)
+                blocks = [_folded_scores(layers, first, block, images) for block in gates.split(block_size)]
+                scores[:, pairs] = torch.cat(blocks).T
             return scores
 
         return score
 
-    def _gates(self, states: Tensor, objects: Tensor) -> Tensor:
-        """[pairs, 2 × modules + 1, modules]: the weights of each combination."""
-        return self.gate(self.words.joined(states, objects)).unflatten(1, (-1, MODULES)).softmax(2)
+    def rate_factor(self, parameter: str) -> float:
+        if parameter.startswith(("gate.", "words.")):
+            return self.options.gate_lr / self.settings.lr
+        return 1.0
 
-    def _run(self, first: Tensor, shared: Tensor, own: Tensor) -> Tensor:
-        """[images, pairs + 1] scores: under the `shared` gates, and last under each image's `own`."""
+    def _draw_negatives(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Draw seen pairs with replacement. Give their places among the seen pairs, and how often each counts."""
+        drawn = self.noise.integers(NEGATIVES, device) % len(self.seen)
+        ones = torch.ones(NEGATIVES, device=device)
+        if len(self.seen) >= NEGATIVES:
+            return drawn, ones
+        # There are fewer seen pairs than draws, so it is quicker to score each of them once.
+        counts = ones.new_zeros(len(self.seen)).index_add_(0, drawn, ones)
+        return torch.arange(len(self.seen), device=device), counts
+
+    def _gates(self, states: Tensor, objects: Tensor) -> Tensor:
+        """[pairs, 2 × modules + 1, modules]: how the modules of both later layers, and the last, mix their inputs."""
+        logits = self.gate(self.words.joined(states, objects))
+        return logits.unflatten(1, (-1, MODULES)).softmax(2)
+
+    def _training_scores(self, first: Tensor, negative_gates: Tensor, true_gates: Tensor) -> Tensor:
+        """[images, negatives + 1] scores: under each negative pair's gates, and last under the image's true pair's."""
         images = len(first)
-        for_shared = for_own = first.T.reshape(MODULES, -1)
-        for layer, mix, own_mix in zip(
-            [*self.later, self.last], shared.split(MODULES, 1), own.split(MODULES, 1), strict=True
-        ):
-            one = torch.einsum("imn,nwi->mwi", own_mix, for_own.reshape(MODULES, -1, images))
-            x = layer(torch.cat([mix @ for_shared, one.flatten(1)[None]]).view(len(shared) + 1, -1, images))
-            for_shared, for_own = x.view(len(x), mix.shape[1], -1).split(len(shared))
+        negatives = len(negative_gates)
+        x_negative = x_true = first.T.reshape(MODULES, -1)  # [modules, width × images]
+        layers = [*self.later, self.last]
+        negative_mixes = negative_gates.split(MODULES, dim=1)
+        true_mixes = true_gates.split(MODULES, dim=1)
+        for layer, negative_mix, true_mix in zip(layers, negative_mixes, true_mixes, strict=True):
+            # Each image i has its own mix of modules n into modules m. Together they take the place of one more pair.
+            mixed_true = torch.einsum("imn,nwi->mwi", true_mix, x_true.reshape(MODULES, -1, images))
+            mixed = torch.cat([negative_mix @ x_negative, mixed_true.flatten(1)[None]])
+            x = layer(mixed.view(negatives + 1, -1, images))
+            modules = negative_mix.shape[1]  # the last layer has one
+            x_negative, x_true = x.view(negatives + 1, modules, -1).split(negatives)
         return x[:, 0].T
 
-    def rate_factor(self, parameter: str) -> float:
-        return self.options.gate_lr / self.settings.lr if parameter.startswith(("gate.", "words.")) else 1.0
+
+def _module_layer(channels: int) -> nn.Sequential:
+    return nn.Sequential(
+        BatchNorm(channels),
+        nn.Conv1d(channels, channels, 1, groups=MODULES),
+        BatchNorm(channels),
+        nn.ReLU(inplace=True),
+    )
 
 
-def _folded(layer: Any) -> tuple[Tensor, Tensor]:
-    """Batch norms and affine map as one: [modules, outputs, inputs] weights, and [modules, outputs, 1] biases."""
+def _folded_scores(layers: list[tuple[Tensor, Tensor]], first: Tensor, gates: Tensor, images: int) -> Tensor:
+    """[pairs, images] scores from the folded layers, given the first layer's output and a block of pairs' gates."""
+    *later, (last_weight, last_bias) = layers
+    *mixes, last_mix = gates.split(MODULES, dim=1)
+    x = first.expand(len(gates), -1, -1)  # [pairs, modules, width × images]
+    for mix, (weight, bias) in zip(mixes, later, strict=True):
+        x = (mix @ x).unflatten(2, (-1, images))
+        x = (weight @ x).add_(bias).relu_().flatten(2)
+    x = (last_mix @ x).view(len(gates), -1, images)  # [pairs, width, images]
+    return (last_weight @ x + last_bias)[:, 0]
 
-    def as_affine(norm: Any) -> tuple[Tensor, Tensor]:
-        scale = norm.weight / (norm.running_var + norm.eps).sqrt()
-        return scale.view(groups, -1, 1), (norm.bias - scale * norm.running_mean).view(groups, -1, 1)
 
-    groups = layer[1].groups
-    weight, (scale, shift) = layer[1].weight.view(groups, -1, layer[1].weight.shape[1]), as_affine(layer[0])
-    weight, bias = weight * scale.mT, weight @ shift + layer[1].bias.view(groups, -1, 1)
-    scale, shift = as_affine(layer[2]) if len(layer) > 2 else (bias.new_ones(()), bias.new_zeros(()))
-    return scale * weight, scale * bias + shift
+def _fold_norms(layer: Any) -> tuple[Tensor, Tensor]:
+    """A convolution and its batch norms as [modules, outputs, inputs] weights and [modules, outputs, 1] biases."""
+    conv = layer[1]
+    weight = conv.weight.view(conv.groups, -1, conv.weight.shape[1])
+    scale, shift = _as_affine(layer[0], conv.groups)
+    bias = weight @ shift + conv.bias.view(conv.groups, -1, 1)
+    weight = weight * scale.mT
+    if len(layer) > 2:  # a second norm follows
+        scale, shift = _as_affine(layer[2], conv.groups)
+        weight = scale * weight
+        bias = scale * bias + shift
+    return weight, bias
+
+
+def _as_affine(norm: Any, modules: int) -> tuple[Tensor, Tensor]:
+    """The scale and the shift that a batch norm applies in evaluation, each [modules, width, 1]."""
+    scale = norm.weight / (norm.running_var + norm.eps).sqrt()
+    shift = norm.bias - scale * norm.running_mean
+    return scale.view(modules, -1, 1), shift.view(modules, -1, 1)

@@ -1,21 +1,25 @@
-"""Zero-shot: a pair's score is the likeness of the photo to a sentence that names the pair. Nothing is trained."""
+"""Zero-shot: a pair's score is the photo's similarity to a sentence that names the pair. Nothing is trained."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from pairspace.heads.base import Batch, Head, Task
-from pairspace.heads.prompts import PromptHead
+from pairspace.heads.pairs import PromptHead
 from pairspace.options import option
 from pairspace.settings import Settings
 
 _SLOT = re.compile(r"\{([^{}]*)\}")
-_PAIR, _STATE, _OBJECT = frozenset({"state", "object"}), frozenset({"state"}), frozenset({"object"})
+# The sets of slots that a template may have.
+_PAIR = frozenset({"state", "object"})
+_STATE = frozenset({"state"})
+_OBJECT = frozenset({"object"})
 
 
 class ZeroShot(PromptHead):
@@ -37,14 +41,17 @@ class ZeroShot(PromptHead):
 
     title = "Zero-shot"
     fixed: ClassVar[dict[str, Any]] = PromptHead.fixed | {"epochs": 1}
-    learns = needs_training_photos = False
+    learns = False
+    needs_training_photos = False
     takes_partial_labels = True
 
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__(task, settings)
-        self.templates, self.place = by_slots(self.options.templates), nn.Buffer(torch.zeros(()), persistent=False)
+        self.templates = by_slots(self.options.templates)
+        self.place = nn.Buffer(torch.zeros(()), persistent=False)  # tells the device, as there are no parameters
         self.tables: dict[object, Tensor] = {}
-        self.factorises = self.factorises or _PAIR not in self.templates
+        if _PAIR not in self.templates:
+            self.factorises = True
 
     def memorise(self, examples: Batch) -> None:
         pass
@@ -58,30 +65,36 @@ class ZeroShot(PromptHead):
     def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
         if _PAIR in self.templates:
             return super().probabilities(features)
-        states, objects = (self.logits(features, self._prompts(slots)).softmax(1) for slots in (_STATE, _OBJECT))
-        return states, objects
+        state_probs = self.logits(features, self._prompts(_STATE)).softmax(1)
+        object_probs = self.logits(features, self._prompts(_OBJECT)).softmax(1)
+        return state_probs, object_probs
 
     def _prompts(self, slots: frozenset[str]) -> Tensor:
-        """[pairs, states or objects, width]. The encoder keeps them, so that a run need not."""
-        if (key := (slots, self.place.device)) not in self.tables:
-            states = self.text.states if "state" in slots else [""]
-            objects = self.text.objects if "object" in slots else [""]
-            wordings = (
-                [_filled(parts, state=state, object=object_) for state in states for object_ in objects]
-                for parts in map(_SLOT.split, self.templates[slots])
-            )
+        """The embeddings of the prompts: [pairs, states or objects, width]. The encoder stores them, not the run."""
+        key = (slots, self.place.device)
+        if key not in self.tables:
+            wordings = [self._fill_template(template, slots) for template in self.templates[slots]]
             self.tables[key] = self.text.encoder.embed(*wordings, device=self.place.device)
         return self.tables[key]
 
+    def _fill_template(self, template: str, slots: frozenset[str]) -> list[str]:
+        """The template's sentence for each pair, state or object, as its slots decide."""
+        states = self.text.states if "state" in slots else [""]
+        objects = self.text.objects if "object" in slots else [""]
+        parts = _SLOT.split(template)  # every second part is a slot
+        sentences = []
+        for state, object_ in product(states, objects):
+            words = {"state": state, "object": object_}
+            sentences.append("".join(words[part] if index % 2 else part for index, part in enumerate(parts)))
+        return sentences
+
 
 def by_slots(templates: str) -> dict[frozenset[str], list[str]]:
-    """The templates that have each set of slots."""
-    found: dict[frozenset[str], list[str]] = {}
-    for template in filter(None, (" ".join(each.lower().split()) for each in templates.split("|"))):
-        found.setdefault(frozenset(_SLOT.findall(template)), []).append(template)
-    return found
-
-
-def _filled(parts: list[str], **words: str) -> str:
-    """Every second of a template's parts is a slot."""
-    return "".join(words[part] if place % 2 else part for place, part in enumerate(parts))
+    """Split templates that are joined by |, and group them by the slots that they have."""
+    groups: dict[frozenset[str], list[str]] = {}
+    for text in templates.split("|"):
+        template = " ".join(text.lower().split())
+        if template:
+            slots = frozenset(_SLOT.findall(template))
+            groups.setdefault(slots, []).append(template)
+    return groups

@@ -2,22 +2,22 @@
 
 from typing import TYPE_CHECKING
 
-from pairspace.runtime.lazy import lazy_names
+from pairspace.runtime.extras import lazy_names
 
 if TYPE_CHECKING:
     from pairspace.report.build import Report, write_report
-    from pairspace.report.checking import Check, check
+    from pairspace.report.checks import Check, check
     from pairspace.report.feasibility import compare_sources
-    from pairspace.report.score_files import evaluate_file, evaluate_file_worlds
+    from pairspace.runs.file_predictions import evaluate_file, evaluate_file_worlds
 
 __all__ = ["Check", "Report", "check", "compare_sources", "evaluate_file", "evaluate_file_worlds", "write_report"]
 __getattr__ = lazy_names(
     __name__,
-    Report="build",
-    write_report="build",
-    Check="checking",
-    check="checking",
-    compare_sources="feasibility",
-    evaluate_file="score_files",
-    evaluate_file_worlds="score_files",
+    Report=".build",
+    write_report=".build",
+    Check=".checks",
+    check=".checks",
+    compare_sources=".feasibility",
+    evaluate_file="..runs.file_predictions",
+    evaluate_file_worlds="..runs.file_predictions",
 )

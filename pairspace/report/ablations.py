@@ -1,101 +1,109 @@
-"""The section for each kind of ablation."""
+"""The section for each kind of ablation, and for the table of baselines."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
+from pairspace.data.benchmarks import recognise
+from pairspace.errors import PairspaceError, look_up
 from pairspace.feasibility import Mask
 from pairspace.feasibility.mask import oracle_mask
+from pairspace.options import show_setting
 from pairspace.report import plots
-from pairspace.report.document import SPLIT_NAMES, Block, Cell, Note, Plot, Section, Table, figure_cells
-from pairspace.report.groups import Scorer, Setting, differences, group_runs, head_title, method_title, read_settings_of
-from pairspace.report.published import beside_the_paper
-from pairspace.report.ranking import INTERVAL, figures_table, worlds_tables
-from pairspace.report.text import conditions_text, protocol_text, removal_notes
-from pairspace.runs import Evaluation, Sweep
-from pairspace.runs.sweep_folder import ablation_masks, read_ablation
-from pairspace.settings import FILE_SETTINGS, KNOWN, STRATEGIES, show_setting
-from pairspace.train.ablations import scan_thresholds
+from pairspace.report.document import Block, Cell, Difference, Note, Plot, Section, Table
+from pairspace.report.runs import criterion_title, evaluations_of, figures_table, ranked_by, worlds_tables
+from pairspace.report.tables import (
+    INTERVAL,
+    capitalised,
+    evaluation_cells,
+    figure_cells,
+    protocol_text,
+    removal_cells,
+    removal_notes,
+)
+from pairspace.runs.comparison import Setting, paired_differences, rank_settings
+from pairspace.runs.evaluation import SPLIT_NAMES, caption_of
+from pairspace.runs.scorer import Scorer, ThresholdScan, scan_thresholds
+from pairspace.runs.sweep import Sweep, ablation_masks, read_ablation
+from pairspace.runs.titles import head_title, method_title, used_settings, users_options
+from pairspace.settings import FILE_SETTINGS, STRATEGIES
+from pairspace.train import published
 
-_MASK_LABELS = {None: "none", "given": "{}", "tuned": "{} (tuned)", "oracle": "pairs that occur (oracle)"}
-_SPREAD = "Mean ± sd, with a small dot for each seed"
+
+def ablation_sections(sweeps: Sequence[Sweep], scorer: Scorer, splits: Sequence[str]) -> list[Section]:
+    """A section for each of the sweeps that is an ablation."""
+    by_kind: dict[str, Sweep] = {}
+    for sweep in sweeps:
+        kind = read_ablation(sweep.path).get("kind")
+        if kind and by_kind.setdefault(kind, sweep) is not sweep:
+            raise PairspaceError(
+                f"{by_kind[kind].path} and {sweep.path} are both {kind} ablations. Make a report for each."
+            )
+    builders: dict[str, Callable[[Sweep, Scorer, Sequence[str]], Section]] = {
+        "baselines": _baselines_section,
+        "depth": _depth_section,
+        "masking": _masking_section,
+        "pseudo-labels": _pseudo_labels_section,
+    }
+    return [look_up(builders, kind, "ablation")(sweep, scorer, splits) for kind, sweep in by_kind.items()]
 
 
-def depth_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
-    ranked = group_runs(ablation.runs, scorer)
+def _depth_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
+    ranked = rank_settings(ablation.runs, scorer)
+    arms = sorted(ranked, key=lambda setting: setting.first.settings.depth)
     title = "Layers in each classifier" if ranked[0].first.settings.head == "kgsp" else "Depth"
-    return _one_setting("depth", title, ranked, sorted(ranked, key=_depth), splits)
+    return _one_setting_section("depth", title, ranked, arms, splits)
 
 
-def pseudo_labels_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
-    ranked = group_runs(ablation.runs, scorer)
-    in_order = sorted(ranked, key=lambda setting: STRATEGIES.index(setting.first.settings.pseudo_labels))
-    return _one_setting("pseudo_labels", "Pseudo-labels", ranked, in_order, splits)
+def _pseudo_labels_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
+    ranked = rank_settings(ablation.runs, scorer)
+    arms = sorted(ranked, key=lambda setting: STRATEGIES.index(setting.first.settings.pseudo_labels))
+    return _one_setting_section("pseudo_labels", "Pseudo-labels", ranked, arms, splits)
 
 
-def baselines_section(table: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
-    ranked = group_runs(table.runs, scorer)
-    methods = _in_order(ranked, table)
-    for method in methods:
-        method.values = {"Method": method_title(method.first)}
-    blocks: list[Block] = [figures_table(f"baselines-{split}", "Methods", methods, split) for split in splits]
-    blocks += _worlds_tables("baselines", methods, splits)
-    finished = [method for method in methods if method.runs]
-    blocks += beside_the_paper(finished) if "test" in splits else []
-    blocks.append(_training_table(finished, read_ablation(table.path).get("given", [])))
-    scores = {SPLIT_NAMES[split]: {each.values["Method"]: each.scores(split) for each in finished} for split in splits}
-    conditions = conditions_text(evaluation for split in splits for evaluation in ranked[0].evaluations(split))
-    figure = plots.against_setting(scores, "", ranked[0].criterion, ordered=False)
-    return Section("Baselines", [*blocks, Plot("baselines", f"{_SPREAD}: {conditions}.", figure)])
-
-
-def _training_table(methods: Sequence[Setting], given: Sequence[str]) -> Table:
-    """Shows a reader whether a low figure may be one of too little training, or of other settings."""
-    rows: list[dict[str, Cell]] = []
-    for method in methods:
-        settings, values = method.first.settings, read_settings_of(method.first)
-        names = [name for name in given if name in values and name not in FILE_SETTINGS]
-        own = ", ".join(f"{name}={show_setting(value)}" for name, value in values.items() if name not in KNOWN)
-        rows.append(
-            dict[str, Cell](Method=method.values["Method"])
-            | _epochs_cells(method)
-            | {"Given": ", ".join(f"{name}={show_setting(getattr(settings, name))}" for name in names) or None}
-            | ({"Own options": own} if own else {})
-        )
-    return Table("baselines-training", "How each method was trained. Settings that were not given are its own.", rows)
-
-
-def _one_setting(
-    name: str, title: str, ranked: Sequence[Setting], settings: Sequence[Setting], splits: Sequence[str]
+def _one_setting_section(
+    name: str, title: str, ranked: Sequence[Setting], arms: Sequence[Setting], splits: Sequence[str]
 ) -> Section:
-    """Tables and a plot of the figures against the values of one setting."""
-    for setting in settings:
-        setting.values = {name: str(getattr(setting.first.settings, name))}
-    stem, best, finished = name.replace("_", "-"), ranked[0], [setting for setting in settings if setting.runs]
+    """The figures against the values of one setting. `arms` are the `ranked` settings, in the order to show."""
+    for arm in arms:
+        arm.values = {name: str(getattr(arm.first.settings, name))}
+    stem = name.replace("_", "-")
+    best, *rivals = ranked
     head = head_title(best.first.settings.head)
-    blocks: list[Block] = [figures_table(f"{stem}-{split}", f"{title}, {head}", settings, split) for split in splits]
-    blocks += _worlds_tables(stem, settings, splits)
-    blocks += [_arms_table(f"{stem}-training", finished)]
-    blocks.append(Note(f"{best.ranked_by[0].upper()}{best.ranked_by[1:]} is best at {best.label}."))
-    if close := [
-        each.label for each in ranked[1:] if each.runs and max(each.ranking_scores()) >= min(best.ranking_scores())
-    ]:
+    finished = [arm for arm in arms if arm.runs]
+
+    blocks = _figures_tables(stem, f"{title}, {head}", arms, splits)
+    rows: list[dict[str, Cell]] = [
+        {**arm.values, "Learning rate": f"{arm.first.settings.lr:g}", **_epochs_cells(arm)} for arm in finished
+    ]
+    blocks.append(Table(f"{stem}-training", "How each was trained, with a number of epochs for each seed.", rows))
+    blocks.append(Note(f"{capitalised(ranked_by(best))} is best at {best.label}."))
+    worst_seed = min(best.ranking_scores())
+    if close := [rival.label for rival in rivals if rival.runs and max(rival.ranking_scores()) >= worst_seed]:
         blocks.append(Note(f"That may be luck, since a seed of {' or of '.join(close)} did as well as one of its own."))
-    if len(finished) > 1 and all(each.first.history == best.first.history for each in finished):
+    if len(finished) > 1 and all(arm.first.history == best.first.history for arm in finished):
         blocks.append(Note(f"Every value of {name} trained alike. Check that {head} reads it.", urgent=True))
-    scores = {SPLIT_NAMES[split]: {each.values[name]: each.scores(split) for each in finished} for split in splits}
-    conditions = conditions_text(evaluation for split in splits for evaluation in best.evaluations(split))
-    figure = plots.against_setting(scores, title, best.criterion, ordered=name == "depth")
-    blocks.append(Plot(stem, f"{_SPREAD}: {conditions}.", figure))
+    blocks.append(_arms_plot(stem, title, best, {arm.values[name]: arm for arm in finished}, splits))
     return Section(f"Ablation: {stem}", blocks)
 
 
-def _arms_table(name: str, arms: Sequence[Setting]) -> Table:
-    rows: list[dict[str, Cell]] = [
-        {**arm.values, "Learning rate": f"{arm.first.settings.lr:g}", **_epochs_cells(arm)} for arm in arms
-    ]
-    return Table(name, "How each was trained, with a number of epochs for each seed.", rows)
+def _figures_tables(stem: str, title: str, arms: Sequence[Setting], splits: Sequence[str]) -> list[Block]:
+    blocks: list[Block] = [figures_table(f"{stem}-{split}", title, arms, split) for split in splits]
+    for split in splits:
+        blocks += worlds_tables(f"{stem}-worlds-{split}", arms, split)
+    return blocks
+
+
+def _arms_plot(stem: str, axis: str, best: Setting, arms: dict[str, Setting], splits: Sequence[str]) -> Plot:
+    """Each arm's score on each split. `arms` are by their labels on the axis."""
+    scores = {}
+    for split in splits:
+        scores[SPLIT_NAMES[split]] = {label: arm.scores(split) for label, arm in arms.items()}
+    figure = plots.against_setting(scores, axis, criterion_title(best), ordered=stem == "depth")
+    conditions = caption_of(evaluations_of([best], splits))
+    return Plot(stem, f"Mean ± sd, with a small dot for each seed: {conditions}.", figure)
 
 
 def _epochs_cells(setting: Setting) -> dict[str, Cell]:
@@ -106,93 +114,147 @@ def _epochs_cells(setting: Setting) -> dict[str, Cell]:
     }
 
 
-def masking_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
-    heads = [each for each in _in_order(group_runs(ablation.runs, scorer), ablation) if each.runs]
-    sources = ablation_masks(ablation)
-    variants: list[tuple[Setting, Mask | None, str | None]] = []
-    scans: dict[str, plots.Scan] = {}
-    for head in heads:
-        variants.append((head, None, None))
-        predictions = [scorer.predictions(run) for run in head.runs]
-        for source in sources:
-            masks, scores = scan_thresholds(predictions, source, scorer.world, scorer.topk)
-            best = int(np.argmax(scores.mean(axis=1)))  # of equals, the one that removes least
-            variants += [(head, source, "given"), (head, masks[best], "tuned")]
-            removed = [np.mean(~mask.kept(head.runs[0].seen)) for mask in masks]
-            scan = scans.setdefault(
-                source.feasibility.name, plots.Scan([mask.threshold for mask in masks], removed, {})
-            )
-            scan.scores[head_title(head.first.settings.head)] = scores
-        variants.append((head, oracle_mask(scorer.cache(head.first).dataset), "oracle"))
-
-    blocks: list[Block] = [_masking_table(variants, split) for split in splits]
-    for source in sources:
-        notes = removal_notes(scorer.evaluate(heads[0].runs[0], split, source) for split in splits)
-        if notes[0].urgent:  # or else the tables say it all
-            scores = source.feasibility.scores
-            span = f" Its scores run from {np.nanmin(scores):.3g} to {np.nanmax(scores):.3g}."
-            blocks += [Note(notes[0].text + span, urgent=True), *notes[1:]]
-    if scans:
-        caption = (
-            f"{heads[0].criterion} against the threshold, mean ± sd over seeds, with a star at the tuned "
-            f"threshold, and below it the share of all pairs removed: validation split, "
-            f"{scorer.world} world, top-{scorer.topk}, "
-            f"backbone {heads[0].runs[0].extraction['backbone']}."
-        )
-        blocks.append(Plot("masking", caption, plots.against_threshold(scans, heads[0].criterion)))
-    return Section("Ablation: masking", blocks)
-
-
-SECTIONS: dict[str, Callable[[Sweep, Scorer, Sequence[str]], Section]] = {
-    "baselines": baselines_section,
-    "depth": depth_section,
-    "masking": masking_section,
-    "pseudo-labels": pseudo_labels_section,
-}
-
-
-def _masking_table(variants: Sequence[tuple[Setting, Mask | None, str | None]], split: str) -> Table:
-    rows: list[dict[str, Cell]] = []
-    every: list[Evaluation] = []
-    for head, mask, origin in variants:
-        evaluations = [head.scorer.evaluate(run, split, mask) for run in head.runs]
-        removed = evaluations[0].removed()
-        gain: Cell = None
-        if mask:
-            unmasked = [head.scorer.evaluate(run, split, None) for run in head.runs]
-            gain = differences(evaluations, unmasked)[head.first.criterion] if removed["pairs"] else "removes nothing"
-        rows.append(
-            {
-                "Head": head_title(head.first.settings.head),
-                "Mask": _MASK_LABELS[origin].format(mask),
-                "Removed": removed["pairs"],
-                "True removed": removed["true_pairs"],
-                **figure_cells([evaluation.figures() for evaluation in evaluations]),
-                f"{head.criterion} gain": gain,
-            }
-        )
-        every += evaluations
-    seeds = " and ".join(dict.fromkeys(head.seeds for head, _, _ in variants))
-    caption = (
-        f"Feasibility masks: {conditions_text(every)}. {protocol_text(every[0].run.labels)}, in percent, "
-        f"mean ± sd over seeds {seeds}. "
-        f"Removed counts pairs, of {removed['of_pairs']:,} candidates and {removed['of_true_pairs']:,} true pairs. "
-        "The oracle keeps just the pairs that occur in any split, and shows what perfect knowledge would give. "
-        f"The gain over no mask has a {INTERVAL}. Thresholds are tuned on validation"
-        + (", which flatters them here." if split == "val" else ".")
-    )
-    return Table(f"masking-{split}", caption, rows)
-
-
-def _depth(setting: Setting) -> int:
-    return setting.first.settings.depth
-
-
-def _in_order(settings: Sequence[Setting], sweep: Sweep) -> list[Setting]:
+def _in_sweep_order(settings: Sequence[Setting], sweep: Sweep) -> list[Setting]:
     order = [run.path for run in sweep.runs]
     return sorted(settings, key=lambda setting: order.index(setting.first.path))
 
 
-def _worlds_tables(stem: str, settings: Sequence[Setting], splits: Sequence[str]) -> list[Table]:
-    tables = (table for split in splits for table in worlds_tables(settings, split))
-    return [replace(table, name=f"{stem}-{table.name}") for table in tables]
+def _baselines_section(sweep: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
+    ranked = rank_settings(sweep.runs, scorer)
+    methods = _in_sweep_order(ranked, sweep)
+    for method in methods:
+        method.values = {"Method": method_title(method.first)}
+    finished = [method for method in methods if method.runs]
+    blocks = _figures_tables("baselines", "Methods", methods, splits)
+    if "test" in splits:
+        blocks += _published_blocks(finished, scorer)
+    blocks.append(_training_table(finished, read_ablation(sweep.path).get("given", [])))
+    by_title = {method.values["Method"]: method for method in finished}
+    blocks.append(_arms_plot("baselines", "", ranked[0], by_title, splits))
+    return Section("Baselines", blocks)
+
+
+def _training_table(methods: Sequence[Setting], given: Sequence[str]) -> Table:
+    """How each method was trained, which shows whether a low figure may come of too little training."""
+    rows = []
+    for method in methods:
+        values = used_settings(method.first)
+        names = [name for name in given if name in values and name not in FILE_SETTINGS]
+        row: dict[str, Cell] = {**method.values, **_epochs_cells(method)}
+        row["Given"] = ", ".join(f"{name}={show_setting(values[name])}" for name in names) or None
+        if options := users_options(method.first):
+            row["Own options"] = ", ".join(f"{name}={text}" for name, text in options.items())
+        rows.append(row)
+    return Table("baselines-training", "How each method was trained. Settings that were not given are its own.", rows)
+
+
+def _published_blocks(methods: Sequence[Setting], scorer: Scorer) -> list[Block]:
+    """Our figures beside those of the paper's table 1, if they are of a benchmark and scored as the paper's are."""
+    first = methods[0].first
+    dataset = scorer.cache(first).dataset
+    benchmark = recognise(dataset)
+    if not benchmark or first.is_partial or scorer.world != "open" or scorer.topk != 1:
+        return []
+    table_1 = published.TABLE_1_FIGURES[benchmark.name]
+    rows = []
+    departures = []
+    for method in methods:
+        title = method_title(method.first)
+        row: dict[str, Cell] = {"Method": title, **evaluation_cells(method.evaluations("test"))}
+        row["Best seed"] = figure_cells([{"auc": max(method.scores("test"))}])["AUC"]
+        for place, name in enumerate(published.FIGURE_TITLES):
+            row[f"Published {name}"] = table_1[title][place] if title in table_1 else None
+        rows.append(row)
+        if title in table_1:
+            unlike = published.unlike_method(method.first.settings, dataset)
+            # On UT-Zappos that mask removes nothing.
+            if title == "KG-SP" and benchmark.name != "ut-zappos" and not scorer.mask(method.first):
+                unlike.append("no ConceptNet mask")
+            if unlike:
+                departures.append(f"{title}: {', '.join(unlike)}.")
+
+    groups = {name: ("pairspace", name) for name in (*published.FIGURE_TITLES, "Best seed")}
+    groups |= {f"Published {name}": ("Published", name) for name in published.FIGURE_TITLES}
+    caption = (
+        f"Beside table 1 of the paper, on {benchmark.name}: test split, open world, top-1, in percent. "
+        "Ours are mean ± sd over seeds. The published figures are the best of several runs, so the AUC of our best "
+        "seed is shown too. It was picked on test, and is no fair estimate."
+    )
+    blocks: list[Block] = [Table("baselines-published", caption, rows, groups=groups)]
+    if warning := published.unlike_features(first.spec):
+        blocks.append(Note(warning, urgent=True))
+    if departures:
+        blocks.append(Note(f"Unlike the paper. {' '.join(departures)}"))
+    return blocks
+
+
+class _Variant(NamedTuple):
+    """A row of the masking table."""
+
+    head: Setting
+    mask: Mask | None
+    label: str  # of the mask
+
+
+def _masking_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
+    heads = [head for head in _in_sweep_order(rank_settings(ablation.runs, scorer), ablation) if head.runs]
+    sources = ablation_masks(ablation)
+    variants = []
+    scans: dict[str, dict[str, ThresholdScan]] = defaultdict(dict)  # by source, then by head
+    for head in heads:
+        variants.append(_Variant(head, None, "none"))
+        for source in sources:
+            scan = scan_thresholds(head.runs, source, scorer)
+            scans[source.feasibility.name][head_title(head.first.settings.head)] = scan
+            tuned = scan.masks[scan.best]
+            variants.append(_Variant(head, source, str(source)))
+            variants.append(_Variant(head, tuned, f"{tuned} (tuned)"))
+        variants.append(_Variant(head, oracle_mask(scorer.cache(head.first).dataset), "pairs that occur (oracle)"))
+
+    run = heads[0].first
+    blocks: list[Block] = [_masking_table(variants, split) for split in splits]
+    for source in sources:
+        first_note, *other_notes = removal_notes(scorer.evaluate(run, split, source) for split in splits)
+        if first_note.urgent:  # the mask removes nothing; otherwise the tables say it all
+            scores = source.feasibility.scores
+            span = f" Its scores run from {np.nanmin(scores):.3g} to {np.nanmax(scores):.3g}."
+            blocks += [Note(first_note.text + span, urgent=True), *other_notes]
+    if scans:
+        criterion = criterion_title(heads[0])
+        caption = (
+            f"{criterion} against the threshold, mean ± sd over seeds, with a star at the tuned threshold, and "
+            f"below it the share of all pairs removed: validation split, {scorer.world} world, top-{scorer.topk}, "
+            f"backbone {run.spec.backbone}."
+        )
+        blocks.append(Plot("masking", caption, plots.against_threshold(scans, criterion)))
+    return Section("Ablation: masking", blocks)
+
+
+def _masking_table(variants: Sequence[_Variant], split: str) -> Table:
+    rows = []
+    evaluations = []
+    for head, mask, label in variants:
+        seeds = head.evaluations_under(mask, split)
+        gain: Cell = None
+        if mask and seeds[0].removed()["pairs"]:
+            intervals = paired_differences(seeds, head.evaluations_under(None, split))
+            gain = Difference(*intervals[head.first.criterion])
+        elif mask:
+            gain = "removes nothing"
+        row: dict[str, Cell] = {"Head": head_title(head.first.settings.head), "Mask": label}
+        row |= removal_cells(seeds[0])
+        row |= evaluation_cells(seeds)
+        row[f"{criterion_title(head)} gain"] = gain
+        rows.append(row)
+        evaluations += seeds
+    totals = evaluations[0].removed()
+    seed_lists = " and ".join(dict.fromkeys(variant.head.seeds for variant in variants))
+    caption = (
+        f"Feasibility masks: {caption_of(evaluations)}. {protocol_text(evaluations[0].conditions.labels)}, "
+        f"in percent, mean ± sd over seeds {seed_lists}. "
+        f"Removed counts pairs, of {totals['of_pairs']:,} candidates and {totals['of_true_pairs']:,} true pairs. "
+        "The oracle keeps just the pairs that occur in any split, and shows what perfect knowledge would give. "
+        f"The gain over no mask has a {INTERVAL}. Thresholds are tuned on validation"
+    )
+    caption += ", which flatters them here." if split == "val" else "."
+    return Table(f"masking-{split}", caption, rows)

@@ -1,32 +1,26 @@
-"""Putting a report together, and writing its files."""
+"""Choosing the sections that some runs, sweeps and files of scores call for, and having them written."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-
-import matplotlib
+from typing import NamedTuple
 
 from pairspace.errors import PairspaceError, look_up
 from pairspace.features import Cache, open_cache
-from pairspace.features.inspection import Data
-from pairspace.report.ablations import SECTIONS
-from pairspace.report.details import details_section
-from pairspace.report.document import Block, Cell, Note, Section, Table
-from pairspace.report.entries import ScoreFiles
-from pairspace.report.fitted import summary, write_fitted_report
-from pairspace.report.folds import folds_section
-from pairspace.report.groups import Scorer, Setting, group_runs, read_settings_of, select
-from pairspace.report.halving import stopped_table
-from pairspace.report.lineup import line_up, runs_of
-from pairspace.report.main_table import main_sections
-from pairspace.report.plots import STYLE
-from pairspace.report.ranking import ranking_section
-from pairspace.report.writer import require_report_folder, write_files
+from pairspace.features.cache import Data
+from pairspace.report.ablations import ablation_sections
+from pairspace.report.details import details_section, provenance_section
+from pairspace.report.document import Block, Note, Section
+from pairspace.report.fitted import fitted_sections, summary
+from pairspace.report.lineup import Column, ScoreFiles, line_up, runs_of
+from pairspace.report.main_table import MAIN_TABLE, main_sections
+from pairspace.report.runs import folds_section, ranking_section, stopped_table
+from pairspace.report.writer import require_report_folder, write_sections
 from pairspace.runs import Estimate, Run, Sweep, open_run, open_sweep
-from pairspace.runs.sweep_folder import MANIFEST as SWEEP_MANIFEST
-from pairspace.runs.sweep_folder import read_ablation
-from pairspace.settings import FILE_SETTINGS, FINETUNE_SETTINGS, show_setting
+from pairspace.runs.comparison import find_setting, rank_settings
+from pairspace.runs.record import SWEEP_MANIFEST
+from pairspace.runs.scorer import Scorer
 from pairspace.storage.files import PathLike
 from pairspace.storage.ownership import REPORT_FOLDER
 
@@ -40,6 +34,14 @@ class Report:
     path: Path  # of the HTML page; the other formats lie beside it
     sections: list[Section]
     headline: list[Block]  # the main table, or the ablations if there are any, or else the ranking
+
+
+class _Contents(NamedTuple):
+    """A report that is yet to be written."""
+
+    title: str
+    sections: list[Section]
+    headline: list[Block]
 
 
 def write_report(
@@ -82,107 +84,82 @@ def write_report(
     look_up(dict.fromkeys(("winner", "all", "none")), test or "winner", "choice for --test")
 
     masking = {"feasibility": feasibility, "threshold": threshold, "mask_seen": mask_seen}
-    for run in (run for source in opened for run in runs_of(source) if run.is_fitted):
+    fitted = [run for source in opened for run in runs_of(source) if run.is_fitted]
+    if fitted:
         others = (opened[1:], world != "open", topk != 1, test, compare, main_table, names, scores, allow_leaks)
         if any(others) or any(value is not None for value in masking.values()):
-            run.require_trained("Its report stands alone, and takes only --out and --cache. Leave out the rest.")
-        sections = write_fitted_report(Estimate(run), folder, cache)
-        return Report(folder / "report.html", sections, summary(Estimate(run)))
-    new_scorer = partial(Scorer, world, topk, open_cache(cache) if cache else None, device, allow_leaks, masking)
-    methods, columns = line_up(opened, [ScoreFiles(*each) for each in scores], names or {}, new_scorer)
-    with matplotlib.rc_context(STYLE):
-        if main_table or names or scores or len(columns) > 1:
-            if test == "all" or compare:
-                raise PairspaceError(
-                    "A main table shows only the settings that validation chose. For --test all and --compare, "
-                    "report on the runs of one data set, without --name, --scores or --main-table."
-                )
-            sections = main_sections(methods, columns, "val" if test == "none" else "test")
-            headline = [section for section in sections if section.title == "Main table"][:1]
-            subjects = list(columns)
-        else:
-            sections, headline = _one_data_set(opened, new_scorer(), test, compare)
-            subjects = [source.path.resolve().name for source in opened]
-        write_files(folder, f"pairspace report: {', '.join(subjects)}", sections)
-    return Report(folder / "report.html", sections, [block for part in headline for block in part.blocks])
-
-
-def _one_data_set(
-    sources: Sequence[Run | Sweep], scorer: Scorer, test: str | None, compare: Sequence[tuple[str, str]]
-) -> tuple[list[Section], list[Section]]:
-    """All the sections, and those of the headline."""
-    runs = [run for source in sources for run in runs_of(source)]
-    if any(run.settings.folds for run in runs):
-        if test not in (None, "none") or compare:
-            raise PairspaceError(
-                "Folds never see the test split, and are compared with the best. Leave out --test and --compare."
-            )
-        sections = headline = [folds_section(runs, scorer)]
+            fitted[0].require_trained("Its report stands alone, and takes only --out and --cache. Leave out the rest.")
+        contents = _fitted_report(fitted[0], cache)
     else:
-        settings = group_runs(runs, scorer)
-        winner = settings[0]
-        test = test if len(scorer.cache(winner.runs[0]).dataset.rows("test")) else "none"
-        pairs = [(select(settings, first), select(settings, second)) for first, second in compare]
-        ablations = _ablation_sections(sources, scorer, ("val", "test") if test in (None, "all") else ("val",))
-        ranking = ranking_section(settings, test or "winner", pairs)
-        details = details_section(winner, "val" if test == "none" else "test")
-        sections, headline = [*ablations, ranking, details, _provenance(winner)], ablations or [ranking]
-    if halved := [source for source in sources if isinstance(source, Sweep) and source.stopped]:
-        tables: list[Block] = [stopped_table(each, f"stopped-{place}") for place, each in enumerate(halved, 1)]
-        sections = [*sections, Section("Stopped early", tables)]
-    if notes := scorer.warn():
-        sections = [Section("Warnings", [*notes]), *sections]
-    return sections, headline
+        new_scorer = partial(Scorer, world, topk, open_cache(cache) if cache else None, device, allow_leaks, masking)
+        methods, columns = line_up(opened, [ScoreFiles(*entry) for entry in scores], names or {}, new_scorer)
+        if main_table or names or scores or len(columns) > 1:
+            contents = _main_table_report(methods, columns, test, compare)
+        else:
+            contents = _runs_report(opened, new_scorer(), test, compare)
+    page = write_sections(folder, contents.title, contents.sections)
+    return Report(page, contents.sections, contents.headline)
 
 
 def _open(source: Source) -> Run | Sweep:
     if isinstance(source, Sweep):
         return source
-    if not isinstance(source, Run) and Path(source).suffix.lower() in (".npz", ".npy") and Path(source).is_file():
+    if isinstance(source, Run):
+        return open_run(source)
+    path = Path(source)
+    if path.suffix.lower() in (".npz", ".npy") and path.is_file():
         raise PairspaceError(f"{source} is a file of scores. Give it as --scores METHOD DATASET FILE, quoting any *.")
-    return (
-        open_sweep(source)
-        if not isinstance(source, Run) and Path(source, SWEEP_MANIFEST).exists()
-        else open_run(source)
-    )
+    return open_sweep(source) if (path / SWEEP_MANIFEST).exists() else open_run(source)
 
 
-def _ablation_sections(sources: Sequence[Run | Sweep], scorer: Scorer, splits: Sequence[str]) -> list[Section]:
-    found: dict[str, Sweep] = {}
-    for source in sources:
-        kind = read_ablation(source.path).get("kind")
-        if isinstance(source, Sweep) and kind and found.setdefault(kind, source) is not source:
+def _fitted_report(run: Run, cache: PathLike | Cache | None) -> _Contents:
+    estimate = Estimate(run)
+    return _Contents(f"pairspace model: {run.path.resolve().name}", fitted_sections(estimate, cache), summary(estimate))
+
+
+def _main_table_report(
+    methods: Sequence[str], columns: Mapping[str, Column], test: str | None, compare: Sequence[tuple[str, str]]
+) -> _Contents:
+    if test == "all" or compare:
+        raise PairspaceError(
+            "A main table shows only the settings that validation chose. For --test all and --compare, "
+            "report on the runs of one data set, without --name, --scores or --main-table."
+        )
+    sections = main_sections(methods, columns, "val" if test == "none" else "test")
+    headline = next(section for section in sections if section.title == MAIN_TABLE)
+    return _Contents(f"pairspace report: {', '.join(columns)}", sections, headline.blocks)
+
+
+def _runs_report(
+    sources: Sequence[Run | Sweep], scorer: Scorer, test: str | None, compare: Sequence[tuple[str, str]]
+) -> _Contents:
+    """The report on the runs and sweeps of one data set."""
+    runs = [run for source in sources for run in runs_of(source)]
+    sweeps = [source for source in sources if isinstance(source, Sweep)]
+    if any(run.settings.folds for run in runs):
+        if test not in (None, "none") or compare:
             raise PairspaceError(
-                f"{found[kind].path} and {source.path} are both {kind} ablations. Make a report for each."
+                "Folds never see the test split, and are compared with the best. Leave out --test and --compare."
             )
-    return [look_up(SECTIONS, kind, "ablation")(source, scorer, splits) for kind, source in found.items()]
-
-
-def _provenance(setting: Setting) -> Section:
-    run = setting.runs[0]
-    values = {name: show_setting(value) for name, value in read_settings_of(run).items()} | {"seed": setting.seeds}
-    values |= {name: Path(values[name]).name for name in FILE_SETTINGS if name in values}
-    values = {name: value for name, value in values.items() if run.record["finetuned"] or name not in FINETUNE_SETTINGS}
-    if run.settings.relative_lr:
-        del values["backbone_lr"]  # which it replaces
-    values |= {"plugin": Path(run.record["plugin"]).name} if run.record.get("plugin") else {}
-    extraction = {key: _plain(value) for key, value in run.extraction.items() if key != "weights_file"}
-    sources = {
-        "Settings": values | {"epochs kept": ", ".join(str(each.best_epoch) for each in setting.runs)},
-        "Features": {"cache": run.record["cache"]["identity"][:16]} | extraction,
-        "Trained with": run.record["environment"] | run.record["versions"],
-    }
-    rows: list[dict[str, Cell]] = [
-        {"Part": part, "Name": name, "Value": value} for part, items in sources.items() for name, value in items.items()
-    ]
-    cache = setting.scorer.cache(run)
-    skipped = f" {len(cache.skipped):,} unreadable photos were skipped." if cache.skipped else ""
-    note = Note(f"Data: {cache.dataset.summary()}.{skipped}")
-    return Section("Provenance", [note, Table("provenance", f"How {setting.label} was made.", rows)])
-
-
-def _plain(value: object) -> str:
-    if isinstance(value, dict):
-        unused = ("resize", "crop") if value.get("whole") else ("whole",)  # of a preprocessing
-        return ", ".join(f"{key} {show_setting(item)}" for key, item in value.items() if key not in unused)
-    return "; ".join(map(_plain, value)) if isinstance(value, list) else str(value)
+        folds = folds_section(runs, scorer)
+        sections = [folds]
+        headline = [folds]
+    else:
+        ranked = rank_settings(runs, scorer)
+        winner = ranked[0]
+        if not len(scorer.cache(winner.first).dataset.rows("test")):
+            test = "none"
+        pairs = [(find_setting(ranked, first), find_setting(ranked, second)) for first, second in compare]
+        ablations = ablation_sections(sweeps, scorer, ("val", "test") if test in (None, "all") else ("val",))
+        ranking = ranking_section(ranked, test or "winner", pairs)
+        details = details_section(winner, "val" if test == "none" else "test")
+        sections = [*ablations, ranking, details, provenance_section(winner)]
+        headline = ablations or [ranking]
+    if halved := [sweep for sweep in sweeps if sweep.stopped]:
+        tables: list[Block] = [stopped_table(sweep, f"stopped-{number}") for number, sweep in enumerate(halved, 1)]
+        sections.append(Section("Stopped early", tables))
+    if warnings := scorer.warn():
+        sections.insert(0, Section("Warnings", [Note(warning, urgent=True) for warning in warnings]))
+    subjects = ", ".join(source.path.resolve().name for source in sources)
+    blocks = [block for section in headline for block in section.blocks]
+    return _Contents(f"pairspace report: {subjects}", sections, blocks)

@@ -1,124 +1,174 @@
-"""The section that shows where one setting is right and wrong."""
+"""The sections on one setting: where it is right and wrong, and how it was made."""
 
 import io
 from collections import Counter
-from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
-from pairspace.data import Dataset
-from pairspace.data.fingerprints import UnreadablePhoto, fingerprint
+from pairspace.data.images import UnreadablePhoto, fingerprint
 from pairspace.extract.images import open_rgb
-from pairspace.report import maps, plots
-from pairspace.report.classes import class_tables
+from pairspace.features import Cache
+from pairspace.options import show_setting
+from pairspace.report import plots
 from pairspace.report.document import Block, Cell, Gallery, Note, Percent, Plot, Section, Table, Thumbnail
-from pairspace.report.groups import Setting
-from pairspace.report.text import conditions_text
-from pairspace.runs import Evaluation
+from pairspace.report.maps import PairAccuracy, accuracy_maps
+from pairspace.report.tables import class_tables
+from pairspace.runs.comparison import Setting
+from pairspace.runs.evaluation import caption_of
+from pairspace.runs.run import Run
+from pairspace.runs.titles import used_settings
+from pairspace.settings import FILE_SETTINGS, FINETUNE_SETTINGS
 
+THUMBNAILS = 24
+_THUMBNAIL_SIDE = 144
 _CONFUSIONS = 15
 _CLASSES = 20
-_THUMBNAILS = 24
-_THUMBNAIL_SIDE = 144
+_PAIRS = 10
+
+Confusions = Counter[tuple[int, int]]  # (true pair, predicted pair) -> images, summed over seeds
 
 
 def details_section(setting: Setting, split: str) -> Section:
+    """A setting's curves, its accuracy by pair and by class, and its mistakes."""
+    run = setting.first
     evaluations = setting.evaluations(split)
-    dataset, seen = evaluations[0].predictions.dataset, setting.runs[0].seen
-    truth, conditions, partial = dataset.true_pairs(split), conditions_text(evaluations), setting.first.is_partial
-    hits = np.array([each.outcomes.hits(each.bias) for each in evaluations])  # [seeds, images]
-    predicted = np.array([each.predicted_pairs() for each in evaluations])
-    bias = "zero bias" if partial else "the bias chosen on validation"
+    truth = evaluations[0].true_pairs()  # [images]
+    hits = np.array([evaluation.outcomes.hits(evaluation.bias) for evaluation in evaluations])  # [seeds, images]
+    conditions = caption_of(evaluations)
+    bias = "zero bias" if run.is_partial else "the bias chosen on validation"
     at_bias = f"at {bias}, over seeds {setting.seeds}: {conditions}"
 
     blocks: list[Block] = []
-    if setting.first.criterion != "accuracy":
-        curves = {f"seed {each.run.settings.seed}": (each.result, each.deployed) for each in evaluations}
+    if evaluations[0].has_curve:
+        curves = {}
+        for seed_run, evaluation in zip(setting.runs, evaluations, strict=True):
+            curves[f"seed {seed_run.settings.seed}"] = evaluation.result, evaluation.deployed
         caption = (
             "Seen against unseen accuracy as the bias varies. Lines are exact, dots are the published protocol's "
             f"samples, and a star marks {bias}: {conditions}."
         )
         blocks.append(Plot("curves", caption, plots.seen_unseen_curves(curves)))
-    pairs, image_pair, counts = np.unique(truth, return_inverse=True, return_counts=True)
-    accuracy = np.array([np.bincount(image_pair, seed_hits) / counts for seed_hits in hits])  # [seeds, pairs]
-    tally = maps.PairAccuracy(dataset.vocabulary, pairs, counts, accuracy.mean(axis=0), seen.take(pairs))
-    blocks += [Plot(name, f"{what}, {at_bias}.", figure) for name, what, figure in maps.accuracy_maps(tally)]
-    blocks.append(_pairs_table(tally, accuracy, at_bias))
-    classes = {"Accuracy": [each.per_class() for each in evaluations]}
+    tally = PairAccuracy.of(run.vocabulary, truth, hits, run.seen)
+    blocks += [Plot(name, f"{description}, {at_bias}.", figure) for name, description, figure in accuracy_maps(tally)]
+    blocks.append(_pairs_table(tally, at_bias))
+    classes = {"Accuracy": [evaluation.per_class() for evaluation in evaluations]}
     blocks += class_tables(classes, f"seeds {setting.seeds}, {conditions}", shown=_CLASSES)
 
-    wrong = ~hits & (predicted >= 0)
-    confusions = Counter(
-        zip(np.broadcast_to(truth, hits.shape)[wrong].tolist(), predicted[wrong].tolist(), strict=True)
-    )
+    predicted = np.array([evaluation.predicted_pairs() for evaluation in evaluations])
+    mistakes = np.where(hits, -1, predicted)  # [seeds, images]: the wrong pair, or −1
+    seeds, images = np.nonzero(mistakes >= 0)
+    confusions = Counter(zip(truth[images].tolist(), mistakes[seeds, images].tolist(), strict=True))
     if confusions:
-        blocks.append(_confusions_table(confusions, tally, len(evaluations), at_bias))
-        blocks.append(_gallery(evaluations[0], truth, np.where(wrong[0], predicted[0], -1), confusions))
+        blocks.append(_confusions_table(confusions, tally, at_bias))
+        blocks.append(_gallery(setting, split, truth, mistakes[0], confusions))
     return Section(f"In detail: {setting.label}", blocks)
 
 
-def _pairs_table(tally: maps.PairAccuracy, accuracy: np.ndarray, at_bias: str) -> Table:
+def _pairs_table(tally: PairAccuracy, at_bias: str) -> Table:
     rows: list[dict[str, Cell]] = [
         {
             "State": tally.vocabulary.states[tally.states[index]],
             "Object": tally.vocabulary.objects[tally.objects[index]],
             "Kind": "seen" if tally.is_seen[index] else "unseen",
             "Images": int(tally.counts[index]),
-            "Accuracy": Percent(accuracy[:, index].tolist()),
+            "Accuracy": Percent(tally.by_seed[:, index].tolist()),
         }
         for index in np.argsort(-tally.counts, kind="stable")
     ]
-    return Table("pairs", f"Accuracy of the pairs with most images, in percent, {at_bias}.", rows, shown=10)
+    return Table("pairs", f"Accuracy of the pairs with most images, in percent, {at_bias}.", rows, _PAIRS)
 
 
-def _confusions_table(
-    confusions: Counter[tuple[int, int]], tally: maps.PairAccuracy, seeds: int, at_bias: str
-) -> Table:
-    images, name = (dict(zip(tally.pairs.tolist(), tally.counts.tolist(), strict=True)), tally.vocabulary.pair_name)
+def _confusions_table(confusions: Confusions, tally: PairAccuracy, at_bias: str) -> Table:
+    seeds = len(tally.by_seed)
+    images = dict(zip(tally.pairs.tolist(), tally.counts.tolist(), strict=True))
     rows: list[dict[str, Cell]] = [
         {
-            "True pair": name(true),
-            "Predicted": name(guess),
+            "True pair": tally.vocabulary.pair_name(true),
+            "Predicted": tally.vocabulary.pair_name(guess),
             "Images": round(count / seeds, 1) if seeds > 1 else count,
             "% of the true pair": Percent([count / seeds / images[true]]),
         }
         for (true, guess), count in confusions.most_common()
     ]
-    return Table("confusions", f"The commonest confusions, {at_bias}.", rows, shown=_CONFUSIONS)
+    return Table("confusions", f"The commonest confusions, {at_bias}.", rows, _CONFUSIONS)
 
 
-def _gallery(
-    evaluation: Evaluation, truth: np.ndarray, mistakes: np.ndarray, confusions: Counter[tuple[int, int]]
-) -> Block:
-    """`mistakes` is the pair predicted for each image of the split, or −1 where it was right."""
-    cache = evaluation.predictions.cache
-    by_confusion: dict[tuple[int, int], int] = {}
-    dataset, rows = cache.dataset, cache.dataset.rows(evaluation.split)
-    for place in np.flatnonzero(mistakes >= 0):
-        by_confusion.setdefault((int(truth[place]), int(mistakes[place])), int(rows[place]))
-    commonest = [pair for pair, _ in confusions.most_common() if pair in by_confusion][:_THUMBNAILS]
-    thumbnails = [
-        Thumbnail(jpeg, dataset.images[by_confusion[pair]], *map(dataset.vocabulary.pair_name, pair))
-        for pair in commonest
-        if (jpeg := thumbnail_of(dataset, by_confusion[pair], cache.fingerprints))
-    ]
+def _gallery(setting: Setting, split: str, truth: np.ndarray, mistakes: np.ndarray, confusions: Confusions) -> Block:
+    """A photo for each of the commonest confusions, from the first seed's `mistakes`."""
+    cache = setting.scorer.predictions(setting.first).cache
+    rows = cache.dataset.rows(split)
+    examples: dict[tuple[int, int], int] = {}  # a confusion -> the row of its first photo
+    for image in np.flatnonzero(mistakes >= 0):
+        examples.setdefault((int(truth[image]), int(mistakes[image])), int(rows[image]))
+    commonest = [confusion for confusion, _ in confusions.most_common() if confusion in examples][:THUMBNAILS]
+    pair_name = cache.dataset.vocabulary.pair_name
+    thumbnails = []
+    for true, guess in commonest:
+        if thumbnail := thumbnail_of(cache, examples[true, guess], pair_name(true), pair_name(guess)):
+            thumbnails.append(thumbnail)
     if commonest and not thumbnails:
-        return Note(f"No thumbnails: the photos that were extracted are not in {dataset.root}.")
-    seed = evaluation.run.settings.seed
-    absent = (
-        f" {len(commonest) - len(thumbnails)} more are missing or changed." if len(thumbnails) < len(commonest) else ""
-    )
-    return Gallery(f"One mistake of seed {seed} for each of the commonest confusions.{absent}", thumbnails)
+        return Note(f"No thumbnails: the photos that were extracted are not in {cache.dataset.root}.")
+    caption = f"One mistake of seed {setting.first.settings.seed} for each of the commonest confusions."
+    if absent := len(commonest) - len(thumbnails):
+        caption += f" {absent} more are missing or changed."
+    return Gallery(caption, thumbnails)
 
 
-def thumbnail_of(dataset: Dataset, row: int, fingerprints: Sequence[str]) -> bytes | None:
-    path, jpeg = dataset.root / dataset.images[row], io.BytesIO()
+def thumbnail_of(cache: Cache, row: int, truth: str, prediction: str) -> Thumbnail | None:
+    """The thumbnail of a cache's photo, or None if its file is gone or has changed since it was extracted."""
+    name = cache.dataset.images[row]
+    path = cache.dataset.root / name
     try:
-        if fingerprints[row] not in ("", fingerprint(path)):
+        if cache.fingerprints[row] not in ("", fingerprint(path)):
             return None
         image = open_rgb(path, _THUMBNAIL_SIDE)
     except UnreadablePhoto:
         return None
     image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    jpeg = io.BytesIO()
     image.save(jpeg, "JPEG", quality=85)
-    return jpeg.getvalue()
+    return Thumbnail(jpeg.getvalue(), name, truth, prediction)
+
+
+def provenance_section(setting: Setting) -> Section:
+    """The data, settings, features and software that made a setting's runs."""
+    run = setting.first
+    settings = _shown_settings(run) | {"seed": setting.seeds}
+    settings["epochs kept"] = ", ".join(str(seed_run.best_epoch) for seed_run in setting.runs)
+    features = {"cache": run.record.cache.identity[:16]}
+    features |= {name: _plain(value) for name, value in run.spec.as_json().items() if name != "weights_file"}
+    software = run.record.environment | run.record.versions
+    rows: list[dict[str, Cell]] = []
+    for part, values in (("Settings", settings), ("Features", features), ("Trained with", software)):
+        rows += [{"Part": part, "Name": name, "Value": value} for name, value in values.items()]
+
+    cache = setting.scorer.cache(run)
+    data = f"Data: {cache.dataset.summary()}."
+    if cache.skipped:
+        data += f" {len(cache.skipped):,} unreadable photos were skipped."
+    return Section("Provenance", [Note(data), Table("provenance", f"How {setting.label} was made.", rows)])
+
+
+def _shown_settings(run: Run) -> dict[str, str]:
+    """The settings that had an effect on a run, with files by their names alone."""
+    shown = {}
+    for name, value in used_settings(run).items():
+        if run.record.finetuned or name not in FINETUNE_SETTINGS:
+            text = show_setting(value)
+            shown[name] = Path(text).name if name in FILE_SETTINGS else text
+    if run.settings.relative_lr:
+        del shown["backbone_lr"]  # which it replaces
+    if plugin := run.record.plugin:
+        shown["plugin"] = Path(plugin).name
+    return shown
+
+
+def _plain(value: object) -> str:
+    """A part of a cache's record, on one line."""
+    if isinstance(value, dict):
+        unused = ("resize", "crop") if value.get("whole") else ("whole",)  # of a preprocessing
+        return ", ".join(f"{key} {show_setting(item)}" for key, item in value.items() if key not in unused)
+    if isinstance(value, list):
+        return "; ".join(map(_plain, value))
+    return str(value)

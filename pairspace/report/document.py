@@ -22,7 +22,6 @@ TITLES = {
     "hm": "HM",
     "accuracy": "Accuracy",
 }
-SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,7 @@ class Percent:
         return 100 * float(np.mean(self.values))
 
     def parts(self) -> dict[str, float | None]:
+        """The cell's numbers for a CSV file, by what each adds to its column's title."""
         sd = 100 * float(np.std(self.values, ddof=1)) if len(self.values) > 1 else None
         return {"": self.mean, " sd": sd}
 
@@ -79,6 +79,8 @@ Cell = str | int | float | Percent | Difference | Range | None
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of cells under a caption. A row may lack some columns."""
+
     name: str  # of its files
     caption: str
     rows: list[dict[str, Cell]]  # column title -> cell
@@ -91,13 +93,13 @@ class Table:
 
     @property
     def titles(self) -> list[str]:
-        """Of the columns, under their groups."""
+        """The title of each column, as it is shown under its group."""
         return [self.groups[column][1] if column in self.groups else column for column in self.columns]
 
     def spans(self) -> list[tuple[str, int]]:
         """Each run of columns with one group, or with none, and its length."""
-        runs = groupby(self.groups.get(column, [""])[0] for column in self.columns)
-        return [(group, len([*columns])) for group, columns in runs]
+        groups = [self.groups[column][0] if column in self.groups else "" for column in self.columns]
+        return [(group, len(list(columns))) for group, columns in groupby(groups)]
 
     def is_numeric(self, column: str) -> bool:
         return any(not isinstance(row.get(column), str | None) for row in self.rows[: self.shown])
@@ -106,6 +108,8 @@ class Table:
         return self.styled_rows(str, str)
 
     def styled_rows(self, escape: Callable[[str], str], bold: Callable[[str], str]) -> list[list[str]]:
+        """The rows that a page shows, as text in some format."""
+
         def styled(cell: Cell) -> str:
             text = escape(_text(cell))
             return bold(text) if isinstance(cell, Percent) and cell.best else text
@@ -115,12 +119,16 @@ class Table:
 
 @dataclass(frozen=True)
 class Plot:
+    """A figure under a caption."""
+
     name: str
     caption: str
     figure: "Figure"
 
 
 class Thumbnail(NamedTuple):
+    """A small photo, with its label and what a model took it for."""
+
     jpeg: bytes
     image: str
     truth: str
@@ -129,12 +137,16 @@ class Thumbnail(NamedTuple):
 
 @dataclass(frozen=True)
 class Gallery:
+    """Thumbnails under a caption. Only the HTML page shows them."""
+
     caption: str
     thumbnails: list[Thumbnail]
 
 
 @dataclass(frozen=True)
 class Note:
+    """A paragraph."""
+
     text: str
     urgent: bool = False  # the figures near it would mislead without it
 
@@ -144,14 +156,10 @@ Block = Table | Plot | Gallery | Note
 
 @dataclass(frozen=True)
 class Section:
+    """A titled part of a report. Every report is a list of these."""
+
     title: str
     blocks: list[Block]
-
-
-def figure_cells(seeds: Sequence[dict[str, float]]) -> dict[str, Cell]:
-    """A cell for each figure. An AUC under 10 gets a second decimal, as C-GQA's need."""
-    values = {name: [figures[name] for figures in seeds] for name in seeds[0]}
-    return {TITLES[name]: Percent(each, 2 if name == "auc" and max(each) < 0.1 else 1) for name, each in values.items()}
 
 
 def _text(cell: Cell) -> str:

@@ -8,14 +8,17 @@ import numpy as np
 from pairspace.errors import PairspaceError, some
 from pairspace.feasibility import Feasibility, read_feasibility
 from pairspace.feasibility.table import distinct_names
-from pairspace.features.inspection import Data, read_pairs
+from pairspace.features.cache import Data, read_pairs
 from pairspace.report.document import Cell, Percent, Plot, Section, Table
 from pairspace.storage.files import PathLike
+
+Shares = tuple[np.ndarray, np.ndarray]
 
 
 def extremes(feasibility: Feasibility, top: int = 5, of: str | None = None) -> Table:
     """The most and the least feasible pairs, as in the paper's table 6: of all, or of one state or object."""
-    vocabulary, scored = feasibility.vocabulary, ~np.isnan(feasibility.scores)
+    vocabulary = feasibility.vocabulary
+    scored = ~np.isnan(feasibility.scores)
     if of is not None:
         if of not in vocabulary.states + vocabulary.objects:
             raise PairspaceError(
@@ -30,7 +33,7 @@ def extremes(feasibility: Feasibility, top: int = 5, of: str | None = None) -> T
             "Most feasible": vocabulary.pair_name(best),
             "Score": f"{feasibility.scores.take(best):.3f}",
             "Least feasible": vocabulary.pair_name(worst),
-            "Score ": f"{feasibility.scores.take(worst):.3f}",
+            "Score ": f"{feasibility.scores.take(worst):.3f}",  # the space keeps the two columns apart
         }
         for best, worst in zip(ranked[:top], ranked[::-1], strict=False)
     ]
@@ -46,12 +49,15 @@ def compare_sources(data: Data, files: Sequence[PathLike], out: PathLike | None 
     With `out`, the table and the figure are written there in every format of a report.
     """
     vocabulary, pairs = read_pairs(data)
-    real, seen = pairs.any(axis=0), pairs[0]
+    real = pairs.any(axis=0)
+    seen = pairs[0]
     rows: list[dict[str, Cell]] = []
     curves = {}
     for source in distinct_names([read_feasibility(file, vocabulary) for file in files]):
         scored = ~np.isnan(source.scores)
-        listed, unseen, absent = (np.sort(source.scores[kind & scored]) for kind in (real, real & ~seen, ~real))
+        listed = np.sort(source.scores[scored & real])
+        unseen = np.sort(source.scores[scored & real & ~seen])
+        absent = np.sort(source.scores[scored & ~real])
         if not len(listed) or not len(absent):
             raise PairspaceError(
                 f"{source.name} must score both pairs that the data lists and pairs that it does not. "
@@ -67,9 +73,7 @@ def compare_sources(data: Data, files: Sequence[PathLike], out: PathLike | None 
                 "Unseen AUROC": Percent([_auroc(unseen, absent)]) if len(unseen) else None,
             }
         )
-        thresholds = np.append(np.quantile(np.concatenate([listed, absent]), np.linspace(0, 1, 400)), 0)
-        accepted, rejected = (np.searchsorted(kind, thresholds, "right") / len(kind) for kind in (listed, absent))
-        curves[source.name] = (1 - accepted, rejected)
+        curves[source.name] = _trade_off(listed, absent)
     caption = (
         f"Feasibility sources, in percent of the pairs that each scores, at threshold 0. "
         f"Real pairs are the {np.sum(real):,} listed for any split, of {seen.size:,}. AUROC is the chance that a "
@@ -81,20 +85,25 @@ def compare_sources(data: Data, files: Sequence[PathLike], out: PathLike | None 
     return table
 
 
+def _trade_off(listed: np.ndarray, absent: np.ndarray) -> Shares:
+    """The shares of listed pairs accepted and of others rejected, at rising thresholds and lastly at zero."""
+    quantiles = np.quantile(np.concatenate([listed, absent]), np.linspace(0, 1, 400))
+    thresholds = np.append(quantiles, 0)
+    accepted = 1 - np.searchsorted(listed, thresholds, "right") / len(listed)
+    rejected = np.searchsorted(absent, thresholds, "right") / len(absent)
+    return accepted, rejected
+
+
 def _auroc(higher: np.ndarray, lower: np.ndarray) -> float:
-    """Both are sorted. A tie counts half."""
-    return float(np.mean([np.searchsorted(lower, higher, side) for side in ("left", "right")]) / len(lower))
+    """The chance that a score of `higher` beats one of the sorted `lower`. A tie counts half."""
+    beaten = [np.searchsorted(lower, higher, side) for side in ("left", "right")]
+    return float(np.mean(beaten) / len(lower))
 
 
-def _write(folder: Path, table: Table, curves: dict[str, tuple[np.ndarray, np.ndarray]]) -> None:
-    import matplotlib
-
-    from pairspace.report import plots
-    from pairspace.report.writer import require_report_folder, write_files
+def _write(folder: Path, table: Table, curves: dict[str, Shares]) -> None:
+    from pairspace.report import plots  # these need matplotlib, which is slow to import
+    from pairspace.report.writer import require_report_folder, write_sections
 
     require_report_folder(folder)
-    with matplotlib.rc_context(plots.STYLE):
-        plot = Plot(
-            "sources", "Each source as its threshold varies, with a dot at threshold 0.", plots.trade_off(curves)
-        )
-        write_files(folder, "pairspace: feasibility sources", [Section("Real pairs against others", [table, plot])])
+    plot = Plot("sources", "Each source as its threshold varies, with a dot at threshold 0.", plots.trade_off(curves))
+    write_sections(folder, "pairspace: feasibility sources", [Section("Real pairs against others", [table, plot])])

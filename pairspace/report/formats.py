@@ -1,18 +1,17 @@
-"""A report as HTML, Markdown, LaTeX and CSV. Users' text stays text in each."""
+"""A report as terminal text, HTML, Markdown, LaTeX and CSV. Users' text stays text in each."""
 
 import base64
 import html
 import re
+import textwrap
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 
-import jinja2
+from pairspace.data.tables import csv_text
+from pairspace.report.document import Block, Difference, Note, Percent, Plot, Range, Section, Table
 
-from pairspace.data.readers.tables import csv_text
-from pairspace.report.document import Cell, Difference, Note, Percent, Plot, Range, Section, Table
-
-DPI = 200
+_WIDTH = 100  # of a caption or a note in a terminal
 _GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"  # in methods' names, and unknown to pdflatex outside of maths
 _GREEK_NAMES = (
     "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi "
@@ -46,8 +45,56 @@ _PREAMBLE = r"""\documentclass{article}
   \ifPDFTeX\ifcsname u8:\detokenize{#1}\endcsname\else\DeclareUnicodeCharacter{#2}{(U+#2)}\fi\fi}"""
 
 
+def blocks_text(blocks: Iterable[Block]) -> str:
+    """The tables and notes among the blocks, for a terminal."""
+    parts = []
+    for block in blocks:
+        if isinstance(block, Table):
+            parts.append(table_text(block))
+        elif isinstance(block, Note):
+            parts.append(wrap(f"NOTE: {block.text}" if block.urgent else block.text))
+    return "\n\n".join(parts)
+
+
+def table_text(table: Table) -> str:
+    """A table under its caption, for a terminal."""
+    rows = table.styled_rows(str, "*{}".format)
+    caption = table.caption
+    if rows != table.text_rows():
+        caption += " Here * stands for bold."
+    lines = [wrap(caption)]
+
+    grid = [table.titles, *rows]
+    widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
+    if groups := _groups_line(table, widths):
+        lines.append(groups)
+    aligns = [">" if table.is_numeric(column) else "<" for column in table.columns]
+    for row in grid:
+        cells = [f"{cell:{align}{width}}" for cell, align, width in zip(row, aligns, widths, strict=True)]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)
+
+
+def _groups_line(table: Table, widths: Sequence[int]) -> str:
+    """The name of each group of columns, above its first column."""
+    line = ""
+    column = 0
+    for group, span in table.spans():
+        if group:
+            start = sum(widths[:column]) + 2 * column
+            line = f"{line.ljust(start - 1)} {group}"
+        column += span
+    return line
+
+
+def wrap(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, break_long_words=False, break_on_hyphens=False)
+
+
 def to_html(title: str, sections: Sequence[Section], pngs: Mapping[str, bytes]) -> str:
     """One page that needs no other file."""
+    import jinja2  # a command that only prints should not wait for it
+
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
@@ -64,17 +111,20 @@ def to_markdown(title: str, sections: Sequence[Section]) -> str:
         parts.append(f"## {_markdown(section.title)}")
         for block in section.blocks:
             if isinstance(block, Table):
-                rule = ["--:" if block.is_numeric(column) else "---" for column in block.columns]
-                header, rows = [*map(_markdown, block.columns)], block.styled_rows(_markdown, "**{}**".format)
-                parts += [
-                    _markdown(block.caption),
-                    "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows)),
-                ]
+                parts += [_markdown(block.caption), _markdown_table(block)]
             elif isinstance(block, Plot):
                 parts += [f"![{block.name}](figures/{block.name}.png)", _markdown(block.caption)]
             elif isinstance(block, Note):
-                parts.append(("> **Note.** " if block.urgent else "") + _markdown(block.text))
+                text = _markdown(block.text)
+                parts.append(f"> **Note.** {text}" if block.urgent else text)
     return "\n\n".join(parts) + "\n"
+
+
+def _markdown_table(table: Table) -> str:
+    header = [_markdown(column) for column in table.columns]
+    rule = ["--:" if table.is_numeric(column) else "---" for column in table.columns]
+    rows = table.styled_rows(_markdown, "**{}**".format)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
 
 def to_latex(title: str, sections: Sequence[Section]) -> str:
@@ -84,53 +134,71 @@ def to_latex(title: str, sections: Sequence[Section]) -> str:
     for section in sections:
         parts.append(rf"\section*{{{_latex(section.title)}}}")
         for block in section.blocks:
-            if isinstance(block, Table | Plot):
-                body = (
-                    rf"\input{{tables/{block.name}}}"
-                    if isinstance(block, Table)
-                    else rf"\includegraphics{{figures/{block.name}.pdf}}"
-                )
-                parts.append(rf"\parbox{{\linewidth}}{{{_latex(block.caption)}\par\medskip\fit{{{body}}}}}")
-                tabulars += [table_to_latex(block)] if isinstance(block, Table) else []
+            if isinstance(block, Table):
+                parts.append(_latex_box(block.caption, rf"\input{{tables/{block.name}}}"))
+                tabulars.append(table_to_latex(block))
+            elif isinstance(block, Plot):
+                parts.append(_latex_box(block.caption, rf"\includegraphics{{figures/{block.name}.pdf}}"))
             elif isinstance(block, Note):
-                parts.append((r"\textbf{Note.} " if block.urgent else "") + _latex(block.text))
+                text = _latex(block.text)
+                parts.append(rf"\textbf{{Note.}} {text}" if block.urgent else text)
     unusual = sorted(character for character in set("".join(parts + tabulars)) if not character.isascii())
-    preamble = "\n".join([_PREAMBLE, *(rf"\orcode{{{each}}}{{{ord(each):04X}}}" for each in unusual)])
+    fallbacks = [rf"\orcode{{{character}}}{{{ord(character):04X}}}" for character in unusual]
+    preamble = "\n".join([_PREAMBLE, *fallbacks])
     return "\n\n".join([preamble, *parts, r"\end{document}"]) + "\n"
+
+
+def _latex_box(caption: str, body: str) -> str:
+    return rf"\parbox{{\linewidth}}{{{_latex(caption)}\par\medskip\fit{{{body}}}}}"
 
 
 def table_to_latex(table: Table) -> str:
     """A booktabs tabular, under its caption as a comment."""
-    grid = [*map(_latex, table.titles)], *table.styled_rows(_latex, r"\textbf{{{}}}".format)
-    header, *rows = (" & ".join(row) + r" \\" for row in grid)
     aligns = "".join("r" if table.is_numeric(column) else "l" for column in table.columns)
-    lines = [f"% {_latex(table.caption)}", rf"\begin{{tabular}}{{{aligns}}}", r"\toprule", *_latex_groups(table)]
-    return "\n".join([*lines, header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}%"]) + "\n"
+    lines = [
+        f"% {_latex(table.caption)}",
+        rf"\begin{{tabular}}{{{aligns}}}",
+        r"\toprule",
+        *_latex_groups(table),
+        _latex_row(map(_latex, table.titles)),
+        r"\midrule",
+        *map(_latex_row, table.styled_rows(_latex, r"\textbf{{{}}}".format)),
+        r"\bottomrule",
+        r"\end{tabular}%",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _latex_row(cells: Iterable[str]) -> str:
+    return " & ".join(cells) + r" \\"
 
 
 def _latex_groups(table: Table) -> list[str]:
-    cells, rules, end = [], "", 0
+    """The row that names the groups of columns, and the rules under it. Nothing if there are no groups."""
+    cells = []
+    rules = ""
+    end = 0
     for group, span in table.spans():
         cells.append(rf"\multicolumn{{{span}}}{{c}}{{{_latex(group)}}}")
-        rules += rf"\cmidrule(lr){{{end + 1}-{end + span}}}" * bool(group)
+        if group:
+            rules += rf"\cmidrule(lr){{{end + 1}-{end + span}}}"
         end += span
-    return [" & ".join(cells) + r" \\", rules] if rules else []
+    return [_latex_row(cells), rules] if rules else []
 
 
 def table_to_csv(table: Table) -> str:
     """Every row, with numbers unrounded and a column for each sd or end of an interval."""
-    rows = [
-        {title + suffix: part for title, cell in row.items() for suffix, part in _parts(cell).items()}
-        for row in table.rows
-    ]
-    titles = list(dict.fromkeys(title for row in rows for title in row))
-    return csv_text([*titles, "Conditions"], ([*(row.get(title) for title in titles), table.caption] for row in rows))
-
-
-def _parts(cell: Cell) -> Mapping[str, object]:
-    if isinstance(cell, Percent | Difference | Range):
-        return cell.parts()
-    return {"": cell}
+    records = []
+    for row in table.rows:
+        record: dict[str, object] = {}
+        for title, cell in row.items():
+            if isinstance(cell, Percent | Difference | Range):
+                record |= {title + suffix: part for suffix, part in cell.parts().items()}
+            else:
+                record[title] = cell
+        records.append(record)
+    titles = list(dict.fromkeys(title for record in records for title in record))
+    return csv_text([*titles, "Conditions"], ([*map(record.get, titles), table.caption] for record in records))
 
 
 def _markdown(text: str) -> str:

@@ -3,64 +3,96 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from pairspace.errors import PairspaceError
+from pairspace.eval.curves import Curve
+from pairspace.eval.result import PerClass
+from pairspace.options import show_setting
 from pairspace.report import plots
-from pairspace.report.classes import class_tables
-from pairspace.report.document import SPLIT_NAMES, Block, Cell, Note, Percent, Plot, Section, Table, figure_cells
-from pairspace.report.entries import Entry, entry_of_files, entry_of_runs
+from pairspace.report.document import TITLES, Block, Cell, Note, Percent, Plot, Section, Table
 from pairspace.report.lineup import Column
-from pairspace.report.text import protocol_text
+from pairspace.report.tables import capitalised, class_tables, figure_cells, protocol_text
+from pairspace.runs.comparison import rank_settings, require_one_criterion, require_some_finished
+from pairspace.runs.evaluation import SPLIT_NAMES, Evaluation, leak_phrase
+from pairspace.runs.file_predictions import evaluate_file
+from pairspace.runs.run import Run
+from pairspace.runs.titles import setting_label, users_options
+from pairspace.settings import FIELDS, FILE_SETTINGS
 
 log = logging.getLogger(__name__)
 
-Entries = Mapping[tuple[str, str], Entry]  # by method and data set
+MAIN_TABLE = "Main table"  # the title of its section
 _CLASSES = 20
 _MARK = "†"
+_SAID_ELSEWHERE = ("head", "seed", "threshold", "mask_seen", *FILE_SETTINGS)
+
+
+@dataclass
+class Entry:
+    """One method's figures on one data set, from runs or from files of scores."""
+
+    origin: str  # the setting, or the files
+    figures: list[dict[str, float]] = field(default_factory=list)  # for each seed
+    classes: list[PerClass] = field(default_factory=list)
+    curves: list[Curve] = field(default_factory=list)  # exact
+    conditions: dict[str, str] = field(default_factory=dict)  # in words; entries are comparable where these are equal
+    notes: list[Note] = field(default_factory=list)
+    # Only runs have the rest.
+    rivals: int = 1  # how many settings validation chose it from
+    validation: Percent | None = None
+    ranked_by: str | None = None
+    settings: dict[str, str] = field(default_factory=dict)  # those that every head has
+
+    def add_seed(self, evaluation: Evaluation) -> None:
+        """Keep what the report shows of an evaluation, and not its scores, which may be large."""
+        self.figures.append(evaluation.figures())
+        self.classes.append(evaluation.per_class())
+        if evaluation.has_curve:
+            self.curves.append(evaluation.result.exact)
+
+
+Place = tuple[str, str]  # a method, and the title of a data set
+Entries = Mapping[Place, Entry]
 
 
 def main_sections(methods: Sequence[str], columns: Mapping[str, Column], split: str) -> list[Section]:
-    """The table, for each world that was asked for; then each data set in detail. Any warnings come first."""
-    runs = [run for column in columns.values() for own in column.runs.values() for run in own]
-    _refuse_unlike(columns, split)
-    scorer, protocol = next(iter(columns.values())).scorer, protocol_text(runs[0].labels if runs else "full")
+    """The table, for each world that was asked for, and then each data set in detail. Any warnings come first."""
+    runs = []
+    for column in columns.values():
+        for method_runs in column.runs.values():
+            runs += method_runs
+    _require_comparable(runs, columns, split)
+    scorer = next(iter(columns.values())).scorer  # all have the same worlds and k
     by_world = {world: _entries(methods, columns, split, world) for world in scorer.worlds}
-    if not (shown := by_world[scorer.world]):
-        raise PairspaceError(f"Every run failed, as {runs[0].path} did: {runs[0].failure}. Try a lower --lr.")
+    shown = by_world[scorer.world]
+    if not shown:
+        require_some_finished(runs)
 
-    common = f"{SPLIT_NAMES[split].capitalize()} split, top-{scorer.topk}"
-    blocks: list[Block] = [
-        _table("main" + f"-{world}" * place, methods, list(columns), entries, f"{protocol}, in percent. {common}")
-        for place, (world, entries) in enumerate(by_world.items())
-    ]
-    sections = [Section("Main table", blocks), Section("Settings", [_origins_table(shown)])]
+    protocol = protocol_text(runs[0].labels if runs else None)
+    opening = f"{protocol}, in percent. {SPLIT_NAMES[split].capitalize()} split, top-{scorer.topk}"
+    tables: list[Block] = []
+    for world, entries in by_world.items():
+        name = "main" if world == scorer.world else f"main-{world}"
+        tables.append(_main_table(name, methods, list(columns), entries, opening))
+    sections = [Section(MAIN_TABLE, tables), Section("Settings", [_origins_table(shown)])]
     for number, (title, column) in enumerate(columns.items(), 1):
-        classes = {f"{method} ": entry.classes for (method, data), entry in shown.items() if data == title}
-        conditions = f"{title}, {scorer.world} world, conditions as in the main table"
-        tables = class_tables(classes, conditions, f"-{number}", _CLASSES) if classes else []
-        curves = {method: entry.curves for (method, data), entry in shown.items() if data == title and entry.curves}
-        caption = f"Seen against unseen accuracy as the bias varies, with a line for each seed: {conditions}."
-        drawn = [Plot(f"curves-{number}", caption, plots.curves_by_method(curves))] if curves else []
-        sections.append(Section(title, [Note(f"Data: {column.dataset.summary()}."), *drawn, *tables]))
-
-    failures = [Note(f"{run.path} failed: {run.failure}.", True) for run in runs if run.status == "failed"]
-    for note in failures:
-        log.warning(note.text)
-    notes: list[Block] = [note for title, column in columns.items() for note in column.scorer.warn(f"{title}, ")]
-    notes += dict.fromkeys(note for entries in by_world.values() for entry in entries.values() for note in entry.notes)
-    return [Section("Warnings", [*failures, *notes])] * bool(failures or notes) + sections
+        sections.append(_data_set_section(number, title, column, shown))
+    if notes := _warning_notes(runs, columns, list(by_world.values())):
+        sections.insert(0, Section("Warnings", notes))
+    return sections
 
 
-def _refuse_unlike(columns: Mapping[str, Column], split: str) -> None:
-    runs = [run for column in columns.values() for own in column.runs.values() for run in own]
+def _require_comparable(runs: Sequence[Run], columns: Mapping[str, Column], split: str) -> None:
+    for run in runs:
+        if run.settings.folds:
+            raise PairspaceError(f"{run.path} is a fold, which never sees the test split. Train without --folds.")
     has_files = any(column.files for column in columns.values())
-    if folded := [run for run in runs if run.settings.folds]:
-        raise PairspaceError(f"{folded[0].path} is a fold, which never sees the test split. Train without --folds.")
-    if len({run.criterion for run in runs} | ({"auc"} if has_files else set())) > 1:
-        raise PairspaceError(
-            "Full and partial labels are scored in different ways, and cannot share a table. Make a report for each."
-        )
+    criteria = {run.criterion for run in runs}
+    if has_files:
+        criteria.add("auc")
+    require_one_criterion(criteria)
     if has_files and split != "test":
         raise PairspaceError("Files of scores are of the test split. Leave out --test none.")
     for title, column in columns.items():
@@ -73,20 +105,80 @@ def _entries(methods: Sequence[str], columns: Mapping[str, Column], split: str, 
     for method in methods:
         for title, column in columns.items():
             if any(run.status == "finished" for run in column.runs.get(method, ())):
-                entries[method, title] = entry_of_runs(column.runs[method], column.scorer, split, world)
+                entries[method, title] = _entry_of_runs(column, method, split, world)
             elif method in column.files:
-                entries[method, title] = entry_of_files(column.files[method], column.dataset, column.scorer, world)
+                entries[method, title] = _entry_of_files(column, method, world)
     return entries
 
 
-def _table(name: str, methods: Sequence[str], titles: Sequence[str], entries: Entries, opening: str) -> Table:
-    usual, exceptions = _conditions(entries)
+def _entry_of_runs(column: Column, method: str, split: str, world: str) -> Entry:
+    """The entry of the method's setting that is best on validation. No other is scored on `split`."""
+    ranked = rank_settings(column.runs[method], column.scorer)
+    best = ranked[0]
+    run = best.first
+    entry = Entry(
+        origin=setting_label(best.values | users_options(run), run),
+        rivals=len(ranked),
+        validation=Percent(best.ranking_scores()),
+        ranked_by=f"{best.ranking_world}-world validation {TITLES[run.criterion]}",
+        settings={name: show_setting(getattr(run.settings, name)) for name in FIELDS if name not in _SAID_ELSEWHERE},
+    )
+    evaluations = best.evaluations(split, world)
+    for evaluation in evaluations:
+        entry.add_seed(evaluation)
+    if run.settings.partial:
+        labels = f"partial labels ({Path(run.settings.partial).name})"
+    else:
+        labels = "no labels" if run.labels == "none" else f"{run.labels} labels"
+    entry.conditions = _stated([evaluations[0].conditions.phrases()])
+    entry.conditions["labels"] = labels
+    entry.conditions["seeds"] = _seeds_phrase(len(best.runs), len(best.failed))
+    entry.conditions["leaks"] = leak_phrase(evaluations)
+    return entry
+
+
+def _entry_of_files(column: Column, method: str, world: str) -> Entry:
+    files = list({file.resolve(): file for file in column.files[method]}.values())
+    entry = Entry(f"scores from {', '.join(file.name for file in files)}")
+    phrases = []
+    for file in files:
+        evaluation = evaluate_file(file, column.dataset, world=world, topk=column.scorer.topk, **column.scorer.masking)
+        entry.add_seed(evaluation)
+        entry.notes += [Note(f"{file}, {world} world: {text}", urgent=True) for text in evaluation.warnings()]
+        phrases.append(evaluation.conditions.phrases())
+    if any(entry.figures.count(figures) > 1 for figures in entry.figures):
+        text = f"{files[0]} and the other seeds of its method include files with equal figures."
+        entry.notes.append(Note(text, urgent=True))
+    entry.conditions = _stated(phrases) | {"labels": "full labels", "seeds": _seeds_phrase(len(files)), "leaks": ""}
+    return entry
+
+
+def _stated(phrases: Sequence[dict[str, str]]) -> dict[str, str]:
+    """The conditions in which entries may differ, given each seed's phrases."""
+    stated = {}
+    for name in ("world", "mask", "backbone"):
+        stated[name] = " or ".join(dict.fromkeys(seed[name] for seed in phrases))
+    return stated
+
+
+def _seeds_phrase(finished: int, failed: int = 0) -> str:
+    phrase = "1 seed" if finished == 1 else f"{finished} seeds"
+    return f"{phrase} and {failed} that failed" if failed else phrase
+
+
+def _main_table(name: str, methods: Sequence[str], titles: Sequence[str], entries: Entries, opening: str) -> Table:
+    usual, exceptions = _usual_conditions(entries)
     marked = {method for places in exceptions.values() for method, _ in places}
-    rows: list[dict[str, Cell]] = [{"Method": method + f" {_MARK}" * (method in marked)} for method in methods]
-    cells, groups = {place: figure_cells(entry.figures) for place, entry in entries.items()}, {}
+    rows: list[dict[str, Cell]] = [
+        {"Method": f"{method} {_MARK}" if method in marked else method} for method in methods
+    ]
+    cells = {place: figure_cells(entry.figures) for place, entry in entries.items()}
+    figures = list(next(iter(cells.values())))
+    groups = {}
     for title in titles:
-        for figure in next(iter(cells.values())):
-            groups[key := f"{title} {figure}"] = title, figure
+        for figure in figures:
+            key = f"{title} {figure}"
+            groups[key] = title, figure
             column = _with_best([cells.get((method, title), {}).get(figure) for method in methods])
             for row, cell in zip(rows, column, strict=True):
                 row[key] = cell
@@ -97,35 +189,37 @@ def _table(name: str, methods: Sequence[str], titles: Sequence[str], entries: En
     if any(isinstance(cell, Percent) and cell.best for row in rows for cell in row.values()):
         sentences.append("The best mean of each column is in bold")
     if exceptions:
-        others = (f"{_places_text(places, entries)}: {text}" for text, places in exceptions.items())
-        sentences.append(f"{_MARK} Under other conditions. {'. '.join(others)}")
-    for ranked_by in dict.fromkeys(entry.ranked_by for entry in entries.values() if entry.rivals > 1):
-        chosen = (
-            f"{_places_text([place], entries)}, {entry.origin} (of {entry.rivals})"
-            for place, entry in entries.items()
-            if entry.rivals > 1 and entry.ranked_by == ranked_by
-        )
-        sentences.append(f"Settings chosen by {ranked_by}: {'; '.join(chosen)}")
+        sentences.append(f"{_MARK} Under other conditions")
+        sentences += [f"{_places_text(places, entries)}: {text}" for text, places in exceptions.items()]
+    choices = defaultdict(list)  # by the figure that chose them
+    for place, entry in entries.items():
+        if entry.rivals > 1:
+            choices[entry.ranked_by].append(f"{_places_text([place], entries)}, {entry.origin} (of {entry.rivals})")
+    sentences += [f"Settings chosen by {figure}: {'; '.join(chosen)}" for figure, chosen in choices.items()]
     return Table(name, ". ".join(sentences) + ".", rows, groups=groups)
 
 
 def _with_best(column: Sequence[Cell]) -> list[Cell]:
-    """With one number of decimals. Means that print alike are all the best, and one with no rival is not."""
+    """Give a column one number of decimals, and mark all its means that print as the best. A lone mean is not best."""
     present = [cell for cell in column if isinstance(cell, Percent)]
     decimals = min((cell.decimals for cell in present), default=1)
     best = max((round(cell.mean, decimals) for cell in present), default=0)
-    return [
-        replace(cell, decimals=decimals, best=len(present) > 1 and round(cell.mean, decimals) == best)
-        if isinstance(cell, Percent)
-        else None
-        for cell in column
-    ]
+    marked: list[Cell] = []
+    for cell in column:
+        if isinstance(cell, Percent):
+            is_best = len(present) > 1 and round(cell.mean, decimals) == best
+            cell = replace(cell, decimals=decimals, best=is_best)
+        marked.append(cell)
+    return marked
 
 
-def _conditions(entries: Entries) -> tuple[list[str], dict[str, list[tuple[str, str]]]]:
+def _usual_conditions(entries: Entries) -> tuple[list[str], dict[str, list[Place]]]:
     """The commonest value of each condition, and the entries that depart from those, by how they do."""
-    every = [entry.conditions for entry in entries.values()]
-    usual = {name: Counter(each[name] for each in every).most_common(1)[0][0] for name in every[0]} | {"leaks": ""}
+    usual = {}
+    for name in next(iter(entries.values())).conditions:
+        counts = Counter(entry.conditions[name] for entry in entries.values())
+        usual[name] = counts.most_common(1)[0][0]
+    usual["leaks"] = ""  # a leak is marked, even if every entry has it
     exceptions = defaultdict(list)
     for place, entry in entries.items():
         if departures := [text for name, text in entry.conditions.items() if text != usual[name]]:
@@ -133,27 +227,60 @@ def _conditions(entries: Entries) -> tuple[list[str], dict[str, list[tuple[str, 
     return [text for text in usual.values() if text], exceptions
 
 
-def _places_text(places: Sequence[tuple[str, str]], entries: Entries) -> str:
-    """A method stands alone where all of its entries are meant."""
-    texts = (
-        method if all(place in places for place in entries if place[0] == method) else f"{method} on {title}"
-        for method, title in places
-    )
+def _places_text(places: Sequence[Place], entries: Entries) -> str:
+    """Some entries in words. A method stands alone where all of its entries are meant."""
+    texts = []
+    for method, title in places:
+        is_whole_row = all(place in places for place in entries if place[0] == method)
+        texts.append(method if is_whole_row else f"{method} on {title}")
     return " and ".join(dict.fromkeys(texts))
 
 
 def _origins_table(entries: Entries) -> Table:
     criteria = list(dict.fromkeys(entry.ranked_by for entry in entries.values() if entry.ranked_by))
-    rows: list[dict[str, Cell]] = []
+    rows = []
     for (method, title), entry in entries.items():
-        rivals = [other.settings for (_, data), other in entries.items() if data == title and other.settings]
-        own = (f"{name}={text}" for name, text in entry.settings.items() if any(it[name] != text for it in rivals))
         row: dict[str, Cell] = {"Method": method, "Data set": title, "Setting": entry.origin}
         row["Of"] = entry.rivals if entry.validation else None
         for criterion in criteria:  # figures of different worlds never share a column
-            row[criterion[0].upper() + criterion[1:]] = entry.validation if entry.ranked_by == criterion else None
-        row["Unlike other methods"] = ", ".join(own) or None
+            row[capitalised(criterion)] = entry.validation if entry.ranked_by == criterion else None
+        others = [other.settings for other in _column_entries(entries, title).values() if other.settings]
+        unlike = [name for name, text in entry.settings.items() if any(other[name] != text for other in others)]
+        row["Unlike other methods"] = ", ".join(f"{name}={entry.settings[name]}" for name in unlike) or None
         row["Holds for"] = ", ".join(text for name, text in entry.conditions.items() if text and name != "world")
         rows.append(row)
-    caption = " Each setting is the best of its method's on that data set, by its mean on validation." * bool(criteria)
-    return Table("main-settings", f"Where each entry comes from.{caption}", rows)
+    caption = "Where each entry comes from."
+    if criteria:
+        caption += " Each setting is the best of its method's on that data set, by its mean on validation."
+    return Table("main-settings", caption, rows)
+
+
+def _column_entries(entries: Entries, title: str) -> dict[str, Entry]:
+    """The entries of one data set, by method."""
+    return {method: entry for (method, data_set), entry in entries.items() if data_set == title}
+
+
+def _data_set_section(number: int, title: str, column: Column, entries: Entries) -> Section:
+    by_method = _column_entries(entries, title)
+    conditions = f"{title}, {column.scorer.world} world, conditions as in the main table"
+    blocks: list[Block] = [Note(f"Data: {column.dataset.summary()}.")]
+    if curves := {method: entry.curves for method, entry in by_method.items() if entry.curves}:
+        caption = f"Seen against unseen accuracy as the bias varies, with a line for each seed: {conditions}."
+        blocks.append(Plot(f"curves-{number}", caption, plots.curves_by_method(curves)))
+    # The space keeps a method that is called "Images" apart from the column of that name.
+    if classes := {f"{method} ": entry.classes for method, entry in by_method.items()}:
+        blocks += class_tables(classes, conditions, f"-{number}", _CLASSES)
+    return Section(title, blocks)
+
+
+def _warning_notes(runs: Sequence[Run], columns: Mapping[str, Column], worlds: Sequence[Entries]) -> list[Block]:
+    warnings = [f"{run.path} failed: {run.failure}." for run in runs if run.status == "failed"]
+    for warning in warnings:
+        log.warning(warning)
+    for title, column in columns.items():
+        warnings += column.scorer.warn(f"{title}, ")
+    of_files = []  # these were logged as each file was scored
+    for entries in worlds:
+        for entry in entries.values():
+            of_files += entry.notes
+    return [*(Note(warning, urgent=True) for warning in warnings), *dict.fromkeys(of_files)]

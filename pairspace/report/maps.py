@@ -1,15 +1,16 @@
 """The state × object map of accuracy."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, Self
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from pairspace.data import Vocabulary
-from pairspace.report.plots import new_figure
+from pairspace.report.plots import new_figure, styled
 
 _NAMED = 30  # the most rows or columns that can each have a legible name
 _CELL = 0.27  # inches
@@ -18,13 +19,24 @@ _MARKERS = {"seen": "s", "unseen": "o"}
 
 @dataclass(frozen=True, eq=False)
 class PairAccuracy:
-    """One entry for each pair that has images."""
+    """The accuracy of each pair that has images. Every array has an entry for each of those."""
 
     vocabulary: Vocabulary
     pairs: np.ndarray
-    counts: np.ndarray
-    accuracy: np.ndarray
+    counts: np.ndarray  # of images
+    by_seed: np.ndarray  # [seeds, pairs]
     is_seen: np.ndarray
+
+    @classmethod
+    def of(cls, vocabulary: Vocabulary, truth: np.ndarray, hits: np.ndarray, seen: np.ndarray) -> Self:
+        """Tally [seeds, images] `hits` by each image's true pair. `seen` is [states, objects]."""
+        pairs, pair_of_image, counts = np.unique(truth, return_inverse=True, return_counts=True)
+        by_seed = np.array([np.bincount(pair_of_image, seed_hits) / counts for seed_hits in hits])
+        return cls(vocabulary, pairs, counts, by_seed, seen.take(pairs))
+
+    @property
+    def accuracy(self) -> np.ndarray:
+        return self.by_seed.mean(axis=0)
 
     @property
     def states(self) -> np.ndarray:
@@ -35,25 +47,26 @@ class PairAccuracy:
         return self.pairs % len(self.vocabulary.objects)
 
 
-def accuracy_maps(tally: PairAccuracy) -> list[tuple[str, str, Figure]]:
-    """A file name, a description and a figure: one map, or for a large vocabulary an overview and a close-up."""
+class Map(NamedTuple):
+    name: str  # of its files
+    description: str
+    figure: Figure
+
+
+@styled
+def accuracy_maps(tally: PairAccuracy) -> list[Map]:
+    """One map, or for a large vocabulary a close-up and an overview."""
     height, width = tally.vocabulary.shape
     if max(height, width) <= _NAMED:
-        return [
-            ("map", "Accuracy of each pair that has images", _named_map(tally, np.arange(height), np.arange(width)))
-        ]
-    states, objects = (_commonest_first(index, tally.counts) for index in (tally.states, tally.objects))
+        whole = _named_map(tally, np.arange(height), np.arange(width))
+        return [Map("map", "Accuracy of each pair that has images", whole)]
+    states = _commonest_first(tally.states, tally.counts)
+    objects = _commonest_first(tally.objects, tally.counts)
+    close_up = _named_map(tally, states[:_NAMED], objects[:_NAMED])
+    description = "Accuracy of every pair that has images, larger for more images. The dashed box is the map above"
     return [
-        (
-            "map",
-            "Accuracy of the pairs of the commonest states and objects",
-            _named_map(tally, states[:_NAMED], objects[:_NAMED]),
-        ),
-        (
-            "map-overview",
-            "Accuracy of every pair that has images, larger for more images. The dashed box is the map above",
-            _overview(tally, states, objects),
-        ),
+        Map("map", "Accuracy of the pairs of the commonest states and objects", close_up),
+        Map("map-overview", description, _overview(tally, states, objects)),
     ]
 
 
@@ -72,13 +85,17 @@ def _places(indices: np.ndarray, order: np.ndarray) -> np.ndarray:
 def _named_map(tally: PairAccuracy, states: np.ndarray, objects: np.ndarray) -> Figure:
     row_names = [_short(tally.vocabulary.states[index]) for index in states]
     column_names = [_short(tally.vocabulary.objects[index]) for index in objects]
-    left, below = 0.3 + 0.075 * max(map(len, row_names)), 0.3 + 0.06 * max(map(len, column_names))
-    left = max(left, 0.06 * len(column_names[0]))
-    wide, tall = _CELL * len(objects), _CELL * len(states)
-    width, height = left + wide + 1.9, below + max(tall, 1.6) + 0.15
+    # In inches: the margins for the names, the grid, and the whole figure with its colour bar and legend.
+    left = max(0.3 + 0.075 * max(map(len, row_names)), 0.06 * len(column_names[0]))
+    below = 0.3 + 0.06 * max(map(len, column_names))
+    wide = _CELL * len(objects)
+    tall = _CELL * len(states)
+    width = left + wide + 1.9
+    height = below + max(tall, 1.6) + 0.15
     figure = Figure((width, height))  # laid out by hand, so that a mark fills its cell exactly
     axes = figure.add_axes((left / width, below / height, wide / width, tall / height))
-    rows, columns = _places(tally.states, states), _places(tally.objects, objects)
+    rows = _places(tally.states, states)
+    columns = _places(tally.objects, objects)
     marks = _scatter(axes, tally, rows, columns, np.full(len(rows), (0.9 * _CELL * 72) ** 2))
     for row, column, accuracy in zip(rows, columns, tally.accuracy, strict=True):
         if row >= 0 and column >= 0:
@@ -89,15 +106,16 @@ def _named_map(tally: PairAccuracy, states: np.ndarray, objects: np.ndarray) -> 
     axes.set(xlim=(-0.5, len(objects) - 0.5), ylim=(len(states) - 0.5, -0.5))
     bar = figure.add_axes(((left + wide + 0.2) / width, below / height, 0.14 / width, min(max(tall, 1.6), 3) / height))
     figure.colorbar(marks, cax=bar, label="Accuracy (%)")
-    _legend(figure, "upper right")
+    _legend(figure)
     return figure
 
 
 def _overview(tally: PairAccuracy, states: np.ndarray, objects: np.ndarray) -> Figure:
-    """Ranks are on a square-root scale, which gives most room to the corner where most pairs are."""
+    """A map of all pairs, by rank. The square-root scale gives most room to the corner where most pairs are."""
     figure = new_figure(10, 7)
     axes = figure.subplots()
-    rows, columns = np.sqrt(_places(tally.states, states) + 1), np.sqrt(_places(tally.objects, objects) + 1)
+    rows = np.sqrt(_places(tally.states, states) + 1)
+    columns = np.sqrt(_places(tally.objects, objects) + 1)
     marks = _scatter(axes, tally, rows, columns, 8 + 50 * np.sqrt(tally.counts / tally.counts.max()))
     for axis, order, names in (
         (axes.yaxis, states, tally.vocabulary.states),
@@ -106,29 +124,40 @@ def _overview(tally: PairAccuracy, states: np.ndarray, objects: np.ndarray) -> F
         ranks = np.unique((np.linspace(1, np.sqrt(len(order)), _NAMED) ** 2).round().astype(int))
         axis.set_ticks(np.sqrt(ranks), [f"{_short(names[order[rank - 1]])} ({rank})" for rank in ranks], size=7)
     axes.tick_params("x", rotation=90)
-    right, bottom = (np.sqrt(min(len(order), _NAMED) + 0.5) for order in (objects, states))
+    right = np.sqrt(min(len(objects), _NAMED) + 0.5)
+    bottom = np.sqrt(min(len(states), _NAMED) + 0.5)
     axes.plot([0.6, right, right], [bottom, bottom, 0.6], "--", color="black", lw=0.8)
     axes.set(xlim=(0.6, columns.max() + 0.4), ylim=(rows.max() + 0.4, 0.6))
     axes.set(
         xlabel=f"{len(objects)} objects, commonest first (rank)", ylabel=f"{len(states)} states, commonest first (rank)"
     )
     figure.colorbar(marks, ax=axes, label="Accuracy (%)", shrink=0.5)
-    _legend(figure, "upper right")
+    _legend(figure)
     return figure
 
 
-def _scatter(axes: Axes, tally: PairAccuracy, rows: np.ndarray, columns: np.ndarray, sizes: np.ndarray) -> Any:
+def _scatter(
+    axes: Axes, tally: PairAccuracy, rows: np.ndarray, columns: np.ndarray, sizes: np.ndarray
+) -> PathCollection:
+    """Draw a mark for each pair that has a row and a column, and return some marks for a colour bar."""
     for kind, marker in _MARKERS.items():
-        own = (tally.is_seen == (kind == "seen")) & (rows >= 0) & (columns >= 0)
+        drawn = (tally.is_seen == (kind == "seen")) & (rows >= 0) & (columns >= 0)
         marks = axes.scatter(
-            columns[own], rows[own], sizes[own], 100 * tally.accuracy[own], marker=marker, vmin=0, vmax=100, lw=0
+            columns[drawn],
+            rows[drawn],
+            sizes[drawn],
+            100 * tally.accuracy[drawn],
+            marker=marker,
+            vmin=0,
+            vmax=100,
+            lw=0,
         )
     return marks
 
 
-def _legend(figure: Figure, place: Any) -> None:
+def _legend(figure: Figure) -> None:
     handles = [Line2D([], [], color="grey", marker=marker, ls="", ms=8) for marker in _MARKERS.values()]
-    figure.legend(handles, list(_MARKERS), loc=place, handletextpad=0.1)
+    figure.legend(handles, list(_MARKERS), loc="upper right", handletextpad=0.1)
 
 
 def _short(name: str) -> str:

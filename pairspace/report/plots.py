@@ -1,9 +1,11 @@
 """Line plots. They use no pyplot state, so they are safe inside a user's own script or notebook."""
 
+import math
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
+import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -13,7 +15,8 @@ from pairspace.eval.curves import Curve
 from pairspace.report.document import TITLES
 
 if TYPE_CHECKING:
-    from pairspace.runs.answers import Bin
+    from pairspace.runs.accuracy import Bin
+    from pairspace.runs.scorer import ThresholdScan
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -29,99 +32,112 @@ STYLE: Any = {
     "grid.color": "#e8e8e8",
     "legend.frameon": False,
 }
+styled = matplotlib.rc_context(STYLE)  # decorates whatever draws a figure or saves one
 
-
-class Scan(NamedTuple):
-    thresholds: list[float]
-    removed: list[Any]  # the share of pairs that each threshold removes
-    scores: dict[str, np.ndarray]  # head -> [thresholds, seeds]
+History = Sequence[Mapping[str, float]]  # the figures of each epoch
 
 
 def new_figure(width: float, height: float) -> Figure:
     return Figure((width, height), layout="constrained")
 
 
+@styled
 def seen_unseen_curves(results: Mapping[str, tuple[Result, Point]]) -> Figure:
+    """For each label, its exact curve, the published protocol's samples, and a star at the chosen bias."""
     figure = new_figure(4.8, 3.9)
     axes = figure.subplots()
     for index, (label, (result, chosen)) in enumerate(results.items()):
-        colour, exact, sampled = _colour(index), result.exact, result.published
-        axes.plot(100 * exact.unseen, 100 * exact.seen, color=colour, lw=1.2, label=f"{label}, bias {chosen.bias:.3g}")
-        axes.plot(100 * sampled.unseen, 100 * sampled.seen, ".", color=colour, ms=4, clip_on=False)
-        axes.plot(
-            100 * chosen.unseen, 100 * chosen.seen, "*", color=colour, ms=13, mec="white", zorder=3, clip_on=False
-        )
+        colour = _colour(index)
+        legend = f"{label}, bias {chosen.bias:.3g}"
+        axes.plot(*_percent(result.exact), color=colour, lw=1.2, label=legend)
+        axes.plot(*_percent(result.published), ".", color=colour, ms=4, clip_on=False)
+        axes.plot(*_percent(chosen), "*", color=colour, ms=13, mec="white", zorder=3, clip_on=False)
     axes.set(xlabel="Unseen accuracy (%)", ylabel="Seen accuracy (%)", xlim=(0, None), ylim=(0, None))
     axes.legend(loc="lower left")
     return figure
 
 
+@styled
 def curves_by_method(methods: Mapping[str, Sequence[Curve]]) -> Figure:
+    """Each seed's curve, with a colour for each method."""
     figure = new_figure(4.8, 3.9)
-    axes, lines = figure.subplots(), {}
+    axes = figure.subplots()
+    lines = {}
     for index, (method, curves) in enumerate(methods.items()):
         for curve in curves:
-            (lines[method],) = axes.plot(100 * curve.unseen, 100 * curve.seen, color=_colour(index), lw=1, alpha=0.8)
+            lines[method] = axes.plot(*_percent(curve), color=_colour(index), lw=1, alpha=0.8)[0]
     axes.set(xlabel="Unseen accuracy (%)", ylabel="Seen accuracy (%)", xlim=(0, None), ylim=(0, None))
-    axes.legend(lines.values(), lines, loc="lower left")
+    axes.legend(lines.values(), lines.keys(), loc="lower left")
     return figure
 
 
-def learning_curves(
-    histories: Mapping[str, Sequence[tuple[Sequence[Mapping[str, float]], int]]], criterion: str
-) -> Figure:
-    """`histories` maps a label to each seed's history and kept epoch."""
+@styled
+def learning_curves(histories: Mapping[str, Sequence[tuple[History, int]]], criterion: str) -> Figure:
+    """The loss and a validation figure by epoch. `histories` maps a label to each seed's history and kept epoch."""
     longest = max(map(len, histories))
-    columns = 5 if longest < 16 else 2 if longest < 48 else 1
-    lines = sum(len(textwrap.wrap(label, 110)) for label in histories)
-    figure = new_figure(8, 3.1 + 0.19 * -(-lines // columns))
-    losses, scores = figure.subplots(1, 2)
+    if longest < 16:
+        legend_columns = 5
+    elif longest < 48:
+        legend_columns = 2
+    else:
+        legend_columns = 1
+    legend_lines = sum(len(textwrap.wrap(label, 110)) for label in histories)
+    figure = new_figure(8, 3.1 + 0.19 * math.ceil(legend_lines / legend_columns))
+    loss_axes, score_axes = figure.subplots(1, 2)
     for index, (label, seeds) in enumerate(histories.items()):
+        line: dict[str, Any] = {"color": _colour(index), "lw": 1, "alpha": 0.8}
         for number, (history, kept) in enumerate(seeds):
-            line: dict[str, Any] = {"color": _colour(index), "lw": 1, "alpha": 0.8}
-            loss = {entry["epoch"]: entry["loss"] for entry in history if "loss" in entry}  # epoch 0 has none
-            score = {entry["epoch"]: 100 * entry[criterion] for entry in history}
-            named = {"label": textwrap.fill(label, 110)} if number == 0 else {}
-            losses.plot([*loss], [*loss.values()], marker="." * (len(loss) == 1), **line | named)
-            scores.plot([*score], [*score.values()], **line)
-            scores.plot(kept, score[kept], "o", color=_colour(index), ms=5, mec="white", zorder=3)
-    for axes, name in ((losses, "Training loss"), (scores, f"Validation {TITLES[criterion]} (%)")):
+            losses = {entry["epoch"]: entry["loss"] for entry in history if "loss" in entry}  # epoch 0 has none
+            scores = {entry["epoch"]: 100 * entry[criterion] for entry in history}
+            legend = textwrap.fill(label, 110) if number == 0 else None
+            marker = "." if len(losses) == 1 else ""  # one point makes no line
+            loss_axes.plot(list(losses), list(losses.values()), marker=marker, label=legend, **line)
+            score_axes.plot(list(scores), list(scores.values()), **line)
+            score_axes.plot(kept, scores[kept], "o", color=_colour(index), ms=5, mec="white", zorder=3)
+    for axes, name in ((loss_axes, "Training loss"), (score_axes, f"Validation {TITLES[criterion]} (%)")):
         axes.set(xlabel="Epoch", ylabel=name)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    figure.legend(loc="outside lower center", ncols=columns)
+    figure.legend(loc="outside lower center", ncols=legend_columns)
     return figure
 
 
+@styled
 def against_setting(
     scores: Mapping[str, Mapping[str, Sequence[float]]], setting: str, figure_name: str, ordered: bool
 ) -> Figure:
-    """`scores` maps a split to each value of the setting to each seed's score. Ordered values are joined."""
+    """A figure against a setting. `scores` is by split, then by value, then by seed. Ordered values are joined."""
     figure = new_figure(max(4.8, 0.9 * max(map(len, scores.values()))), 3.2)
     axes = figure.subplots()
+    line = "-" if ordered else ""
     for index, (split, by_value) in enumerate(scores.items()):
-        places = np.arange(len(by_value)) + 0.16 * (index - (len(scores) - 1) / 2)
-        means, spreads = zip(*(_mean_and_sd(np.array(seeds)) for seeds in by_value.values()), strict=True)
-        line = "-" if ordered else ""
-        axes.errorbar(places, means, spreads, color=_colour(index), marker="o", ms=4, capsize=3, ls=line, label=split)
+        colour = _colour(index)
+        places = np.arange(len(by_value)) + 0.16 * (index - (len(scores) - 1) / 2)  # splits stand side by side
+        means, spreads = np.array([_mean_and_sd(np.array(seeds)) for seeds in by_value.values()]).T
+        axes.errorbar(places, means, spreads, color=colour, marker="o", ms=4, capsize=3, ls=line, label=split)
         for place, seeds in zip(places, by_value.values(), strict=True):
-            axes.plot([place + 0.06] * len(seeds), 100 * np.array(seeds), ".", color=_colour(index), ms=3, alpha=0.5)
+            axes.plot([place + 0.06] * len(seeds), 100 * np.array(seeds), ".", color=colour, ms=3, alpha=0.5)
         axes.set_xticks(range(len(by_value)), [textwrap.fill(value, 13) for value in by_value])
     axes.set(xlabel=setting, ylabel=f"{figure_name} (%)")
     axes.legend()
     return figure
 
 
-def against_threshold(scans: Mapping[str, Scan], figure_name: str) -> Figure:
+@styled
+def against_threshold(scans: Mapping[str, Mapping[str, "ThresholdScan"]], figure_name: str) -> Figure:
+    """A figure, and the share of pairs removed, against the threshold. `scans` is by source, then by head."""
     figure = new_figure(0.8 + 4 * len(scans), 4.2)
     grid = figure.subplots(2, len(scans), sharex="col", sharey="row", squeeze=False, height_ratios=(3, 1))
-    for (above, below), (source, scan) in zip(grid.T, scans.items(), strict=True):
-        for index, (head, scores) in enumerate(scan.scores.items()):
-            (mean, spread), best = _mean_and_sd(scores), np.argmax(scores.mean(axis=1))
-            above.plot(scan.thresholds, mean, color=_colour(index), label=head)
-            above.fill_between(scan.thresholds, mean - spread, mean + spread, color=_colour(index), alpha=0.2, lw=0)
-            above.plot(scan.thresholds[best], mean[best], "*", color=_colour(index), ms=13, mec="white")
+    for (above, below), (source, by_head) in zip(grid.T, scans.items(), strict=True):
+        first = next(iter(by_head.values()))  # every head has the same masks
+        thresholds = [mask.threshold for mask in first.masks]
+        for index, (head, scan) in enumerate(by_head.items()):
+            colour = _colour(index)
+            mean, spread = _mean_and_sd(scan.scores)
+            above.plot(thresholds, mean, color=colour, label=head)
+            above.fill_between(thresholds, mean - spread, mean + spread, color=colour, alpha=0.2, lw=0)
+            above.plot(thresholds[scan.best], mean[scan.best], "*", color=colour, ms=13, mec="white")
         above.set_title(source)
-        below.plot(scan.thresholds, 100 * np.array(scan.removed), color=COLOURS[-1])
+        below.plot(thresholds, 100 * first.removed, color=COLOURS[-1])
         below.set_xlabel("Threshold")
     grid[0, 0].set_ylabel(f"Validation {figure_name} (%)")
     grid[1, 0].set_ylabel("Removed (%)")
@@ -129,10 +145,12 @@ def against_threshold(scans: Mapping[str, Scan], figure_name: str) -> Figure:
     return figure
 
 
+@styled
 def trade_off(curves: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> Figure:
-    """Each curve is the shares accepted and rejected at rising thresholds, and last of all at zero."""
+    """Pairs rejected against pairs accepted. Each curve has its shares at rising thresholds, and lastly at zero."""
     figure = new_figure(4.8, 4.2)
-    axes, lines = figure.subplots(), []
+    axes = figure.subplots()
+    lines = []
     for index, (accepted, rejected) in enumerate(curves.values()):
         lines += axes.plot(100 * accepted[:-1], 100 * rejected[:-1], color=_colour(index), lw=1.2)
         axes.plot(100 * accepted[-1], 100 * rejected[-1], "o", color=_colour(index), mec="white", ms=8, zorder=3)
@@ -142,16 +160,19 @@ def trade_off(curves: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> Figure:
     return figure
 
 
+@styled
 def reliability(bins: Sequence["Bin"]) -> Figure:
+    """Accuracy against the probability of the first answer, above the number of photos in each bin."""
     figure = new_figure(4.8, 4.8)
     above, below = figure.subplots(2, sharex=True, height_ratios=(4, 1))
-    chances = 100 * np.array([each.probability for each in bins])
-    right, low, high, photos = np.array([each.accuracy for each in bins]).T
+    chances = 100 * np.array([probability for probability, _ in bins])
+    right, low, high, photos = np.array([accuracy for _, accuracy in bins]).T
     above.plot([0, 100], [0, 100], ":", color=COLOURS[-1], lw=1)
     spans = 100 * np.stack([right - low, high - right])
     above.errorbar(chances, 100 * right, spans, color=COLOURS[0], marker="o", ms=4, lw=1.2, elinewidth=0.7)
     above.set(ylabel="Right (%)", xlim=(0, 102), ylim=(0, 102))
-    bars = below.bar(np.minimum(chances // 10, 9) * 10 + 5, photos, 9, color=COLOURS[-1])
+    centres = np.minimum(chances // 10, 9) * 10 + 5
+    bars = below.bar(centres, photos, 9, color=COLOURS[-1])
     below.bar_label(bars, fmt="{:,.0f}", size=7)
     below.set(xlabel="Probability of the first answer (%)", ylabel="Photos", yticks=[], ylim=(0, 1.3 * photos.max()))
     return figure
@@ -161,6 +182,12 @@ def _colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
+def _percent(rates: Curve | Point) -> tuple[Any, Any]:
+    """Unseen and seen accuracy in percent, as the x and y of a plot."""
+    return 100 * rates.unseen, 100 * rates.seen
+
+
 def _mean_and_sd(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """In percent, over the last axis."""
-    return 100 * values.mean(axis=-1), 100 * values.std(axis=-1, ddof=int(values.shape[-1] > 1))
+    """The mean and the sample sd over the last axis, in percent. One value has an sd of 0."""
+    ddof = 1 if values.shape[-1] > 1 else 0
+    return 100 * values.mean(axis=-1), 100 * values.std(axis=-1, ddof=ddof)

@@ -1,71 +1,23 @@
-"""From features to calibrated probabilities of pairs, for any run."""
+"""What turns a head's scores into calibrated probabilities, and tells a photo that is unlike the training photos."""
 
-import logging
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pairspace.errors import PairspaceError
 from pairspace.heads import Head
-from pairspace.runs.folder import CALIBRATION
-from pairspace.runs.novelty import Novelty
-from pairspace.runs.run import Run, open_run
-from pairspace.runs.score_curve import ScoreSample, curve_logits, fit_curve, plain_curve
-from pairspace.storage.files import PathLike
+from pairspace.heads.standardise import Standardise
 
-log = logging.getLogger(__name__)
-
+_SCORES_AT_A_TIME = 1 << 22
+_RANKS = 40  # kept of a photo's seen pairs, and of its unseen ones
+_TINY = 1e-30
 _CLOSE_SHARE = 0.07  # of held-out photos that may be too close to call, at most
 _CLOSE_GAP = 0.2  # a larger lead over the second pair is never too close
-_VALUES = 1 << 22  # scores at a time
-
-
-class PairProbabilities(nn.Module):
-    """[photos, *task.shape] features, as a cache has them, to [photos, states × objects] float32 probabilities.
-
-    It holds the run's head, mask, bias and calibration. `bias` and `candidates`, which is [states, objects] bool,
-    replace the run's own. Beside it stand `novelty` and `close_gap`, which tell when a photo is unsure.
-    """
-
-    unseen: Tensor  # [pairs] bool
-    candidates: Tensor  # [pairs] bool
-    curve: Tensor
-    floor: Tensor  # [pairs]: what each candidate gets whatever its score, since some photos fit no pattern
-
-    def __init__(self, run: PathLike | Run, bias: float | None = None, candidates: np.ndarray | None = None) -> None:
-        super().__init__()
-        run = open_run(run)
-        self.head, self.bias = run.head(), run.bias if bias is None else float(bias)
-        if not math.isfinite(self.bias):
-            raise PairspaceError(f"The bias is {bias}. Give a finite number.")
-        if candidates is None:
-            candidates = run.mask.kept(run.seen) if run.mask else np.ones_like(run.seen)
-        stored = run.tensors(CALIBRATION) if CALIBRATION in run.record["checksums"] else {}
-        self.novelty = Novelty.stored(stored) if stored else None
-        curve, self.close_gap = plain_curve(1.0 if self.head.factorises else getattr(self.head, "scale", 1.0)), 0.0
-        if run.is_fitted:
-            self.close_gap = float(stored["close_gap"])
-        elif stored:
-            curve, gaps = fit_curve(ScoreSample.stored(stored), self.bias, self.head.factorises)
-            self.close_gap = close_gap(gaps)
-        else:
-            log.warning(
-                f"{run.path} holds no calibration, so its probabilities may be too high or too low, and no photo is "
-                "marked as unsure. Train it again with --overwrite, or use `pairspace fit`."
-            )
-        self.unseen = nn.Buffer(torch.tensor(~run.seen).flatten())
-        self.candidates, self.curve = nn.Buffer(torch.tensor(candidates).flatten()), nn.Buffer(curve)
-        self.floor_share = float(stored.get("floor", 0))
-        self.floor = nn.Buffer(self.floor_share * self.candidates / self.candidates.sum())
-        self.eval().requires_grad_(False)
-
-    def forward(self, features: Tensor) -> Tensor:
-        scores = all_scores(self.head, features)
-        logits = curve_logits(scores, self.unseen, self.bias, self.curve, self.head.factorises)
-        return logits.masked_fill(~self.candidates, -math.inf).softmax(1) * (1 - self.floor_share) + self.floor
+_DIRECTIONS = 64
+_UNLIKE_SHARE = 0.03  # of a data set's own new photos that count as unlike it
+_SEARCH_STEPS = 40
 
 
 def all_scores(head: Head, features: Tensor) -> Tensor:
@@ -77,11 +29,162 @@ def all_scores(head: Head, features: Tensor) -> Tensor:
 
 
 def blocks(photos: int, pairs: int) -> Iterator[slice]:
-    """Photos whose scores for every pair take little memory."""
-    size = min(1024, max(1, _VALUES // pairs))
+    """Runs of photos whose scores for every pair take little memory."""
+    size = min(1024, max(1, _SCORES_AT_A_TIME // pairs))
     return (slice(start, start + size) for start in range(0, photos, size))
+
+
+class ScoreSample(NamedTuple):
+    """Validation photos' scores in brief: enough to calibrate under any bias, however many pairs there are."""
+
+    scores: Tensor  # [photos, columns]: the true pair's, and then those at certain ranks among the candidates
+    unseen: Tensor  # [photos, columns] bool
+    counts: Tensor  # [columns]: how many pairs each stands for, and 0 for the true pair's
+
+    @classmethod
+    def of(cls, scores: np.ndarray, truth: np.ndarray, seen: np.ndarray, candidates: np.ndarray) -> Self:
+        """The sample of [photos, pairs] scores, given each photo's true pair and two [pairs] bool."""
+        columns = [scores[np.arange(len(truth)), truth, None]]
+        are_unseen = [~seen[truth, None]]
+        counts = [0]
+        for unseen in (False, True):
+            of_kind = candidates & (seen != unseen)
+            size = int(np.count_nonzero(of_kind))
+            if not size:
+                continue
+            edges = np.unique([0, *np.geomspace(1, size, _RANKS).round().astype(int), *range(min(size, 4))])
+            middles = (edges[:-1] + edges[1:] - 1) // 2  # the rank that stands for each band of ranks
+            ascending = np.sort(scores.compress(of_kind, axis=1), axis=1)
+            columns.append(ascending.take(size - 1 - middles, axis=1))
+            are_unseen.append(np.full(columns[-1].shape, unseen))
+            counts += np.diff(edges).tolist()
+        return cls(torch.from_numpy(np.hstack(columns)), torch.from_numpy(np.hstack(are_unseen)), torch.tensor(counts))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        scores, unseen, counts = zip(*parts, strict=True)
+        return cls(torch.cat(scores), torch.cat(unseen), counts[0])
+
+    @classmethod
+    def stored(cls, tensors: Mapping[str, Tensor]) -> Self:
+        return cls(*(tensors[f"sample.{name}"] for name in cls._fields))
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {f"sample.{name}": tensor for name, tensor in self._asdict().items()}
+
+
+def curve_logits(scores: Tensor, unseen: Tensor, bias: float, curve: Tensor, products: bool) -> Tensor:
+    """Logits that rise with `scores + bias × unseen`, so that no pair changes rank. `curve` has four positive numbers.
+
+    Where scores are `products` of probabilities, those of one kind of pair start at 0 and the other's at the size of
+    the bias. The curve is a logarithm from each of those two points, so that small scores are told apart in both.
+    """
+    if not products:
+        return curve[0] * (scores + bias * unseen)
+    favoured = unseen if bias >= 0 else ~unseen
+    gap = abs(bias)
+    below = torch.where(favoured, gap, scores.clamp(max=gap))
+    above = torch.where(favoured, scores, (scores - gap).clamp(min=0))
+    return curve[0] * (above + curve[1] + _TINY).log() + curve[2] * (below + _TINY).log() + curve[3] * (above + below)
+
+
+def plain_curve(scale: float) -> Tensor:
+    """The curve that, with no bias, gives a head's own probabilities."""
+    return torch.tensor([scale, 0.0, 0.0, 0.0])
+
+
+def fit_curve(sample: ScoreSample, bias: float, products: bool) -> tuple[Tensor, Tensor]:
+    """The curve under which the true pairs are likeliest, and each photo's gap between its two best probabilities."""
+    finite = sample.scores.isfinite()  # a head may rule a pair out
+    scores = sample.scores.double().where(finite, 0)
+    counts = sample.counts.double() * finite
+    spread = float(scores.std(1).mean().nan_to_num()) or 1.0
+    start = torch.tensor([0.7, 1e-4, 0.1, 0.3] if products else [1 / spread, 1, 1, 1]).double().log()
+
+    def log_probabilities(logs: Tensor) -> Tensor:
+        logits = curve_logits(scores, sample.unseen, bias, logs.exp(), products)
+        return logits - (logits + counts.log()).logsumexp(1, keepdim=True)
+
+    def loss(logs: Tensor) -> Tensor:
+        truths = log_probabilities(logs)[finite[:, 0], 0]
+        pull = (logs - start).square().sum() / 18  # weak, and towards the start
+        return (pull - truths.sum()) / max(1, len(truths))
+
+    logs = minimise(loss, start)
+    first, second = (log_probabilities(logs).exp() * (counts > 0)).topk(2).values.T
+    return logs.exp().float(), first - second
 
 
 def close_gap(gaps: Tensor) -> float:
     """The lead of the first pair over the second under which a photo is too close to call, given held-out leads."""
     return min(_CLOSE_GAP, float(gaps.quantile(_CLOSE_SHARE, interpolation="lower")))
+
+
+def minimise(loss: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
+    """The float64 vector near `start` at which a smooth `loss` is least."""
+    with torch.inference_mode(False), torch.enable_grad():
+        values = start.double().clone().requires_grad_()
+        search = torch.optim.LBFGS(
+            [values], max_iter=_SEARCH_STEPS, tolerance_change=1e-5, line_search_fn="strong_wolfe"
+        )
+
+        def evaluate() -> Tensor:
+            search.zero_grad()
+            value = loss(values)
+            value.backward()
+            return value
+
+        search.step(evaluate)
+    return values.detach()
+
+
+class Novelty(nn.Module):
+    """How far a photo's features lie off the few directions along which the training photos vary most."""
+
+    directions: Tensor  # [width, directions], orthonormal
+    limit: Tensor
+
+    def __init__(self, width: int, directions: int) -> None:
+        super().__init__()
+        self.standardise = Standardise(width, power=0.5)
+        self.directions = nn.Buffer(torch.zeros(width, directions))
+        self.limit = nn.Buffer(torch.zeros(()))
+
+    @classmethod
+    def of(cls, features: Tensor, held_out: Tensor) -> Self:
+        """The novelty of [photos, ..., width] training features. Other photos of the data set set the limit."""
+        features = pooled(features)
+        photos, width = features.shape
+        novelty = cls(width, min(_DIRECTIONS, photos // 2, width // 2))
+        novelty.standardise.fit(features)
+        novelty.directions = _main_directions(novelty.standardise(features), novelty.directions.shape[1])
+        novelty.limit = novelty(held_out).quantile(1 - _UNLIKE_SHARE, interpolation="higher")
+        return novelty
+
+    @classmethod
+    def stored(cls, tensors: Mapping[str, Tensor]) -> Self:
+        state = {name.removeprefix("novelty."): tensors[name] for name in tensors if name.startswith("novelty.")}
+        novelty = cls(*state["directions"].shape)
+        novelty.load_state_dict(state)
+        return novelty
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self.state_dict(prefix="novelty.")
+
+    def forward(self, features: Tensor) -> Tensor:
+        """[photos]: above `limit` for a photo that is unlike the training photos."""
+        standard = self.standardise(pooled(features))
+        return (standard - standard @ self.directions @ self.directions.T).square().mean(1)
+
+
+def pooled(features: Tensor) -> Tensor:
+    """[photos, ..., width] -> [photos, width]."""
+    return features.flatten(1, -2).mean(1) if features.ndim > 2 else features
+
+
+def _main_directions(features: Tensor, count: int) -> Tensor:
+    """The leading principal directions, by subspace iteration, which is far quicker than a whole decomposition."""
+    directions = torch.randn(features.shape[1], count, generator=torch.Generator().manual_seed(0))
+    for _ in range(3):
+        directions = torch.linalg.qr(features.T @ (features @ directions)).Q
+    return directions

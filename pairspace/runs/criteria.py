@@ -1,8 +1,9 @@
-"""The figure that a run is chosen by, and the figures that it is reported with.
+"""A run's criterion: the figure that it is chosen and reported by.
 
-auc: full labels. The published protocol, with a bias on unseen pairs.
-hm: partial labels. The seen pairs are unknown to the model, so there is no bias.
-accuracy: partial labels, where not even the data set can tell seen images from unseen ones; or no seen pairs.
+It is one of these:
+auc: for full labels. It is the published protocol's, with a bias on unseen pairs.
+hm: for partial labels. The seen pairs are unknown to the model, so there is no bias.
+accuracy: where not even the data set can tell seen images from unseen ones, or no pair is seen.
 """
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from pairspace.data.dataset import Dataset
 from pairspace.errors import PairspaceError
 from pairspace.eval import Outcomes
+from pairspace.settings import Settings
 
 
 def choose_criterion(dataset: Dataset, needs_training: bool = True) -> str:
@@ -18,7 +20,8 @@ def choose_criterion(dataset: Dataset, needs_training: bool = True) -> str:
             "There are no training images. Extract again without --held-out-only, if you gave that, "
             "or else mark some images as train."
         )
-    if not len(is_seen := _is_seen(dataset, "val")):
+    is_seen = _is_seen(dataset, "val")
+    if not len(is_seen):
         raise PairspaceError(
             "The data set has no val images, which set a run's bias and probabilities. Mark some as val."
         )
@@ -28,8 +31,13 @@ def choose_criterion(dataset: Dataset, needs_training: bool = True) -> str:
     return "auc"
 
 
+def selected_by(settings: Settings, criterion: str) -> str:
+    """The figure of a history that chooses the epoch."""
+    return "closed_auc" if settings.select == "closed" else criterion
+
+
 def figures(outcomes: Outcomes, criterion: str) -> dict[str, float]:
-    """Fractions, with the criterion among them."""
+    """The figures that a run is reported with, as fractions. The criterion is among them."""
     if criterion == "auc":
         return outcomes.published().figures()
     if criterion == "accuracy":
@@ -39,13 +47,14 @@ def figures(outcomes: Outcomes, criterion: str) -> dict[str, float]:
 
 
 def require_both_kinds(dataset: Dataset, split: str) -> None:
+    """Refuse a split that lacks seen images or unseen ones."""
     is_seen = _is_seen(dataset, split)
-    for kind, absent in (("seen", not is_seen.any()), ("unseen", is_seen.all())):
-        if absent:
-            raise PairspaceError(
-                f"The {split} split has no {kind} images among its {len(is_seen):,}, so there is no seen/unseen "
-                "curve. Give it images both of training pairs and of other pairs, as `pairspace split` does."
-            )
+    if not is_seen.any() or is_seen.all():
+        kind = "unseen" if is_seen.any() else "seen"
+        raise PairspaceError(
+            f"The {split} split has no {kind} images among its {len(is_seen):,}, so there is no seen/unseen "
+            "curve. Give it images both of training pairs and of other pairs, as `pairspace split` does."
+        )
 
 
 def _is_seen(dataset: Dataset, split: str) -> np.ndarray:

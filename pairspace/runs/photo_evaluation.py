@@ -4,23 +4,24 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from pairspace.data import read_dataset
 from pairspace.data.dataset import UNKNOWN, Dataset, Vocabulary
-from pairspace.data.groups import group_numbers
-from pairspace.data.readers.listing import ANY
-from pairspace.data.readers.text import name_key
+from pairspace.data.leaks import UNRECORDED, Overlap, PhotoIndex, group_numbers
+from pairspace.data.readers import ANY
+from pairspace.data.text import name_key
 from pairspace.errors import PairspaceError, some
+from pairspace.extract.encoder import PhotoEncoder
+from pairspace.extract.update import readable_part
 from pairspace.features import Cache, open_cache
-from pairspace.features.inspection import Data, is_cache
-from pairspace.runs.answers import Answers
-from pairspace.runs.known_photos import KnownPhotos, Overlap
-from pairspace.runs.naming import Namer
-from pairspace.runs.provenance import compare, photos_of
+from pairspace.features.cache import Data, is_cache
+from pairspace.runs.accuracy import Answers
+from pairspace.runs.classifier import Classifier
+from pairspace.runs.provenance import check_cache, photos_of
 from pairspace.runs.run import Run, open_run
 from pairspace.storage.files import PathLike
 
@@ -72,113 +73,161 @@ def evaluate_photos(
     unless `allow_leaks`. A label that the run does not know counts as a miss.
     `choices` are the `pattern`, `columns`, `images` and `missing` of `read_dataset`, and those of `Predictor`.
     """
-    run, layout = open_run(run), {name: choices.pop(name) for name in _LAYOUT if name in choices}
-    namer = Namer(run, **choices)
+    run = open_run(run)
+    layout = {name: choices.pop(name) for name in _LAYOUT if name in choices}
+    classifier = Classifier(run, **choices)
     if photos is None:
-        if run.is_fitted and not run.record["fit"]["test_images"]:
+        if run.record.fit and not run.record.fit["test_images"]:
             raise PairspaceError(
                 f"{run.path} learnt from every photo, so it has no test split. Give it new ones with --photos DATASET, "
                 f"or read its estimate with `pairspace report {run.path}`."
             )
-        photos, split = run.cache(), split or "test"
-    cache = run.cache(open_cache(photos), any_labels=True) if is_cache(photos) else None  # type: ignore[arg-type]
-    dataset = cache.dataset if cache else read_dataset(photos, split=False, one_kind=True, **layout)  # type: ignore[arg-type]
+        photos = run.cache()
+        split = split or "test"
+    if is_cache(photos):
+        found = _from_cache(run, run.cache(open_cache(photos), any_labels=True), split)  # type: ignore[arg-type]
+    else:
+        dataset = read_dataset(photos, split=False, one_kind=True, **layout)  # type: ignore[arg-type]
+        found = _from_files(run, dataset, split, skip_unreadable)
+    rows, trained_on, leak_warnings = _without_leaks(run, found, allow_leaks)
+    warnings = found.warnings + leak_warnings
+
+    dataset = found.dataset
+    states, unknown_states = _translate(
+        run, "state", run.vocabulary.states, dataset.vocabulary.states, dataset.states[rows]
+    )
+    objects, unknown_objects = _translate(
+        run, "object", run.vocabulary.objects, dataset.vocabulary.objects, dataset.objects[rows]
+    )
+    vocabulary = Vocabulary((*run.vocabulary.states, *unknown_states), (*run.vocabulary.objects, *unknown_objects))
+    unknown = {"state": dict(unknown_states.most_common()), "object": dict(unknown_objects.most_common())}
+    for kind, counts in unknown.items():
+        if counts:
+            names = some(f"{name} ({count:,})" for name, count in counts.items())
+            warnings.append(f"The run does not know these {kind}s, whose photos count as misses: {names}.")
+
+    blocks = _feature_blocks(run, found, rows, weights, str(classifier.device))
+    guesses = [classifier.top_pairs(torch.from_numpy(features), 1) for features in blocks]
+    pairs = np.concatenate([block.pairs[:, 0] for block in guesses])
+    answers = Answers(
+        rows=rows,
+        groups=group_numbers(dataset, found.fingerprints)[rows],
+        labels=np.stack([states, objects], 1),
+        named=np.stack(np.divmod(pairs, len(run.vocabulary.objects)), 1),
+        probabilities=np.concatenate([block.probabilities[:, 0] for block in guesses]),
+    )
+    unsure = np.array([reason is not None for block in guesses for reason in block.reasons])
+    warnings += run.code_warnings()
+    for warning in warnings:
+        log.warning(warning)
+    return PhotoEvaluation(run, classifier.caption(), vocabulary, answers, unsure, trained_on, unknown, warnings)
+
+
+class _Photos(NamedTuple):
+    """The photos that were asked for, from a cache or from their files."""
+
+    dataset: Dataset
+    rows: np.ndarray
+    fingerprints: Sequence[str]
+    cache: Cache | None
+    overlap: Overlap | None  # with the run's own photos, if those are known
+    warnings: list[str]
+
+
+def _from_cache(run: Run, cache: Cache, split: str | None) -> _Photos:
+    rows = _rows_of(cache.dataset, split)
+    leaks, doubts = check_cache(run, cache, cache.dataset)
+    # The first doubt says only that this is another cache.
+    return _Photos(cache.dataset, rows, cache.fingerprints, cache, leaks.overlap, doubts[1:])
+
+
+def _from_files(run: Run, dataset: Dataset, split: str | None, skip_unreadable: bool) -> _Photos:
+
+    rows = _rows_of(dataset, split)
+    readable, fingerprints = readable_part(dataset.subset(rows), skip_unreadable)
+    warnings = []
+    if unreadable := len(rows) - len(readable):
+        warnings.append(f"{unreadable:,} photos cannot be read, and are left out.")
+    known = photos_of(run)
+    overlap = known.overlap(PhotoIndex.of(readable, fingerprints)) if known else None
+    return _Photos(readable, np.arange(len(readable)), fingerprints, None, overlap, warnings)
+
+
+def _rows_of(dataset: Dataset, split: str | None) -> np.ndarray:
     rows = dataset.rows(split) if split else np.arange(len(dataset))
     if not len(rows):
         raise PairspaceError(f"None of these photos is in the {split} split. Leave out --split, or choose another.")
-    if cache:
-        fingerprints, (leaks, doubts) = cache.fingerprints, compare(run, cache, dataset)
-        overlap, warnings = leaks.overlap, doubts[1:]  # the first says only that it is another cache
-    else:
-        from pairspace.extract.job import readable_part
+    return rows
 
-        count = len(rows)
-        dataset, fingerprints = readable_part(dataset.subset(rows), skip_unreadable)
-        rows, known = np.arange(len(dataset)), photos_of(run)
-        warnings = [f"{count - len(rows):,} photos cannot be read, and are left out."] * (len(rows) < count)
-        overlap = known and known.overlap(KnownPhotos.of(dataset, fingerprints))
 
-    learnt = (overlap.trained | overlap.copied)[rows] if overlap else np.zeros(len(rows), bool)
-    trained_on = [dataset.images[row] for row in rows[learnt]]
+def _without_leaks(run: Run, photos: _Photos, allow_leaks: bool) -> tuple[np.ndarray, list[str], list[str]]:
+    """The rows to score, the names of the photos that the run was trained on, and warnings of any overlap."""
+    rows = photos.rows
+    overlap = photos.overlap
+    if not overlap:
+        return rows, [], [UNRECORDED]
+    learnt = (overlap.trained | overlap.copied)[rows]
+    trained_on = [photos.dataset.images[row] for row in rows[learnt]]
     if learnt.all() and not allow_leaks:
         raise PairspaceError(
             f"{run.path} was trained on all {len(rows):,} of these photos, such as {some(trained_on, 2)}. "
             "The figures would flatter. Give it other photos, or pass --allow-leaks."
         )
-    warnings += _leak_warnings(overlap, rows, trained_on, allow_leaks)
-    rows = rows if allow_leaks else rows[~learnt]
-    vocabulary, labels, unknown = _in_the_runs_terms(run, dataset, rows)
-    warnings += [
-        f"The run does not know these {kind}s, whose photos count as misses: "
-        f"{some(f'{name} ({count:,})' for name, count in counts.items())}."
-        for kind, counts in unknown.items()
-        if counts
-    ]
-
-    parts = [namer(torch.from_numpy(each), 1) for each in _features(run, dataset, cache, rows, weights, namer)]
-    pairs = np.concatenate([part.pairs[:, 0] for part in parts])
-    chances = np.concatenate([part.probabilities[:, 0] for part in parts])
-    named = np.stack(np.divmod(pairs, len(run.vocabulary.objects)), 1)
-    answers = Answers(rows, group_numbers(dataset, fingerprints)[rows], labels, named, chances)
-    unsure = np.array([reason is not None for part in parts for reason in part.reasons])
-    for warning in (warnings := warnings + run.code_warnings()):
-        log.warning(warning)
-    return PhotoEvaluation(run, namer.caption(), vocabulary, answers, unsure, trained_on, unknown, warnings)
+    warnings = []
+    if trained_on:
+        outcome = "They flatter these figures" if allow_leaks else "They are left out; --allow-leaks scores them too"
+        warnings.append(
+            f"The run was trained on {len(trained_on):,} of these photos, such as {some(trained_on, 2)}. {outcome}."
+        )
+    if grouped := overlap.grouped[rows].sum():
+        warnings.append(f"The run was trained on other photos from the groups of {grouped:,} of these.")
+    if validated := overlap.validated[rows].sum():
+        warnings.append(f"The run had its epoch chosen on {validated:,} of these photos.")
+    return rows if allow_leaks else rows[~learnt], trained_on, warnings
 
 
-def _features(
-    run: Run, dataset: Dataset, cache: Cache | None, rows: np.ndarray, weights: PathLike | None, namer: Namer
+def _feature_blocks(
+    run: Run, photos: _Photos, rows: np.ndarray, weights: PathLike | None, device: str
 ) -> Iterator[np.ndarray]:
-    blocks, layers = np.split(rows, range(_BLOCK, len(rows), _BLOCK)), run.settings.layers
-    if cache:
-        return (cache.features(layers, block) for block in blocks)
-    from pairspace.extract.new_photos import embed, recorded_extractors
+    blocks = np.split(rows, range(_BLOCK, len(rows), _BLOCK))
+    if photos.cache:
+        for block in blocks:
+            yield photos.cache.features(run.settings.layers, block)
+        return
 
-    extractors = recorded_extractors(run.extraction, weights or run.own_backbone, str(namer.device))
-    paths = ([dataset.root / dataset.images[row] for row in block] for block in blocks)
-    return (embed(extractors, block, layers, skip_unreadable=False)[1] for block in paths)
-
-
-def _leak_warnings(overlap: Overlap | None, rows: np.ndarray, trained_on: Sequence[str], allowed: bool) -> list[str]:
-    if not overlap:
-        return ["The run does not record its photos, and its own cache is gone. It may have trained on these."]
-    outcome = "They flatter these figures" if allowed else "They are left out; --allow-leaks scores them too"
-    sentences = {
-        f"was trained on {len(trained_on):,} of these photos, such as {some(trained_on, 2)}. {outcome}.": trained_on,
-        f"was trained on other photos from the groups of {(n := overlap.grouped[rows].sum()):,} of these.": n,
-        f"had its epoch chosen on {(n := overlap.validated[rows].sum()):,} of these photos.": n,
-    }
-    return [f"The run {text}" for text, found in sentences.items() if found]
+    encoder = PhotoEncoder(run.spec, weights or run.own_backbone, device)
+    for block in blocks:
+        paths = [photos.dataset.root / photos.dataset.images[row] for row in block]
+        yield encoder(paths, run.settings.layers)[1]
 
 
-def _in_the_runs_terms(
-    run: Run, dataset: Dataset, rows: np.ndarray
-) -> tuple[Vocabulary, np.ndarray, dict[str, dict[str, int]]]:
-    """The run's vocabulary with the other names after it, the rows' [photos, 2] labels in it, and those others."""
-    vocabulary, columns, unknown = [], [], {}
-    for kind in ("state", "object"):
-        ours, theirs = (getattr(each.vocabulary, f"{kind}s") for each in (run, dataset))
-        labels = getattr(dataset, f"{kind}s")[rows]
-        index = {_key(name): place for place, name in enumerate(ours)} | {name: n for n, name in enumerate(ours)}
-        if ours == (ANY,):  # a run that names one kind alone
-            index = dict.fromkeys(theirs, 0)
-        elif theirs == (ANY,):  # photos that are labelled with one kind alone
-            index.setdefault(ANY, UNKNOWN)
-        found = {name: index.get(name, index.get(_key(name))) for name in theirs}
-        counts = Counter(theirs[label] for label in labels[labels != UNKNOWN].tolist() if found[theirs[label]] is None)
-        if counts.total() == np.count_nonzero(labels != UNKNOWN) > 0:
-            raise PairspaceError(
-                f"{run.path} knows none of these {kind}s: {some(counts)}. Its own are {some(ours)}. "
-                "Check --pattern or --column, and the spelling."
-            )
-        found |= {name: len(ours) + place for place, name in enumerate(counts)}
-        numbers = [UNKNOWN if found[name] is None else found[name] for name in theirs]
-        columns.append(np.array([*numbers, UNKNOWN])[labels])
-        vocabulary.append((*ours, *counts))
-        unknown[kind] = dict(counts.most_common())
-    return Vocabulary(*vocabulary), np.stack(columns, 1), unknown
+def _translate(
+    run: Run, kind: str, run_names: tuple[str, ...], photo_names: tuple[str, ...], labels: np.ndarray
+) -> tuple[np.ndarray, Counter[str]]:
+    """Number the photos' states, or their objects, as the run does, and count the names that the run lacks.
+
+    Those names are numbered after the run's own, in the order of the counter.
+    """
+    run_numbers = {_spelling_key(name): number for number, name in enumerate(run_names)}
+    run_numbers |= {name: number for number, name in enumerate(run_names)}
+    if run_names == (ANY,):  # the run names only the other kind
+        run_numbers = dict.fromkeys(photo_names, 0)
+    elif photo_names == (ANY,):  # the photos are labelled with only the other kind
+        run_numbers.setdefault(ANY, UNKNOWN)
+    numbers = {name: run_numbers.get(name, run_numbers.get(_spelling_key(name))) for name in photo_names}
+
+    given = [photo_names[label] for label in labels[labels != UNKNOWN].tolist()]
+    unknown = Counter(name for name in given if numbers[name] is None)
+    if given and unknown.total() == len(given):
+        raise PairspaceError(
+            f"{run.path} knows none of these {kind}s: {some(unknown)}. Its own are {some(run_names)}. "
+            "Check --pattern or --column, and the spelling."
+        )
+    numbers |= {name: number for number, name in enumerate(unknown, len(run_names))}
+    table = [UNKNOWN if numbers[name] is None else numbers[name] for name in photo_names]
+    return np.array([*table, UNKNOWN])[labels], unknown  # UNKNOWN is −1, and so picks the last entry
 
 
-def _key(name: str) -> str:
-    """As the readers take two spellings for one label."""
+def _spelling_key(name: str) -> str:
+    """A key that is equal for two spellings which the readers take for one label."""
     return name_key(name).replace(" ", "")

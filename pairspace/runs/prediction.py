@@ -1,68 +1,62 @@
 """Naming the state and the object in new photos."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from dataclasses import asdict, dataclass
+from typing import Any
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 
+from pairspace.data.dataset import Vocabulary
+from pairspace.data.text import tidy
 from pairspace.errors import PairspaceError
-from pairspace.extract.given_photos import Photos
-from pairspace.extract.new_photos import embed, recorded_extractors
-from pairspace.runs.naming import Namer
-from pairspace.runs.new_words import Names, WiderRun
+from pairspace.extract.encoder import PhotoEncoder, Photos
+from pairspace.heads import Head
+from pairspace.heads.registry import build_head
+from pairspace.runs.classifier import Classifier, TopPairs
 from pairspace.runs.run import Run, open_run
 from pairspace.storage.files import PathLike
+from pairspace.words.names import plain_words
+
+Names = str | Sequence[str]
 
 
-class _Guess(NamedTuple):
+@dataclass(frozen=True)
+class Guess:
+    """One pair that a photo may show."""
+
     state: str
     object: str
     state_probability: float
     object_probability: float
     seen: bool  # whether the pair was in training
+    probability: float  # of the pair, calibrated
 
 
-class _Prediction(NamedTuple):
+@dataclass(frozen=True)
+class Prediction:
+    """A photo's likeliest pairs."""
+
     image: str
-    pairs: list["Guess"]  # best first
-
-
-class _WithAttributes:
-    """For what stands beside a tuple's items, so that programs which unpack the tuple still can."""
-
-    def having(self, **attributes: Any) -> Self:
-        vars(self).update(attributes)
-        return self
-
-
-class Guess(_Guess, _WithAttributes):
-    probability: float = math.nan  # of the pair, calibrated
-
-    def as_dict(self) -> dict[str, Any]:
-        return self._asdict() | {"probability": self.probability}
-
-
-class Prediction(_Prediction, _WithAttributes):
-    reason: str | None = None  # why it is unsure
+    pairs: list[Guess]  # best first
+    reason: str | None  # why it is unsure
 
     @property
     def unsure(self) -> bool:
         return self.reason is not None
 
     def as_dict(self) -> dict[str, Any]:
-        pairs = [guess.as_dict() for guess in self.pairs]
+        pairs = [asdict(guess) for guess in self.pairs]
         return {"image": self.image, "pairs": pairs, "unsure": self.unsure, "reason": self.reason}
 
 
 class Predictor:
     """Names new photos with a run.
 
-    A run's own backbone, preprocessing, head, mask, bias and calibration, loaded once. It needs no cache.
+    It loads the run's backbone, preprocessing, head, mask, bias and calibration once, and needs no cache.
 
-    `choices` replace the run's own: `bias`, `world`, `feasibility`, `threshold` and `mask_seen`, as `Namer` has them.
-    `new_states` and `new_objects` are names that it had no photos of, which a zero-shot or CSP run can name too.
+    `choices` replace the run's own `bias`, `world`, `feasibility`, `threshold` and `mask_seen`, as the flags of
+    `predict` do. `new_states` and `new_objects` are names that it had no photos of, for a zero-shot or CSP run.
     """
 
     def __init__(
@@ -77,30 +71,37 @@ class Predictor:
     ) -> None:
         run = open_run(run)
         run.warn_of_changed_code()
-        if (new_states or new_objects) and choices.get("world", "open") != "open":
-            raise PairspaceError("Only the open world has the pairs of new names. Leave out --world.")
-        self.run = run = WiderRun(run, new_states, new_objects) if new_states or new_objects else run
-        self.namer = Namer(run, device=device, **choices)
-        self.head, self.candidates = self.namer.head, None if self.namer.candidates.all() else self.namer.candidates
-        self.extractors = recorded_extractors(run.extraction, weights or run.own_backbone, device)
+        if new_states or new_objects:
+            if choices.get("world", "open") != "open":
+                raise PairspaceError("Only the open world has the pairs of new names. Leave out --world.")
+            run = _WiderRun(run, new_states, new_objects)
+        self.run = run
+        self.classifier = Classifier(run, device=device, **choices)
+        self.encoder = PhotoEncoder(run.spec, weights or run.own_backbone, device)
 
     def __call__(self, photos: Photos, topk: int = 3, skip_unreadable: bool = False) -> list[Prediction]:
-        """`photos` are files, folders, PIL images, RGB arrays or tensors, or the bytes of files."""
-        return self._predictions(*embed(self.extractors, photos, self.run.settings.layers, skip_unreadable), topk)
+        """The top pairs of files, folders, PIL images, RGB arrays or tensors, or the bytes of files."""
+        names, features = self.encoder(photos, self.run.settings.layers, skip_unreadable)
+        top = self.classifier.top_pairs(torch.from_numpy(features), topk)
+        return [Prediction(name, self._guesses(top, row), top.reasons[row]) for row, name in enumerate(names)]
 
-    def _predictions(self, names: Sequence[str], features: np.ndarray, topk: int) -> list[Prediction]:
-        named, vocabulary = self.namer(torch.from_numpy(features), topk), self.run.vocabulary
-
-        def guess(row: int, rank: int, pair: int) -> Guess:
+    def _guesses(self, top: TopPairs, row: int) -> list[Guess]:
+        vocabulary = self.run.vocabulary
+        guesses = []
+        for pair, probability in zip(top.pairs[row].tolist(), top.probabilities[row].tolist(), strict=True):
+            if pair < 0:
+                continue
             state, object_ = divmod(pair, len(vocabulary.objects))
-            both = float(named.states[row, state]), float(named.objects[row, object_])
-            guess = Guess(vocabulary.states[state], vocabulary.objects[object_], *both, bool(self.run.seen.flat[pair]))
-            return guess.having(probability=float(named.probabilities[row, rank]))
-
-        return [
-            Prediction(name, [guess(row, *each) for each in enumerate(pairs) if each[1] >= 0]).having(reason=reason)
-            for row, (name, pairs, reason) in enumerate(zip(names, named.pairs.tolist(), named.reasons, strict=True))
-        ]
+            guess = Guess(
+                state=vocabulary.states[state],
+                object=vocabulary.objects[object_],
+                state_probability=float(top.states[row, state]),
+                object_probability=float(top.objects[row, object_]),
+                seen=bool(self.run.seen[state, object_]),
+                probability=probability,
+            )
+            guesses.append(guess)
+        return guesses
 
 
 def predict(
@@ -115,3 +116,46 @@ def predict(
 ) -> list[Prediction]:
     """The top pairs of each photo. For many calls, keep a `Predictor`, which takes the same `choices`."""
     return Predictor(run, weights=weights, device=device, **choices)(photos, topk, skip_unreadable)
+
+
+class _WiderRun(Run):
+    """A run with further names after its own. Their pairs are unseen, and the run's mask keeps them."""
+
+    def __init__(self, run: Run, states: Names, objects: Names) -> None:
+        super().__init__(run.path)
+        text = run._text
+        if not text or "vectors" in run._pairs:
+            raise PairspaceError(
+                f"The head {run.settings.head} cannot name what it had no photos of. "
+                "Train --head zero-shot or --head csp, on a cache from CLIP or SigLIP."
+            )
+        self.trained = run.head()
+        states = _new_names(states, run.vocabulary.states, text.states)
+        objects = _new_names(objects, run.vocabulary.objects, text.objects)
+        self.vocabulary = Vocabulary((*run.vocabulary.states, *states), (*run.vocabulary.objects, *objects))
+        self._text = text._replace(
+            states=(*text.states, *map(plain_words, states)), objects=(*text.objects, *map(plain_words, objects))
+        )
+        padding = (0, len(objects), 0, len(states))
+        self._pairs = {
+            name: F.pad(table, padding, value=torch.nan if table.is_floating_point() else 0)
+            for name, table in run._pairs.items()
+        }
+
+    def head(self) -> Head:
+        head = build_head(self._task(), self.settings).eval()
+        head.take_over(self.trained)
+        return head
+
+
+def _new_names(given: Names, names: Sequence[str], words: Sequence[str]) -> list[str]:
+    """The given names, tidied. None may be one of the run's `names`, or their plain `words`."""
+    known = {plain_words(name): name for name in names} | dict(zip(words, names, strict=True))
+    new = [tidy(name) for name in ([given] if isinstance(given, str) else given)]
+    for name in new:
+        if not name:
+            raise PairspaceError(f"The new name {name!r} is empty. Leave it out.")
+        if existing := known.get(plain_words(name)):
+            raise PairspaceError(f"The new name {name!r} is already there, as {existing!r}. Leave it out.")
+        known[plain_words(name)] = name
+    return new

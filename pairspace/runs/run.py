@@ -1,78 +1,62 @@
-"""The run folder. docs/formats.md describes the format."""
+"""A run that names states and objects: its settings, its head and its cache."""
 
-import hashlib
 import json
 import logging
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from pairspace.data.dataset import Vocabulary
-from pairspace.errors import PairspaceError, first_line
+from pairspace.errors import PairspaceError
+from pairspace.extract.differences import feature_differences
 from pairspace.feasibility import Feasibility, Mask
 from pairspace.features import Cache, open_cache
 from pairspace.features.layers import joined_shape
 from pairspace.heads import Head, Task, find_head
 from pairspace.heads.base import Text
-from pairspace.heads.blend import Blend
-from pairspace.heads.code_hash import code_hash, has_changed
-from pairspace.heads.registry import head_names
-from pairspace.runs.folder import (
-    HISTORY,
-    MANIFEST,
-    PAIRS,
-    WEIGHTS,
-    RunFolder,
-    find_cache,
-)
-from pairspace.runtime.seeding import seeded
-from pairspace.settings import FILE_SETTINGS, Settings
+from pairspace.heads.code_hash import has_changed
+from pairspace.heads.registry import build_head, head_names
+from pairspace.runs.criteria import selected_by
+from pairspace.runs.record import HISTORY, PAIRS, WEIGHTS, Figures, RunFolder, damaged_record, run_key
+from pairspace.settings import Settings
 from pairspace.storage.files import FINE_TUNED_FILE, PathLike
 from pairspace.words.text_encoder import TextEncoder
 
 log = logging.getLogger(__name__)
 
-_DECISIVE = ("weights_sha256", "revision", "preprocessing")  # for the features of a backbone of ours
-
 
 class Run(RunFolder):
-    """A head that names states and objects."""
+    """A head that names states and objects, whether it was trained, fine-tuned or fitted."""
 
     def __init__(self, path: PathLike) -> None:
         super().__init__(path, "pairs")
         record = self.record
         try:
-            self.settings = Settings.from_dict(record["settings"])
-            self.key = run_key(self.settings, record["inputs"])
-            self.criterion: str = record["criterion"]
-            self.width: int = record["feature_width"]
-            self.vocabulary = Vocabulary(tuple(record["states"]), tuple(record["objects"]))
-            self.extraction: dict[str, Any] = record["cache"]["extraction"]
-            self.history: list[dict[str, float]] = (
-                _history_so_far(self.path) if self.status == "training" else record["history"]
-            )
-            self.best_epoch: int | None = record["best_epoch"]
-            self.failure: str | None = record["failure"]
-        except (KeyError, TypeError, PairspaceError) as error:
-            raise PairspaceError(
-                f"{self.path / MANIFEST} is damaged, at {first_line(error)}. Restore it, or delete the run."
-            ) from error
+            self.settings = Settings.from_dict(record.settings)
+        except PairspaceError as error:
+            raise damaged_record(self.path, error) from error
+        self.key = run_key(self.settings.as_dict(), record.inputs)
+        self.vocabulary = Vocabulary(record.states, record.objects)
+        self.criterion = record.criterion
+        self.labels = record.labels
+        self.history = _history_so_far(self.path) if self.status == "training" else record.history
+        self.best_epoch = record.best_epoch
+        self.failure = record.failure
 
     @property
-    def validation(self) -> dict[str, float]:
+    def validation(self) -> Figures:
         """The figures of the weights that were kept."""
-        return self.record.get("kept") or (self.history[self.best_epoch - 1] if self.best_epoch else {})
+        if self.record.kept:
+            return self.record.kept
+        return self.history[self.best_epoch - 1] if self.best_epoch else {}
 
     @property
-    def validations(self) -> list[dict[str, float]]:
+    def validations(self) -> list[Figures]:
         """Its history, after epoch 0 if it was fine-tuned from a frozen start that could be kept."""
-        return [self.record["start"], *self.history] if "start" in self.record else self.history
+        return [self.record.start, *self.history] if self.record.start else self.history
 
     @property
     def selected_by(self) -> str:
@@ -80,23 +64,19 @@ class Run(RunFolder):
         return selected_by(self.settings, self.criterion)
 
     @property
+    def bias(self) -> float:
+        """The bias to deploy: that of the best harmonic mean on validation, or zero if it had no such curve."""
+        return self.validation.get("bias", 0.0)
+
+    @property
     def is_fitted(self) -> bool:
         """Whether `fit` made it. It then has no epochs, and was judged by cross-validation."""
-        return "fit" in self.record
-
-    def require_trained(self, remedy: str) -> None:
-        """For what needs epochs, a validation split or a head that `train` knows."""
-        if self.is_fitted:
-            raise PairspaceError(f"{self.path} was made by `fit`, and not by `train`. {remedy}")
+        return self.record.fit is not None
 
     @property
     def is_partial(self) -> bool:
-        return self.record["fit"]["partial"] if self.is_fitted else self.criterion != "auc"
-
-    @property
-    def labels(self) -> str:
-        """What its training photos had: "full", "partial", or "none" if there were no such photos."""
-        return self.record.get("labels") or ("partial" if self.is_partial else "full")
+        """Whether its labels did not tell it the seen pairs."""
+        return self.labels != "full"
 
     @property
     def seen(self) -> np.ndarray:
@@ -110,10 +90,20 @@ class Run(RunFolder):
         scores = Feasibility(Path(self.settings.feasibility).name, self.vocabulary, self._pairs["feasibility"].numpy())
         return Mask(scores, self.settings.threshold, self.settings.mask_seen)
 
+    @property
+    def own_backbone(self) -> Path | None:
+        """The weights file of a fine-tuned run."""
+        return self.path / FINE_TUNED_FILE if self.record.finetuned else None
+
+    def require_trained(self, remedy: str) -> None:
+        """Refuse a fitted run, for what needs epochs or a validation split."""
+        if self.is_fitted:
+            raise PairspaceError(f"{self.path} was made by `fit`, and not by `train`. {remedy}")
+
     def head(self) -> Head:
-        """`head(features)` gives the probabilities of states and of objects."""
+        """The trained head. `head(features)` gives the probabilities of states and of objects."""
         self._head_class()
-        head = (Blend if self.is_fitted else build_head)(self._task(), self.settings)
+        head = build_head(self._task(), self.settings)
         try:
             head.load_state_dict(self.tensors(WEIGHTS))
         except RuntimeError as error:
@@ -123,13 +113,33 @@ class Run(RunFolder):
             ) from error
         return head.eval()
 
+    def cache(self, given: PathLike | Cache | None = None, any_labels: bool = False) -> Cache:
+        """The cache that the run was trained on, or another that was made in the same way."""
+        cache = open_cache(self.find_cache() if given is None else given)
+        if cache.identity == self.record.cache.identity:
+            return cache
+        if given is None:
+            raise PairspaceError(
+                f"The cache {cache.path} has changed since {self.path} was trained on it. "
+                f"Train again, or pass --cache {cache.path} to use it as it now is."
+            )
+        differences = feature_differences(self.spec, cache.spec)
+        if not any_labels and cache.dataset.vocabulary != self.vocabulary:
+            differences.append("vocabulary")
+        layers = self.settings.layers
+        if not cache.shapes.keys() >= set(layers) or joined_shape(cache.shapes, layers) != self.record.shape:
+            differences.append("width")
+        if differences:
+            raise PairspaceError(
+                f"{cache.path} differs in {' and '.join(differences)} from the cache that {self.path} was "
+                "trained on. Use that cache, or train on this one."
+            )
+        return cache
+
     @cached_property
     def code_has_changed(self) -> bool | None:
         """Whether its head is no longer the code that trained it, or None if that cannot be told."""
-        head = self._head_class()
-        if "head_code" in self.record:
-            return has_changed(self.record["head_code"], head)
-        return None if code_hash(head) else False
+        return has_changed(self.record.head_code, self._head_class())
 
     def warnings(self) -> list[str]:
         """Its own reasons for doubt, on whatever photos it is scored."""
@@ -142,72 +152,43 @@ class Run(RunFolder):
 
     def code_warnings(self) -> list[str]:
         code = f"The code of the head {self.settings.head}"
-        return {
-            True: [f"{code} has changed since the run was trained, so its results may be wrong. Train it again."],
-            None: [f"{code} cannot be checked against the run's, which an older pairspace or another Python made."],
-            False: [],
-        }[self.code_has_changed]
+        if self.code_has_changed is None:
+            return [f"{code} cannot be checked against the run's, which an older pairspace or another Python made."]
+        if self.code_has_changed:
+            return [f"{code} has changed since the run was trained, so its results may be wrong. Train it again."]
+        return []
 
     def warn_of_changed_code(self) -> None:
         for warning in self.code_warnings():
             log.warning(f"{self.path}: {warning}")
 
-    @property
-    def own_backbone(self) -> Path | None:
-        """The weights file of a fine-tuned run."""
-        return self.path / FINE_TUNED_FILE if self.record["finetuned"] else None
-
-    @property
-    def bias(self) -> float:
-        """The bias to deploy: that of the best harmonic mean on validation; zero if fitted or on partial labels."""
-        return 0.0 if self.is_fitted else self.validation["bias"]
-
-    def cache(self, given: PathLike | Cache | None = None, any_labels: bool = False) -> Cache:
-        """The cache that the run was trained on, or another that was made in the same way."""
-        cache = open_cache(find_cache(self) if given is None else given)
-        if cache.identity == self.record["cache"]["identity"]:
-            return cache
-        if given is None:
-            raise PairspaceError(
-                f"The cache {cache.path} has changed since {self.path} was trained on it. "
-                f"Train again, or pass --cache {cache.path} to use it as it now is."
-            )
-        compared = _DECISIVE if "weights_sha256" in self.extraction else ("backbone", "parts")
-        differences = [key for key in compared if cache.extraction.get(key) != self.extraction.get(key)]
-        if differences == ["weights_sha256"]:
-            from pairspace.extract.new_photos import same_weights
-
-            differences = [] if same_weights(self.extraction, cache.extraction) else differences
-        differences += ["vocabulary"] * (not any_labels and cache.dataset.vocabulary != self.vocabulary)
-        held = cache.shapes.keys() >= set(self.settings.layers) and joined_shape(cache.shapes, self.settings.layers)
-        differences += ["width"] * (held != (*self.record.get("positions", ()), self.width))
-        if differences:
-            raise PairspaceError(
-                f"{cache.path} differs in {' and '.join(differences)} from the cache that {self.path} was "
-                "trained on. Use that cache, or train on this one."
-            )
-        return cache
-
     def _task(self) -> Task:
-        scores = self.mask.feasibility.scores if self.mask else None
-        vectors, counts = (self._pairs[name].numpy() if name in self._pairs else None for name in ("vectors", "counts"))
-        shape, seen = (*self.record.get("positions", ()), self.width), None if self.is_partial else self.seen
-        names = self.vocabulary.states, self.vocabulary.objects
-        return Task.of(*names, shape, scores, seen, vectors, text=self._text, counts=counts)
+        pairs = {name: tensor.numpy() for name, tensor in self._pairs.items()}
+        return Task.of(
+            self.vocabulary.states,
+            self.vocabulary.objects,
+            self.record.shape,
+            feasibility=self.mask.feasibility.scores if self.mask else None,
+            seen=None if self.is_partial else self.seen,
+            vectors=pairs.get("vectors"),
+            counts=pairs.get("counts"),
+            text=self._text,
+        )
+
+    def _head_class(self) -> type[Head]:
+        """The class of its head. A plugin is imported only when the user names it."""
+        if self.record.plugin and self.settings.head not in head_names():
+            raise PairspaceError(
+                f"The head of {self.path} is in a plugin. Put --plugin {self.record.plugin} before the command."
+            )
+        return find_head(self.settings.head)
 
     @cached_property
     def _text(self) -> Text | None:
-        if not (text := self.record.get("text")):
+        text = self.record.text
+        if text is None:
             return None
         return Text(TextEncoder(**text["encoder"]), tuple(text["states"]), tuple(text["objects"]))
-
-    def _head_class(self) -> type[Head]:
-        """A plugin is imported only when the user names it."""
-        if self.is_fitted:
-            return Blend
-        if (plugin := self.record.get("plugin")) and self.settings.head not in head_names():
-            raise PairspaceError(f"The head of {self.path} is in a plugin. Put --plugin {plugin} before the command.")
-        return find_head(self.settings.head)
 
     @cached_property
     def _pairs(self) -> dict[str, Tensor]:
@@ -221,38 +202,8 @@ def open_run(run: PathLike | Run) -> Run:
     return run
 
 
-def build_head(task: Task, settings: Settings) -> Head:
-    """A head with the initial weights of its seed, which are the same on every device."""
-    with seeded(settings.seed):
-        head = find_head(settings.head)(task, settings)
-    if not hasattr(head, "noise"):
-        raise PairspaceError(f"The head {settings.head} must first call super().__init__(task, settings).")
-    if any(map(is_lazy, head.parameters())):
-        raise PairspaceError(f"The head {settings.head} has a lazy layer. Give it its size, from task.shape.")
-    if head.learns and not [*head.parameters()]:
-        raise PairspaceError(f"The head {settings.head} has no parameters to learn. Assign its layers to self.")
-    return head
-
-
-def text_record(text: Text) -> dict[str, Any]:
-    assert isinstance(text.encoder, TextEncoder)
-    return text._asdict() | {"encoder": text.encoder.record()}
-
-
-def selected_by(settings: Settings, criterion: str) -> str:
-    return "closed_auc" if settings.select == "closed" else criterion
-
-
-def _history_so_far(folder: Path) -> list[dict[str, float]]:
+def _history_so_far(folder: Path) -> list[Figures]:
     with suppress(OSError, ValueError):
-        return [json.loads(line) for line in (folder / HISTORY).read_text("utf-8").split("\n")[:-1]]
+        *whole_lines, _ = (folder / HISTORY).read_text("utf-8").split("\n")
+        return [json.loads(line) for line in whole_lines]
     return []
-
-
-def run_key(settings: Settings, inputs: Mapping[str, str]) -> dict[str, Any]:
-    """Two runs with equal keys are the same run."""
-    return settings.as_dict() | dict.fromkeys(FILE_SETTINGS) | dict(inputs)
-
-
-def array_hash(array: np.ndarray) -> str:
-    return hashlib.sha256(array.tobytes()).hexdigest()

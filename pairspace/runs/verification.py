@@ -7,10 +7,10 @@ import numpy as np
 
 from pairspace.errors import PairspaceError
 from pairspace.features import claims_folder, open_cache
-from pairspace.features.cache import chunk_rows
-from pairspace.features.inspection import is_cache
-from pairspace.runs import folder as runs
-from pairspace.runs.sweep_folder import FORMAT_VERSION, MANIFEST, Sweep, ablation_masks, read_ablation
+from pairspace.features.cache import is_cache
+from pairspace.features.layers import chunk_rows
+from pairspace.runs.record import MANIFEST, OWN_CACHE, SWEEP_MANIFEST, WEIGHTS, RunFolder
+from pairspace.runs.sweep import SWEEP_VERSION, Sweep, ablation_masks, read_ablation
 from pairspace.runtime.progress import progress
 from pairspace.storage.files import PathLike, read_manifest
 
@@ -20,9 +20,9 @@ def verify(path: PathLike) -> list[str]:
     if is_cache(path):
         return _problems_of(_cache, path)
     folder = Path(path)
-    if (folder / MANIFEST).exists() or any(folder.glob(f"runs/*/{runs.MANIFEST}")):
+    if (folder / SWEEP_MANIFEST).exists() or any(folder.glob(f"runs/*/{MANIFEST}")):
         return _problems_of(_sweep, folder)
-    if any((folder / name).exists() for name in (runs.MANIFEST, runs.WEIGHTS)):
+    if any((folder / name).exists() for name in (MANIFEST, WEIGHTS)):
         return _problems_of(_run, folder)
     if any((folder / name).exists() for name in (claims_folder.MANIFEST, claims_folder.PHOTOS)):
         return _problems_of(_claims, folder)
@@ -30,6 +30,7 @@ def verify(path: PathLike) -> list[str]:
 
 
 def _problems_of(check: Callable[..., object], subject: object) -> list[str]:
+    """What a check lists, or the error that it raises."""
     try:
         found = check(subject)
     except PairspaceError as error:
@@ -38,27 +39,31 @@ def _problems_of(check: Callable[..., object], subject: object) -> list[str]:
 
 
 def _cache(path: PathLike) -> list[str]:
-    cache, lost = open_cache(path), []
+    cache = open_cache(path)
+    lost = []
     with progress("Verifying", len(cache.dataset), "img") as bar:
         for rows in chunk_rows(len(cache.dataset)):
             for layer, layout in cache.layouts.items():
-                bad = (part for part in layout.chunks(rows) if not np.isfinite(cache.salvage(layer, part)).all())
-                lost += [cache.chunk_file(layer, part[0] // layout.chunk_rows) for part in bad]
+                for chunk in layout.chunks(rows):
+                    if not np.isfinite(cache.salvage(layer, chunk)).all():
+                        lost.append(cache.chunk_file(layer, chunk[0] // layout.chunk_rows))
             bar.update(len(rows))
     remedy = "The command that made the cache repairs it."
     return [f"{cache.path}/{name} is missing, cut or corrupt. {remedy}" for name in lost]
 
 
 def _run(folder: Path) -> list[str]:
-    run = runs.RunFolder(folder)
+    run = RunFolder(folder)
     if run.status == "training":
         run.require_finished()
-    problems = [problem for name in run.record["checksums"] for problem in _problems_of(run.tensors, name)]
-    return problems + (_problems_of(_cache, folder / runs.OWN_CACHE) if run.has_own_cache else [])
+    problems = [problem for name in run.record.checksums for problem in _problems_of(run.tensors, name)]
+    if run.has_own_cache:
+        problems += _problems_of(_cache, folder / OWN_CACHE)
+    return problems
 
 
 def _sweep(folder: Path) -> list[str]:
-    names = read_manifest(folder / MANIFEST, "sweep", FORMAT_VERSION)["runs"]
+    names = read_manifest(folder / SWEEP_MANIFEST, "sweep", SWEEP_VERSION)["runs"]
     problems = [problem for name in names for problem in _problems_of(_run, folder / "runs" / name)]
     if not problems and read_ablation(folder).get("kind") == "masking":
         ablation_masks(Sweep(folder))

@@ -1,1 +1,1 @@
-"""The machine: cores, devices, ranks, compiling, randomness, progress and optional libraries."""
+"""The machine: threads, devices, ranks, compiling, randomness, progress and optional libraries."""

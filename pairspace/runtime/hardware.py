@@ -18,9 +18,14 @@ PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": t
 
 
 def choose_device(name: str = "auto") -> torch.device:
-    """CUDA when there is one, else Apple's MPS, else the CPU. A named device must work."""
+    """Choose CUDA when there is one, else Apple's MPS, else the CPU. A named device must work."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        if torch.cuda.is_available():
+            name = "cuda"
+        elif torch.backends.mps.is_available():
+            name = "mps"
+        else:
+            name = "cpu"
     try:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -47,9 +52,10 @@ def has_onednn() -> bool:
 
 @cache
 def default_products_are_slow() -> bool:
-    """torch's float32 products come from MKL, which leaves AVX-512 unused on AMD's CPUs."""
-    wide = has_onednn() and torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return wide and "AMD" in cpu_name()
+    """Whether torch's float32 products leave AVX-512 unused, as those of MKL do on AMD's CPUs."""
+    if not has_onednn() or not torch.backends.mkl.is_available():
+        return False
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and "AMD" in cpu_name()
 
 
 def cpu_name() -> str:
@@ -60,7 +66,7 @@ def cpu_name() -> str:
 
 
 def inference_precision(name: str, device: torch.device) -> str:
-    """On a GPU float16 is as fast as bfloat16, and eight times as precise."""
+    """Resolve a precision for inference. On a GPU float16 is as fast as bfloat16, and eight times as precise."""
     if name == "auto" and device.type in ("cuda", "mps"):
         return "float16"
     return training_precision(name, device)
@@ -74,6 +80,7 @@ def wider_precision(name: str, device: torch.device) -> str | None:
 
 
 def training_precision(name: str, device: torch.device) -> str:
+    """Resolve a precision for training, where "auto" is bfloat16 if the hardware has it."""
     if name == "auto":
         return "bfloat16" if has_bfloat16(device) else "float32"
     look_up(PRECISIONS, name, "precision")
@@ -100,8 +107,9 @@ def torch_threads(count: int) -> Iterator[None]:
 
 @contextmanager
 def true_float32() -> Iterator[None]:
-    """By default cuDNN rounds the inputs of a float32 convolution to 10 bits, and a caller may ask that of products.
+    """Compute in full float32 for a while.
 
+    By default cuDNN rounds the inputs of a float32 convolution to 10 bits, and a caller may ask that of products.
     torch has old switches for this and new ones, and raises on reading an old one that disagrees with the new.
     Setting an old one sets both, so that is done here, and on leaving the new ones get their values back too.
     """
@@ -113,7 +121,8 @@ def true_float32() -> Iterator[None]:
         products = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     backends.cudnn.allow_tf32 = False
-    backends.cudnn.conv.fp32_precision = backends.cudnn.rnn.fp32_precision = "ieee"
+    backends.cudnn.conv.fp32_precision = "ieee"
+    backends.cudnn.rnn.fp32_precision = "ieee"
     try:
         yield
     finally:
@@ -125,19 +134,29 @@ def true_float32() -> Iterator[None]:
 
 def memory_limit(device: torch.device) -> float:
     """The bytes that this process may hold, by the machine, its control group, its own limit and the device."""
-    limits: list[float] = [torch.cuda.get_device_properties(device).total_memory] if device.type == "cuda" else []
+    limits: list[float] = []
+    if device.type == "cuda":
+        limits.append(torch.cuda.get_device_properties(device).total_memory)
     with suppress(AttributeError, ValueError, ImportError):  # Windows has neither
         import resource
 
-        limits += [
-            os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
-            resource.getrlimit(resource.RLIMIT_DATA)[0],
-        ]
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            for folder in (Path(group), *Path(group).parents):
-                for name in ("memory.max", "memory.limit_in_bytes"):
-                    with suppress(OSError, ValueError):
-                        limits.append(int(Path(f"/sys/fs/cgroup/{controllers}/{folder}/{name}").read_text()))
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+        limits.append(resource.getrlimit(resource.RLIMIT_DATA)[0])
+    limits += _control_group_limits()
     return min((limit for limit in limits if limit > 0), default=math.inf)
+
+
+def _control_group_limits() -> list[int]:
+    """The memory limits of this process's Linux control groups, and of the groups above them."""
+    try:
+        lines = Path("/proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return []
+    limits = []
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        for folder in (Path(group), *Path(group).parents):
+            for name in ("memory.max", "memory.limit_in_bytes"):  # versions 2 and 1
+                with suppress(OSError, ValueError):
+                    limits.append(int(Path(f"/sys/fs/cgroup/{controllers}/{folder}/{name}").read_text()))
+    return limits

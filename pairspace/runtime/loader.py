@@ -17,7 +17,7 @@ Notes = TypeVar("Notes")  # what comes with a batch's pixels. It must hold no te
 def load_batches(
     decode: Callable[[int], tuple[np.ndarray, Notes]], indices: range, workers: int, device: torch.device
 ) -> Iterator[tuple[Tensor, Notes]]:
-    """`decode` of each index, in order. For a GPU the pixels are in pinned memory."""
+    """Yield `decode` of each index, in order. For a GPU the pixels are in pinned memory."""
     loader = DataLoader(
         _Batches(decode, in_worker=workers > 0),
         batch_size=None,
@@ -45,7 +45,7 @@ class _Batches(Dataset, Generic[Notes]):
         self.memory_is_short = False
 
     def __getitem__(self, index: int) -> tuple[Tensor | np.ndarray, Notes]:
-        """Memory is shared here. Left to torch, that fails on a thread of its queue, and the loader waits for ever."""
+        """Decode a batch into shared memory. If torch shares it, a failure leaves the loader waiting for ever."""
         pixels, notes = self.decode(index)
         if not self.in_worker:
             return torch.from_numpy(pixels), notes

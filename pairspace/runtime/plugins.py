@@ -12,9 +12,13 @@ PLUGINS: dict[str, Path] = {}  # by the name of the module
 
 
 def load_plugin(file: Path) -> None:
-    """Modules beside the file can be imported, but shadow nothing."""
-    file, module = file.resolve(), ModuleType(f"pairspace_plugin_{file.stem.replace('.', '_')}")
-    module.__file__, sys.modules[module.__name__], PLUGINS[module.__name__] = str(file), module, file
+    """Run a file as a module. The modules beside it can be imported, but shadow nothing."""
+    name = f"pairspace_plugin_{file.stem.replace('.', '_')}"
+    file = file.resolve()
+    module = ModuleType(name)
+    module.__file__ = str(file)
+    sys.modules[name] = module
+    PLUGINS[name] = file
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))
     try:
@@ -25,7 +29,14 @@ def load_plugin(file: Path) -> None:
 
 
 def blame(error: BaseException, modules: Container[str]) -> str | None:
-    """The error with the lines of these modules that led to it, if any did."""
-    frames = [each for each in traceback.walk_tb(error.__traceback__) if each[0].f_globals.get("__name__") in modules]
-    lines = [f"\n  {at.filename}, line {at.lineno}: {at.line}" for at in traceback.StackSummary.extract(iter(frames))]
-    return f"{type(error).__name__}: {first_line(error)}{''.join(lines[-5:])}" if lines else None
+    """Describe the error with the lines of these modules that led to it, or return None if none did."""
+    frames = [
+        (frame, line_number)
+        for frame, line_number in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__") in modules
+    ]
+    calls = traceback.StackSummary.extract(iter(frames))
+    if not calls:
+        return None
+    lines = [f"\n  {call.filename}, line {call.lineno}: {call.line}" for call in calls[-5:]]
+    return f"{type(error).__name__}: {first_line(error)}{''.join(lines)}"

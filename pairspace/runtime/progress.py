@@ -11,7 +11,7 @@ SLOW_SECONDS = 30
 
 
 def progress(label: str, total: int | None, unit: str, done: int = 0, inner: bool = False) -> tqdm:
-    """A bar with the rate and the time left. It updates seldom when stderr is a log file.
+    """Make a bar with the rate and the time left. It updates seldom when stderr is a log file.
 
     An `inner` bar is for one unit of another bar's work. It shows only if that is slow, and is then wiped.
     """

@@ -27,6 +27,8 @@ _TO_WAIT = timedelta(days=7)  # one rank may work for hours while the others wai
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among the ranks, and its ways to talk to the others."""
+
     device: torch.device
     rank: int = 0
     count: int = 1
@@ -37,31 +39,34 @@ class Ranks:
         return self.rank == 0
 
     def gather(self, rows: Tensor) -> list[Tensor]:
-        """Each rank's tensor, on the CPU. They may differ in their first dimension."""
+        """Collect each rank's tensor, on the CPU. They may differ in their first dimension."""
         if self.count == 1:
             return [rows.cpu()]
         lengths = [torch.zeros(1, dtype=torch.long) for _ in range(self.count)]
         dist.all_gather(lengths, torch.tensor([len(rows)]), self.group)
-        parts = [torch.zeros(int(max(lengths)), *rows.shape[1:], dtype=rows.dtype) for _ in lengths]
+        longest = int(max(lengths))  # all_gather needs one shape, so the parts are padded
+        parts = [torch.zeros(longest, *rows.shape[1:], dtype=rows.dtype) for _ in lengths]
         parts[self.rank][: len(rows)] = rows
         dist.all_gather(parts, parts[self.rank].clone(), self.group)
         return [part[: int(length)] for part, length in zip(parts, lengths, strict=True)]
 
     def tell_all(self, value: Any = None) -> list[Any]:
-        """Each rank's value, once all have given one. It travels as JSON, so that nothing is unpickled."""
+        """Collect each rank's value, once all have given one. It travels as JSON, so that nothing is unpickled."""
         text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
         return [json.loads(part.numpy().tobytes()) for part in self.gather(text)]
 
     def from_lead(self, value: Any = None) -> Any:
+        """Return rank 0's value on every rank."""
         return self.tell_all(value if self.leads else None)[0]
 
     def gradient_group(self) -> Any:
-        """NCCL where each rank has a GPU of its own, as it demands; else gloo."""
-        gpu = str(torch.cuda.get_device_properties(self.device).uuid) if self.device.type == "cuda" else None
-        gpus = {(host, gpu) for host, gpu in self.tell_all([socket.gethostname(), gpu]) if gpu}
+        """The process group for gradients: NCCL where each rank has a GPU of its own, as it demands; else gloo."""
+        this_host = socket.gethostname()
+        this_gpu = str(torch.cuda.get_device_properties(self.device).uuid) if self.device.type == "cuda" else None
+        gpus = {(host, gpu) for host, gpu in self.tell_all([this_host, this_gpu]) if gpu}
         if len(gpus) < self.count:
             return self.group
-        if sum(host == socket.gethostname() for host, _ in gpus) > torch.cuda.device_count():
+        if sum(host == this_host for host, _ in gpus) > torch.cuda.device_count():
             log.warning(
                 "This rank cannot see the GPUs of the others on its machine, which NCCL may need. "
                 "If NCCL fails, give srun --gpus-per-node or --gpu-bind=none."
@@ -71,24 +76,25 @@ class Ranks:
 
 @contextmanager
 def joined_ranks(distributed: bool, device: str, out: Path) -> Iterator[Ranks]:
-    """A lone rank, unless `distributed` and launched with others. Under srun they meet at a file beside `out`."""
+    """Join the other ranks, if `distributed` and launched with any. Under srun they meet at a file beside `out`."""
     launch = current_launch() if distributed else Launch()
     if device in ("auto", "cuda") and launch.ranks > 1 and torch.cuda.is_available():
         device = f"cuda:{launch.local_rank % torch.cuda.device_count()}"
         torch.cuda.set_device(device)
-    place = choose_device(device)
+    chosen_device = choose_device(device)
     if launch.ranks == 1:
-        yield Ranks(place)
+        yield Ranks(chosen_device)
         return
-    meeting, own = out.resolve().with_name(f".{out.name}.ranks-{launch.slurm_step}"), not dist.is_initialized()
+    meeting = out.resolve().with_name(f".{out.name}.ranks-{launch.slurm_step}")
     meeting.parent.mkdir(parents=True, exist_ok=True)
+    caller_joined = dist.is_initialized()
     try:
         with _stdout_discarded():  # under torch 2.9, gloo announces each connection there, among our results
-            if own:
+            if not caller_joined:
                 method = f"file://{meeting}" if launch.slurm_step else "env://"
                 dist.init_process_group("gloo", method, _TO_JOIN, launch.ranks, launch.rank)
             group = dist.new_group(timeout=_TO_WAIT, backend="gloo")
-        yield Ranks(place, launch.rank, launch.ranks, group)
+        yield Ranks(chosen_device, launch.rank, launch.ranks, group)
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
             raise
@@ -97,13 +103,13 @@ def joined_ranks(distributed: bool, device: str, out: Path) -> Iterator[Ranks]:
             "What was done is kept: run the same command again."
         ) from error
     finally:
-        if own and dist.is_initialized():
+        if not caller_joined and dist.is_initialized():
             dist.destroy_process_group()
 
 
 @contextmanager
 def _stdout_discarded() -> Iterator[None]:
-    """At its descriptor, to which native code writes."""
+    """Discard stdout for a while at its descriptor, to which native code writes."""
     with os.fdopen(os.dup(1), "wb") as stdout, Path(os.devnull).open("wb") as nowhere:
         os.dup2(nowhere.fileno(), 1)
         try:

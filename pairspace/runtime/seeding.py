@@ -12,21 +12,24 @@ import torch
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed torch on the CPU and on `device`, NumPy and `random`. The caller's states come back afterwards."""
     accelerators = [device] if device and device.type not in ("cpu", "meta") else []
-    python, numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(accelerators, device_type=accelerators[0].type if accelerators else "cuda"):
+    device_type = accelerators[0].type if accelerators else "cuda"
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    with torch.random.fork_rng(accelerators, device_type=device_type):
         torch.default_generator.manual_seed(seed)
-        for place in accelerators:
-            torch.get_device_module(place).set_rng_state(torch.Generator(place).manual_seed(seed).get_state(), place)
+        for accelerator in accelerators:
+            generator = torch.Generator(accelerator).manual_seed(seed)
+            torch.get_device_module(accelerator).set_rng_state(generator.get_state(), accelerator)
         random.seed(seed)
-        np.random.seed(divmod(seed, 1 << 32))
+        np.random.seed(divmod(seed, 1 << 32))  # NumPy takes 32 bits at a time
         try:
             yield
         finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
 
 def random_states() -> tuple[object, ...]:
-    """Something that changes whenever one of those generators is drawn from on the CPU."""
-    _, numpy, place, *_ = np.random.get_state()
-    return random.getstate(), np.asarray(numpy).tobytes(), place, torch.get_rng_state().numpy().tobytes()
+    """The states of the global generators on the CPU, which change whenever one is drawn from."""
+    _, numpy_keys, numpy_position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(numpy_keys).tobytes(), numpy_position, torch.get_rng_state().numpy().tobytes()

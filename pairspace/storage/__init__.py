@@ -1,1 +1,1 @@
-"""Files: writing ours atomically, telling them from others', and opening others' safely."""
+"""Files: writing ours atomically, telling them from others', and fetching and opening others' safely."""

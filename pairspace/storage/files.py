@@ -22,11 +22,11 @@ _TEMPORARY = ".pairspace-tmp-"
 
 
 class NewerFormat(PairspaceError):
-    """What this version cannot read, it does not replace either."""
+    """A file has a format that this version cannot read, and so must not replace either."""
 
 
 def home_folder() -> Path:
-    """For what is downloaded or computed once, and serves every project of this user."""
+    """The folder for what is downloaded or computed once, and serves every project of this user."""
     caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(os.environ.get("PAIRSPACE_HOME") or Path(caches, "pairspace"))
 
@@ -65,7 +65,12 @@ def write_manifest(path: Path, kind: str, version: int, fields: dict[str, Any]) 
 
 
 def read_manifest(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """The fields that `write_manifest` was given."""
+    """Read the fields that `write_manifest` was given."""
+    return read_versioned(path, kind, version)[0]
+
+
+def read_versioned(path: Path, kind: str, version: int) -> tuple[dict[str, Any], int]:
+    """Read a manifest's fields, and the version of its format, which is `version` at most."""
     if not path.is_file():
         problem = f"it has no {path.name}" if path.parent.exists() else "there is no such folder"
         raise PairspaceError(f"{path.parent} is not a pairspace {kind}: {problem}. Check the path.")
@@ -77,13 +82,15 @@ def read_manifest(path: Path, kind: str, version: int) -> dict[str, Any]:
     check_format(manifest, kind, version, path)
     if not is_sealed(manifest):
         raise PairspaceError(f"{path} is not as it was written: its checksum is wrong. {remedy}")
-    return {key: value for key, value in manifest.items() if key not in ("format", "format_version", _SEAL)}
+    fields = {key: value for key, value in manifest.items() if key not in ("format", "format_version", _SEAL)}
+    return fields, manifest["format_version"]
 
 
 def sealed(record: Mapping[str, Any]) -> dict[str, Any]:
     """The record with a checksum of its values, since a flipped bit in a number is still valid JSON."""
     values = {key: value for key, value in record.items() if key != _SEAL}
-    return values | {_SEAL: hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()}
+    checksum = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+    return values | {_SEAL: checksum}
 
 
 def is_sealed(record: Mapping[str, Any]) -> bool:
@@ -91,6 +98,7 @@ def is_sealed(record: Mapping[str, Any]) -> bool:
 
 
 def check_format(manifest: object, kind: str, version: int, file: PathLike) -> None:
+    """Refuse a manifest of another kind, or of a format above `version`."""
     if not isinstance(manifest, dict) or manifest.get("format") != f"pairspace-{kind}":
         raise PairspaceError(f"By its {file}, this is not a pairspace {kind}. Check the path.")
     if manifest.get("format_version") not in range(1, version + 1):
@@ -105,30 +113,28 @@ def is_url(place: object) -> bool:
 
 
 def local_path(out: PathLike) -> Path:
-    """A place to write."""
+    """The path of an output, which cannot be a URL."""
     if is_url(out):
         raise PairspaceError(f"{out} is a URL, which can only be read. Write to a folder, and upload that.")
     return Path(out)
 
 
 def is_scratch(path: Path) -> bool:
-    """Whether it is a lock, or the temporary file of a write that was killed."""
+    """Whether the file is a lock, or the temporary file of a write that was killed."""
     if path.name == LOCK_NAME:
         return _is_lock(path)
     return bool(re.fullmatch(rf"{re.escape(_TEMPORARY)}[0-9a-f]{{8}}(\.[^.]*)?", path.name))
 
 
 def _is_lock(path: Path) -> bool:
-    """Ours is empty. On a disk without flock, filelock writes its process and its host there."""
-    return (
-        path.is_file()
-        and path.stat().st_size < 1000
-        and bool(re.fullmatch(rb"(\d+\n\S+\n(\d+\n)?)?", path.read_bytes()))
-    )
+    """Whether the file is our lock, which is empty. On a disk without flock, it names a process and a host."""
+    if not path.is_file() or path.stat().st_size >= 1000:
+        return False
+    return bool(re.fullmatch(rb"(\d+\n\S+\n(\d+\n)?)?", path.read_bytes()))
 
 
 @contextmanager
-def sole_writer(folder: Path, lock: Path | None = None, wait: bool = False) -> Iterator[None]:
+def write_lock(folder: Path, lock: Path | None = None, wait: bool = False) -> Iterator[None]:
     """Keep other commands from writing `folder`, or `wait` for them. The lock of a killed process is freed."""
     lock = lock or folder / LOCK_NAME
     if lock.is_file() and not _is_lock(lock):
@@ -142,13 +148,14 @@ def sole_writer(folder: Path, lock: Path | None = None, wait: bool = False) -> I
             remedy += f" If it was killed on another machine, delete {lock}."
         raise PairspaceError(f"Another pairspace command is writing {folder}. {remedy}") from None
     with held:
-        for leftover in filter(is_scratch, folder.glob(f"{_TEMPORARY}*")):
-            leftover.unlink(missing_ok=True)
+        for leftover in folder.glob(f"{_TEMPORARY}*"):
+            if is_scratch(leftover):
+                leftover.unlink(missing_ok=True)
         yield
 
 
 def relative_path(path: Path, start: Path) -> str:
-    """With forward slashes; absolute if the two are on different drives."""
+    """The way from `start` to `path`, with forward slashes. It is absolute if they are on different drives."""
     try:
         return Path(os.path.relpath(path, start.resolve())).as_posix()
     except ValueError:

@@ -12,7 +12,9 @@ from pathlib import Path
 from pairspace.errors import PairspaceError
 from pairspace.storage.files import NewerFormat, PathLike, is_scratch, read_manifest
 
-REPORT_FOLDER, REPORT_MANIFEST, REPORT_VERSION = "report", "report.json", 1
+REPORT_FOLDER = "report"
+REPORT_MANIFEST = "report.json"
+REPORT_VERSION = 1
 
 Ours = Callable[[str], object]  # whether a path within a folder, with forward slashes, is ours
 
@@ -28,7 +30,9 @@ def is_record(path: Path, kind: str) -> bool:
 
 def is_vacant(path: Path) -> bool:
     """Whether a folder can be made at `path` with nothing lost."""
-    return all(map(is_scratch, path.iterdir())) if path.is_dir() else not path.exists()
+    if path.is_dir():
+        return all(is_scratch(child) for child in path.iterdir())
+    return not path.exists()
 
 
 def not_ours(folder: Path, kind: str) -> PairspaceError:
@@ -44,23 +48,25 @@ def require_ours(folder: Path, manifest: str, kind: str, version: int = 1) -> No
         raise not_ours(folder, kind)
     try:
         read_manifest(folder / manifest, kind, version)
-    except PairspaceError as error:
-        if isinstance(error, NewerFormat):
-            raise
+    except NewerFormat:
+        raise
+    except PairspaceError:
+        pass  # a record of ours that is missing or damaged may be written again
 
 
 def require_free(folder: Path, names: Iterable[str], ours: Ours) -> None:
     """Refuse to write these names into a folder of ours where someone else's files have them."""
     for name in names:
-        if ((folder / name).exists() or (folder / name).is_symlink()) and not ours(name):
+        path = folder / name
+        if (path.exists() or path.is_symlink()) and not ours(name):
             raise PairspaceError(
-                f"{folder / name} was not written by pairspace, which needs that name, and is left alone. "
+                f"{path} was not written by pairspace, which needs that name, and is left alone. "
                 "Move it, or choose another --out."
             )
 
 
 def require_replaceable(path: Path, overwrite: bool, kind: str, is_of_kind: Callable[[Path], bool]) -> None:
-    """A lone file may have been edited, so even one of the right kind is replaced only on request."""
+    """Refuse to replace a lone file unless it is of our kind. Even that takes `overwrite`, since it may be edited."""
     if path.is_dir() or (path.exists() and path.stat().st_size and not is_of_kind(path)):
         raise PairspaceError(
             f"{path} already exists, is not {kind} as pairspace writes it, and is left alone. Choose another --out."
@@ -72,24 +78,27 @@ def require_replaceable(path: Path, overwrite: bool, kind: str, is_of_kind: Call
 def has_header(*headers: Iterable[str]) -> Callable[[Path], bool]:
     """A test for a CSV file with exactly the columns that we write. With any other, it holds someone's work."""
 
+    lines = [",".join(header) for header in headers]
+
     def test(path: Path) -> bool:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
-            return file.readline(1000).rstrip("\n") in map(",".join, headers)
+            return file.readline(1000).rstrip("\n") in lines
 
     return test
 
 
 def require_apart(out: Path, inputs: Iterable[PathLike | None]) -> None:
     """Refuse to replace what the same command reads."""
-    for source in filter(None, inputs):
-        if out.exists() and Path(source).exists() and out.samefile(source):
+    for source in inputs:
+        if source and out.exists() and Path(source).exists() and out.samefile(source):
             raise PairspaceError(f"{source} is an input of this command, and is left alone. Choose another --out.")
 
 
 def others(folder: Path, ours: Ours, within: str = "") -> Iterator[str]:
-    """The topmost files and folders that are not ours."""
+    """Yield the topmost files and folders that are not ours."""
     for path in sorted((folder / within).iterdir()):
-        if not ours(name := within + path.name) and not is_scratch(path):
+        name = within + path.name
+        if not ours(name) and not is_scratch(path):
             yield name
         elif path.is_dir() and not path.is_symlink():
             yield from others(folder, ours, f"{name}/")
@@ -97,11 +106,16 @@ def others(folder: Path, ours: Ours, within: str = "") -> Iterator[str]:
 
 def remove(folder: Path, ours: Ours, within: str = "") -> None:
     """Delete our files, and those of our folders that are then empty. No link is followed."""
-    for path in sorted((folder / within).iterdir()) if (folder / within).is_dir() else ():
-        if ours(name := within + path.name) and path.is_dir() and not path.is_symlink():
+    if not (folder / within).is_dir():
+        return
+    for path in sorted((folder / within).iterdir()):
+        name = within + path.name
+        if not ours(name):
+            continue
+        if path.is_dir() and not path.is_symlink():
             remove(folder, ours, f"{name}/")
             remove_if_vacant(path)
-        elif ours(name):
+        else:
             path.unlink()
 
 
@@ -112,18 +126,20 @@ def remove_if_vacant(folder: Path) -> None:
 
 
 def report_files(folder: Path) -> set[str]:
-    """What the report in this folder consists of, its subfolders included."""
+    """The names of the files and subfolders that the report in this folder consists of."""
     if not (folder / REPORT_MANIFEST).exists():
         return set()
     files = read_manifest(folder / REPORT_MANIFEST, "report", REPORT_VERSION)["files"]
-    return {*files, *(name.partition("/")[0] for name in files)}
+    subfolders = {name.partition("/")[0] for name in files}
+    return set(files) | subfolders
 
 
 def discard_report(owner: Path) -> None:
-    """A report in a run's or a sweep's folder must not outlive what it shows."""
+    """Delete the report in a run's or a sweep's folder, which must not outlive what it shows."""
     folder = owner / REPORT_FOLDER
-    with suppress(PairspaceError):  # someone else's
-        if files := report_files(folder):
-            remove(folder, files.__contains__)
+    with suppress(PairspaceError):  # the folder is someone else's
+        files = report_files(folder)
+        if files:
+            remove(folder, lambda name: name in files)
             (folder / REPORT_MANIFEST).unlink()
             remove_if_vacant(folder)

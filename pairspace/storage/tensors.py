@@ -16,7 +16,7 @@ from pairspace.storage.files import atomic
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], **notes: str) -> str:
-    """Returns the checksum."""
+    """Write the tensors with some notes of text, and return the checksum of both."""
     copies = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
     }
@@ -27,10 +27,11 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], **notes: str) -> str
 
 
 def load_tensors(path: Path, remedy: str, expected: str | None = None) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors and the notes. `expected` is the checksum that the file must have."""
+    """Read the tensors and the notes. `expected` is the checksum that the file must have."""
     try:
         with safe_open(path, "pt") as file:
-            names, notes = file.keys(), dict(file.metadata() or {})
+            names = file.keys()
+            notes = dict(file.metadata() or {})
             tensors = {name: file.get_tensor(name).clone() for name in names}
     except (SafetensorError, OSError, RuntimeError, ValueError) as error:
         raise PairspaceError(f"{path} is missing or damaged ({first_line(error)}). {remedy}") from error

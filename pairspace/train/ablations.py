@@ -1,41 +1,41 @@
 """The paper's ablations and tables. Each is a sweep, with a note in its folder that tells a report how to show it."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import replace
+import math
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from pairspace.data.benchmarks import recognise
 from pairspace.data.dataset import Dataset
 from pairspace.errors import PairspaceError, look_up
+from pairspace.extract import extract
 from pairspace.feasibility import Mask, read_feasibility
 from pairspace.feasibility.table import distinct_names
 from pairspace.features import Cache, open_cache
-from pairspace.features.inspection import Data, read_either
+from pairspace.features.cache import Data, read_either
 from pairspace.heads import find_head
-from pairspace.heads.declaration import settings_of
-from pairspace.runs.evaluation import Evaluation, Predictions
-from pairspace.runs.released import released_heads
-from pairspace.runs.run import Run
-from pairspace.runs.sweep_folder import ABLATION, ABLATION_SCORES, FORMAT_VERSION, MANIFEST, Sweep
+from pairspace.heads.options import parse_for, settings_of
+from pairspace.runs import Run, Sweep
+from pairspace.runs.record import SWEEP_MANIFEST
+from pairspace.runs.sweep import ABLATION, ABLATION_SCORES, SWEEP_VERSION
 from pairspace.settings import STRATEGIES, Settings, parse_setting
 from pairspace.storage.files import PathLike, local_path, write_manifest
 from pairspace.storage.ownership import require_free, require_ours
 from pairspace.storage.tensors import has_our_checksum, save_tensors
 from pairspace.train import published
 from pairspace.train.config import read_settings
-from pairspace.train.rates import Trials, choose_rates
 from pairspace.train.recipes import recipe_settings
 from pairspace.train.sweep import Grid, sweep
 
 log = logging.getLogger(__name__)
 
 SEEDS = (0, 1, 2)
-_THRESHOLDS = 50
+_RATE_FACTOR, _MOST_RATE_STEPS = 3, 2
+_NOISE = 0.01  # times the root of a score is about the spread of seeds: 0.5 points at an AUC of 25, and 0.1 at 1
 _MORE_EPOCHS, _LEAST_PATIENCE, _LINEAR_PATIENCE = 25, 3, 4
 _OWN_CACHE = "features.zarr"
 TABLE_1 = [
@@ -61,6 +61,8 @@ TABLE_4: list[Any] = [
     {"head": "kgsp"},
 ]
 
+Trials = Sequence[tuple[int, float]]  # each an arm's place, and a rate
+
 
 def ablate_depth(
     cache: PathLike | Cache,
@@ -74,18 +76,22 @@ def ablate_depth(
     Each depth trains until it stops improving, at the rate that suits its first seed. The paper recipe keeps its own
     settings, and so does a given `lr`, `epochs` or `patience`.
     """
-    cache, given = open_cache(cache), _given(options)
-    head, recipe = given.get("head", Settings.head), options.get("recipe", "default")
+    cache = open_cache(cache)
+    given = _given(options)
+    head = given.get("head", Settings.head)
+    recipe = options.get("recipe", "default")
     if "depth" not in find_head(head).reads:
         raise PairspaceError(f"The head {head} has no option `depth`. Declare one, or sweep another of its options.")
-    if recipe == "paper" or released_heads(local_path(out).glob("runs/*")) or not len(depths) or not len(seeds):
+    if recipe == "paper" or not len(depths) or not len(seeds):
         return _noted(_sweep("depth", cache, out, {"depth": depths, "seed": seeds}, options), kind="depth")
     usual = Settings().as_dict() | recipe_settings(recipe, find_head(head), cache.dataset)
-    arms: list[Grid] = [{"depth": [depth]} for depth in dict.fromkeys(parse_setting("depth", each) for each in depths)]
-    if "epochs" not in given and given.get("schedule", usual["schedule"]) == "constant":
-        arms = [{**arm, **_until_it_stops(arm["depth"][0], usual["epochs"], given)} for arm in arms]
+    arms: list[dict[str, Any]] = []
+    for depth in dict.fromkeys(parse_for(find_head(head), "depth", value) for value in depths):
+        arms.append({"depth": [depth]})
+        if "epochs" not in given and given.get("schedule", usual["schedule"]) == "constant":
+            arms[-1] |= _until_it_stops(depth, usual["epochs"], given)
 
-    def trial(trials: Trials) -> list[Run]:
+    def try_rates(trials: Trials) -> list[Run]:
         grids: list[Grid] = [{**arms[arm], "lr": [rate], "seed": seeds[:1]} for arm, rate in trials]
         runs = _sweep("depth", cache, out, grids, options).runs
         for run in runs:
@@ -98,16 +104,44 @@ def ablate_depth(
             f"Choosing a learning rate for each depth, by the validation of seed {seeds[0]}. "
             "The trials at other rates stay in the folder, outside the results."
         )
-        arms = [
-            {**arm, "lr": [rate]} for arm, rate in zip(arms, choose_rates(usual["lr"], len(arms), trial), strict=True)
-        ]
+        for arm, rate in zip(arms, choose_rates(usual["lr"], len(arms), try_rates), strict=True):
+            arm["lr"] = [rate]
     return _noted(_sweep("depth", cache, out, [{**arm, "seed": seeds} for arm in arms], options), kind="depth")
 
 
-def _until_it_stops(depth: int, epochs: int, given: dict[str, Any]) -> Grid:
-    """A linear head gains slowly and unevenly, and its epochs cost little."""
-    patience = max(_LEAST_PATIENCE, epochs // 4) * (_LINEAR_PATIENCE if depth == 1 else 1)
-    return {"epochs": [_MORE_EPOCHS * epochs]} | ({} if "patience" in given else {"patience": [patience]})
+def choose_rates(usual: float, arms: int, train: Callable[[Trials], Sequence[Run]]) -> list[float]:
+    """A rate for each arm. From the usual one it goes down threefold, or else up, while validation clearly gains."""
+    scores: list[dict[int, float]] = [{} for _ in range(arms)]  # for each arm, by the steps from the usual rate
+
+    def rate(step: int) -> float:
+        return float(f"{usual * _RATE_FACTOR**step:.2g}") if step else usual
+
+    def best_step(arm: int) -> int:
+        return max(scores[arm], key=scores[arm].__getitem__)
+
+    def is_clear(arm: int) -> bool:
+        first, second = sorted(scores[arm].values(), reverse=True)[:2]
+        return first == -math.inf or first - second > _NOISE * math.sqrt(abs(first))
+
+    wanted = [(arm, step) for arm in range(arms) for step in (0, -1)]
+    while wanted:
+        runs = train([(arm, rate(step)) for arm, step in wanted])
+        for (arm, step), run in zip(wanted, runs, strict=True):
+            scores[arm][step] = run.validation.get(run.selected_by, -math.inf)
+        neighbours = [(arm, best_step(arm) + way) for arm in range(arms) if is_clear(arm) for way in (-1, 1)]
+        wanted = [(arm, step) for arm, step in neighbours if step not in scores[arm] and abs(step) <= _MOST_RATE_STEPS]
+    return [rate(best_step(arm)) for arm in range(arms)]
+
+
+def _until_it_stops(depth: int, epochs: int, given: dict[str, Any]) -> dict[str, list[int]]:
+    """The epochs and the patience under which a depth trains until it stops improving."""
+    axes = {"epochs": [_MORE_EPOCHS * epochs]}
+    if "patience" not in given:
+        patience = max(_LEAST_PATIENCE, epochs // 4)
+        if depth == 1:  # a linear head gains slowly and unevenly, and its epochs cost little
+            patience *= _LINEAR_PATIENCE
+        axes["patience"] = [patience]
+    return axes
 
 
 def ablate_masking(
@@ -123,9 +157,7 @@ def ablate_masking(
 ) -> Sweep:
     """Each head, trained once with no mask and then scored under each source, as in tables 3 and 7."""
     cache = open_cache(cache)
-    files = (
-        [feasibility] if not isinstance(feasibility, Sequence) or isinstance(feasibility, str) else list(feasibility)
-    )
+    files = [feasibility] if isinstance(feasibility, str | os.PathLike) else list(feasibility)
     if not files:
         log.warning("No scores were given, so the heads are shown unmasked only. Add --feasibility FILE.")
     threshold = parse_setting("threshold", threshold)
@@ -166,87 +198,74 @@ def baselines(
     `heads` names the methods, which may be from outside the table. Those in `once` get only the first seed.
     `options` are those of `sweep`.
     """
-    (dataset, held), given, folder = read_either(cache), _given(options, heads), local_path(out)
-    hidden, released = given.get("partial") not in (None, "none"), released_heads(folder.glob("runs/*"))
-    if hidden or dataset.is_partial:
-        rows = TABLE_4
+    dataset, features = read_either(cache)
+    given = _given(options, heads)
+    if given.get("partial") not in (None, "none") or dataset.is_partial:
+        rows = list(TABLE_4)
     else:
-        rows = [row if row["head"] in released else row | _unless_given(row, given) for row in TABLE_1]
-    rows = [*rows, *({"head": name} for name in heads if all(row["head"] != name for row in rows))]
+        rows = [row | _unless_given(row, given) for row in TABLE_1]
+    in_table = {row["head"] for row in rows}
+    rows += [{"head": name} for name in heads if name not in in_table]
     for name in (*heads, *once):
         find_head(name)
         look_up({row["head"]: row for row in rows}, name, "head in this table named")
-    grids: list[Grid] = [
-        {name: [value] for name, value in row.items()} | {"seed": list(seeds)[: 1 if row["head"] in once else None]}
-        for row in rows
-        if row["head"] in heads or not heads
-    ]
-    wordy = any("vectors" in find_head(grid["head"][0]).reads for grid in grids)
-    if wordy and recognise(dataset) and not (given.get("vectors") or given.get("text_model")):
+    grids: list[Grid] = []
+    for row in rows:
+        if row["head"] in heads or not heads:
+            its_seeds = list(seeds)[:1] if row["head"] in once else list(seeds)
+            grids.append({name: [value] for name, value in row.items()} | {"seed": its_seeds})
+    reads_words = any("vectors" in find_head(grid["head"][0]).reads for grid in grids)
+    if reads_words and recognise(dataset) and not (given.get("vectors") or given.get("text_model")):
         log.warning(
             "The paper's methods read GloVe, word2vec or fastText. Give a folder of those files as --vectors. "
             "Without it they get the cache's text encoder, or else Numberbatch, which is downloaded once."
         )
-    held = held or _paper_cache(dataset, folder, options)
-    if recognise(dataset) and (warning := published.unlike_features(held.extraction)):
+    features = features or _paper_cache(dataset, local_path(out), options)
+    if recognise(dataset) and (warning := published.unlike_features(features.spec)):
         log.warning(warning)
-    finished = _sweep("baselines", held, out, grids, {"recipe": "paper"} | options)
+    finished = _sweep("baselines", features, out, grids, {"recipe": "paper"} | options)
     known = dict.fromkeys(name for grid in grids for name in settings_of(find_head(grid["head"][0])))
     return _noted(finished, kind="baselines", given=[name for name in known if name in given])
 
 
 def _unless_given(row: dict[str, str], given: dict[str, Any]) -> dict[str, Any]:
-    own = _SHORTCUTS.get(row["head"], {}) | ({"select": "closed"} if published.is_closed_world(row) else {})
-    return {name: value for name, value in own.items() if name not in given}
+    """The settings that a row of table 1 has, less those that the user gave."""
+    settings = dict(_SHORTCUTS.get(row["head"], {}))
+    if published.is_closed_world(row):
+        settings["select"] = "closed"
+    return {name: value for name, value in settings.items() if name not in given}
 
 
 def _paper_cache(dataset: Dataset, folder: Path, options: dict[str, Any]) -> Cache:
-    from pairspace.extract import extract  # it needs timm
-
-    require_ours(folder, MANIFEST, "sweep", FORMAT_VERSION)
-    if not (folder / MANIFEST).exists():  # so that the folder is known as ours once it holds the cache
+    require_ours(folder, SWEEP_MANIFEST, "sweep", SWEEP_VERSION)
+    if not (folder / SWEEP_MANIFEST).exists():  # so that the folder is known as ours once it holds the cache
         folder.mkdir(parents=True, exist_ok=True)
-        write_manifest(folder / MANIFEST, "sweep", FORMAT_VERSION, {"runs": None})
+        write_manifest(folder / SWEEP_MANIFEST, "sweep", SWEEP_VERSION, {"runs": None})
     where = {name: options[name] for name in ("device", "cluster") if name in options}
     return extract(dataset, folder / _OWN_CACHE, recipe="paper", backbone=published.BACKBONE, **where)
-
-
-def scan_thresholds(
-    seeds: Sequence[Predictions], mask: Mask, world: str = "open", topk: int = 1
-) -> tuple[list[Mask], np.ndarray]:
-    """Masks that go from removing nothing to removing nearly all, and [masks, seeds] validation scores."""
-    removable = np.isfinite(mask.feasibility.scores) & (mask.mask_seen | ~seeds[0].run.seen)
-    scores = np.unique(mask.feasibility.scores[removable])
-    if len(scores) < 2:
-        thresholds = np.append(scores, 0.0)[:1] - 1
-    else:
-        step = (scores[-1] - scores[0]) / _THRESHOLDS
-        # Rounded, so that a threshold can be typed back exactly as it is printed.
-        thresholds = np.unique((scores[0] + step * np.arange(-1, _THRESHOLDS)).round(1 - int(np.floor(np.log10(step)))))
-    masks = [replace(mask, threshold=float(threshold)) for threshold in thresholds]
-    return masks, np.array([[Evaluation(seed, "val", world, each, topk).score for seed in seeds] for each in masks])
 
 
 def _sweep(
     kind: str, cache: PathLike | Cache, out: PathLike, grid: Grid | list[Grid], options: dict[str, Any]
 ) -> Sweep:
     grids = grid if isinstance(grid, list) else [grid]
-    heads = [head for each in grids for head in each.get("head", [options["head"]] if "head" in options else [])]
+    given_heads = [options["head"]] if "head" in options else []
+    heads = [head for axes in grids for head in axes.get("head", given_heads)]
     from_file, file_grid = read_settings(options.get("config"), heads)
     options = {name: value for name, value in options.items() if name != "options"} | options.get("options", {})
-    own = dict.fromkeys(name for each in grids for name in each)
-    clashes = [name for name in own if name in options or name in from_file] + list(file_grid)
+    varied = dict.fromkeys(name for axes in grids for name in axes)
+    clashes = [name for name in varied if name in options or name in from_file] + list(file_grid)
     if clashes:
         raise PairspaceError(f"The {kind} ablation sets its own grid. Leave out {', '.join(clashes)}, or use a sweep.")
     return sweep(cache, out, grid, **options)
 
 
 def _given(options: dict[str, Any], heads: Sequence[str] = ()) -> dict[str, Any]:
-    """With those of the TOML file. A head's option whose name an argument has, such as `heads`, is in `options`."""
+    """All that the user gave, in a file too. A head's option with an argument's name, as `heads`, is in `options`."""
     from_file = read_settings(options.get("config"), [options["head"]] if "head" in options else heads)[0]
     return from_file | options | options.get("options", {})
 
 
 def _noted(finished: Sweep, **note: Any) -> Sweep:
-    write_manifest(finished.path / ABLATION, "ablation", FORMAT_VERSION, note)
+    write_manifest(finished.path / ABLATION, "ablation", SWEEP_VERSION, note)
     return finished

@@ -1,115 +1,133 @@
-"""The training loop, for one run or for many."""
+"""The loop that trains heads on cached features: an epoch, its validation, and a checkpoint or the end."""
 
 import logging
 import math
-import time
-from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import ExitStack
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
-from pairspace.features import Cache
-from pairspace.runtime.hardware import choose_device
-from pairspace.runtime.progress import progress
+from pairspace.runs.record import Figures
+from pairspace.runs.scores import Features, ProductScores
+from pairspace.runtime.hardware import true_float32
 from pairspace.runtime.seeding import seeded
 from pairspace.settings import Settings
-from pairspace.storage.files import sole_writer
-from pairspace.train.examples import Examples, load_examples
-from pairspace.train.optimiser import Schedule
-from pairspace.train.plan import Plan
-from pairspace.train.recording import Watch
-from pairspace.train.stack import Stack, is_self_contained, stacks
-from pairspace.train.trainee import Trainee
-from pairspace.train.turns import Job, one_by_one, side_by_side
+from pairspace.train.batches import FeatureBatches, TrainingFeatures
+from pairspace.train.learner import Learner
+from pairspace.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_SECONDS = 30.0
-_DECIDE_THE_EXAMPLES = ("layers", "augment", "standardise", "power", "window", "fold")
+_MOST_VALUES = 1 << 26  # in a layer's output, when a stack is validated as a whole
 
 
-class Manner(NamedTuple):
-    """How runs are trained. None of it changes their results by more than rounding."""
+class Training:
+    """One learner, or a stack of them, from its beginning or its checkpoint.
 
-    device: str = "auto"
-    cuda_graph: bool = True
-    watch: Watch = Watch()
-    stack: bool = True
-    lock: bool = False  # for a caller that does not hold the runs' folders itself
-    share: float = 1.0  # of their epochs, after which they are left with a checkpoint
-    abreast: int = 1  # the runs that may share a CPU's cores. Finished ones count, so that resuming rounds alike.
+    Each is left with a checkpoint after this `share` of its epochs, unless it is done by then.
+    """
+
+    def __init__(
+        self, learners: Sequence[Learner], features: TrainingFeatures, bar: tqdm, cuda_graph: bool, share: float = 1.0
+    ) -> None:
+        self.features = features
+        self.bar = bar
+        self.cuda_graph = cuda_graph and learners[0].head.capturable
+        self.share = share
+        self.trainer: Trainer | None = None
+        for learner in learners:
+            if features.standardise:
+                learner.head.standardise.load_state_dict(features.standardise.state_dict())
+            learner.begin()
+            self._shorten_bar(learner.state.epoch)
+        # Those with the same batches stand side by side.
+        self.learners = sorted(learners, key=lambda learner: learner.state.epoch_seeds())
+        self._new_trainer()
+        if self.trainer and self.trainer.scheduler and self.cuda_graph and features.device.type == "cuda":
+            log.info("A CUDA graph would fix the learning rate, so runs with a schedule or a warm-up take none.")
+
+    @property
+    def done(self) -> bool:
+        return not self.learners
+
+    def run(self) -> None:
+        while not self.done:
+            losses = self.train_epoch()
+            self.end_epoch(losses)
+
+    def train_epoch(self, after_step: Callable[[], None] | None = None) -> list[Figures]:
+        """Each learner's mean losses. It writes no file and calls no callback, so another thread may run it."""
+        if self.trainer:
+            return self.trainer.train_epoch(after_step)
+        (learner,) = self.learners
+        with seeded(learner.plan.settings.seed, learner.device):
+            learner.head.memorise(self.features.train)
+        return [{"loss": 0.0}]
+
+    def end_epoch(self, losses: Sequence[Figures]) -> None:
+        """Validate each learner, and let go of those that are done."""
+        if self.trainer:
+            with self.trainer.averaged():
+                for learner, loss, scored in zip(self.learners, losses, self._validation(), strict=True):
+                    learner.end_epoch(loss, scored)
+        else:
+            self.learners[0].end_epoch(losses[0], self.features.held_out.validation)
+        best = max(learner.state.best_score for learner in self.learners)
+        self.bar.set_postfix_str(f"best val {self.learners[0].plan.selected_by} {100 * best:.1f}", refresh=False)
+        self.bar.update(len(self.learners))
+
+        going_on = [learner for learner in self.learners if not self._leave(learner)]
+        if len(going_on) < len(self.learners):  # they go on in a smaller stack
+            self.learners = going_on
+            self._new_trainer()
+        for learner in self.learners:
+            if learner.run.checkpoint_is_due():
+                learner.run.checkpoint(learner.state.checkpoint())
+
+    def _new_trainer(self) -> None:
+        self.trainer = None
+        if self.learners and self.learners[0].head.learns:
+            states = [learner.state for learner in self.learners]
+            batches = FeatureBatches(self.features, states[0].settings, len(states))
+            self.trainer = Trainer(states, batches, self.cuda_graph)
+
+    def _leave(self, learner: Learner) -> bool:
+        """Store the run if it is done, or its checkpoint if it has had its share, and say whether either is so."""
+        state = learner.state
+        last_epoch = epochs_at(self.share, state.settings)
+        if learner.has_failed:
+            learner.fail()
+        elif state.done:
+            learner.finish(self.features.held_out)
+        elif state.epoch >= last_epoch:
+            learner.pause()
+        else:
+            return False
+        self._shorten_bar(last_epoch - state.epoch - bool(state.failure))
+        return True
+
+    @torch.no_grad()
+    def _validation(self) -> Sequence[Features | ProductScores]:
+        """For each head, the features to score; or its scores, where one wide product can give those of all."""
+        assert self.trainer is not None
+        features = self.features.held_out.validation
+        first = self.learners[0]
+        heads = len(self.learners)
+        if heads == 1 or first.plan.head_code or not isinstance(features, Tensor):
+            return [features] * heads
+        widest = max(weight.shape[1] for weight in self.trainer.weights)
+        temperatures = {learner.head.options.temperature for learner in self.learners}
+        if len(temperatures) > 1 or heads * widest * len(features) > _MOST_VALUES:
+            return [features] * heads
+        with true_float32():
+            states, objects = self.trainer.head.eval().probabilities(first.head.standardise(features)[None])
+        return list(map(ProductScores, states.cpu().numpy(), objects.cpu().numpy()))
+
+    def _shorten_bar(self, epochs: int) -> None:
+        """Take epochs that need no training from the total, so that the rate and the time left stay true."""
+        self.bar.total = (self.bar.total or 0) - epochs
 
 
 def epochs_at(share: float, settings: Settings) -> int:
     return math.ceil(round(share * settings.epochs, 6))
-
-
-def train_plans(cache: Cache, plans: Mapping[Path, Plan], manner: Manner) -> None:
-    """Load the features that runs share, and train those runs a stack at a time. Nothing further sees the cache."""
-    device, by_examples = choose_device(manner.device), defaultdict[object, dict[Path, Plan]](dict)
-    for folder, plan in plans.items():
-        shared = (getattr(plan.settings, name) for name in _DECIDE_THE_EXAMPLES)
-        by_examples[plan.inputs.get("partial"), plan.settings.window and plan.settings.batch_size, *shared][folder] = (
-            plan
-        )
-    if device.type == "cuda" and manner.cuda_graph and any(Schedule.of(plan.settings, 1) for plan in plans.values()):
-        log.info("A CUDA graph would fix the learning rate, so runs with a schedule or a warm-up take none.")
-    with progress("Training", sum(epochs_at(manner.share, plan.settings) for plan in plans.values()), "epoch") as bar:
-        for sharing in by_examples.values():
-            examples = load_examples(cache, next(iter(sharing.values())), device)
-            _train_sharing(sharing, examples, manner, bar)
-            del examples  # before the next are loaded
-
-
-def _train_sharing(plans: Mapping[Path, Plan], examples: Examples, manner: Manner, bar: tqdm) -> None:
-    def job(folders: list[Path]) -> Job:
-        with ExitStack() as locks:
-            for folder in folders if manner.lock else ():
-                locks.enter_context(sole_writer(folder))
-            yield from _train([Trainee(plans[each], each, examples.device) for each in folders], examples, manner, bar)
-
-    groups = list(stacks(plans, examples.device, manner.stack))
-    lanes = min(manner.abreast, torch.get_num_threads()) if examples.device.type == "cpu" and manner.stack else 1
-    is_one_stack = len(groups) == 1 < len(plans)  # which fills the cores
-    abreast = [each for each in groups if lanes > 1 and not is_one_stack and is_self_contained(plans[each[0]])]
-    side_by_side(map(job, abreast), lanes)
-    one_by_one(job(each) for each in groups if each not in abreast)
-
-
-def _train(trainees: list[Trainee], examples: Examples, manner: Manner, bar: tqdm) -> Job:
-    """Begin or resume; then for each epoch step, validate and keep."""
-    for trainee in trainees:
-        if examples.standardise:
-            trainee.head.standardise.load_state_dict(examples.standardise.state_dict())
-        trainee.begin(manner.watch)
-        _shorten(bar, trainee.epoch)
-    stack, saved = None, time.monotonic()
-    while trainees:
-        if (first := trainees[0]).head.learns:
-            stack = stack or Stack(trainees, examples, manner.cuda_graph)
-            stack.close_epoch((yield stack.train_epoch))
-        else:
-            with seeded(first.settings.seed, first.device):
-                first.head.memorise(examples.train)
-            first.close_epoch({"loss": 0.0}, examples.val_features)
-        best = max((score for trainee in trainees for score in trainee.scores), default=0)
-        bar.set_postfix_str(f"best val {first.selected_by} {100 * best:.1f}", refresh=False)
-        bar.update(len(trainees))
-        for trainee in [each for each in trainees if each.done or each.epoch >= epochs_at(manner.share, each.settings)]:
-            trainee.finish(examples.reference) if trainee.done else trainee.pause()
-            trainees.remove(trainee)
-            _shorten(bar, epochs_at(manner.share, trainee.settings) - trainee.epoch - bool(trainee.failure))
-            stack = None  # the others go on in a smaller one
-        if time.monotonic() - saved >= CHECKPOINT_SECONDS:
-            for trainee in trainees:
-                trainee.save_checkpoint()
-            saved = time.monotonic()
-
-
-def _shorten(bar: tqdm, epochs: int) -> None:
-    """Epochs that need no training leave the total, so that the rate and the time left stay true."""
-    bar.total = (bar.total or 0) - epochs

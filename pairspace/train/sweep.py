@@ -13,34 +13,29 @@ from pairspace.cluster import Cluster
 from pairspace.errors import PairspaceError, some
 from pairspace.features import Cache, open_cache
 from pairspace.heads import HEADS, Head, find_head
-from pairspace.heads.declaration import settings_of
-from pairspace.heads.registry import BUILT_IN, unread_settings
-from pairspace.runs.folder import MANIFEST as RUN_MANIFEST
-from pairspace.runs.folder import RunFolder
-from pairspace.runs.released import released_heads
-from pairspace.runs.run import Run
-from pairspace.runs.sweep_folder import ABLATION, ABLATION_SCORES, FORMAT_VERSION, MANIFEST, Sweep, open_sweep
+from pairspace.heads.options import settings_of
+from pairspace.heads.registry import BUILT_IN, unused_settings
+from pairspace.options import show_setting
+from pairspace.runs import Run, Sweep, open_sweep
+from pairspace.runs.record import MANIFEST, SWEEP_MANIFEST, RunFolder
+from pairspace.runs.sweep import ABLATION, ABLATION_SCORES, SWEEP_VERSION
+from pairspace.runs.writer import require_tensorboard
 from pairspace.runtime.hardware import choose_device, memory_limit
 from pairspace.runtime.plugins import PLUGINS, load_plugin
-from pairspace.settings import FIELDS, FILE_SETTINGS, Settings, show_setting
-from pairspace.storage.files import PathLike, local_path, read_manifest, sole_writer, write_manifest
-from pairspace.storage.ownership import (
-    discard_report,
-    is_record,
-    is_vacant,
-    require_free,
-    require_ours,
-)
+from pairspace.settings import FIELDS, FILE_SETTINGS, Settings
+from pairspace.storage.files import PathLike, local_path, read_manifest, write_lock, write_manifest
+from pairspace.storage.ownership import discard_report, is_record, is_vacant, require_free, require_ours
 from pairspace.train.config import read_settings
 from pairspace.train.halving import halve
-from pairspace.train.loop import Manner, train_plans
+from pairspace.train.learner import Epoch
+from pairspace.train.parallel import Plans, TrainingOptions, train_plans
 from pairspace.train.plan import Plan, Planner
 from pairspace.train.recipes import idle_settings
-from pairspace.train.recording import Epoch, Watch
 
 log = logging.getLogger(__name__)
 
 Grid = Mapping[str, Sequence[Any]]
+Key = frozenset[tuple[str, Any]]  # a run's key, as something that can be looked up
 
 
 def sweep(
@@ -66,51 +61,31 @@ def sweep(
     `halving` stops the poor settings early. They are then in the sweep's `stopped`, and not among its `runs`.
     With a `cluster`, the runs are divided among the jobs of an array, and `device` is theirs.
     """
-    cache, folder = open_cache(cache), local_path(out)
-    manner = Manner(device, cuda_graph, Watch(tensorboard, callback).checked(), stack, lock=True)
-    fixed: dict[str, Sequence[Any]] = {name: [value] for name, value in settings.items()}
-    asked = [_parsed({**fixed, **each}) for each in (grid if isinstance(grid, Sequence) else [grid or {}])]
-    from_file, file_grid = read_settings(config, [head for each in asked for head in each.get("head", ())])
-    grids = [{name: [value] for name, value in from_file.items()} | file_grid | each for each in asked]
-    heads = {name: find_head(name) for each in grids for name in each.get("head", [Settings.head])}
-    axes = {name: [value for each in grids for value in each.get(name, [None])] for each in grids for name in each}
-    varying = [name for name, values in axes.items() if len(set(map(show_setting, values))) > 1]
+    cache = open_cache(cache)
+    folder = local_path(out)
+    if tensorboard:
+        require_tensorboard()
     memory = math.inf if cluster else memory_limit(choose_device(device))
-    planner = Planner(cache, recipe, memory=memory, released=released_heads(folder.glob("runs/*")))
-    plans = {_hashable(plan): plan for each in grids for plan in map(planner.plan, _combinations(each, varying, heads))}
-    if not plans:
-        raise PairspaceError("The list of grids is empty. Give at least one.")
-    if len({plan.criterion for plan in plans.values()}) > 1:
-        raise PairspaceError("Full and partial labels are scored in different ways. Make a sweep for each.")
-    folds = {plan.settings.folds for plan in plans.values()}
-    if len(folds) > 1:
-        raise PairspaceError("Settings can be compared only on the same folds. Give one number for --folds.")
-    varying += ["fold"] * any(folds)
-    require_ours(folder, MANIFEST, "sweep", FORMAT_VERSION)
+    plans, varying = _plan_grids(Planner(cache, recipe, memory), _complete_grids(grid, settings, config))
+    require_ours(folder, SWEEP_MANIFEST, "sweep", SWEEP_VERSION)
+    with write_lock(folder):
+        placed = _place(plans, _existing_runs(folder, cache), folder / "runs", varying)
+        most_workers = -(-len(placed) // cluster.jobs) if cluster else len(placed)
 
-    with sole_writer(folder):
-        existing = [Run(path.parent) for path in sorted(folder.glob(f"runs/*/{RUN_MANIFEST}"))]
-        if any(run.key["source"] != cache.identity for run in existing):
-            raise PairspaceError(
-                f"The runs in {folder} were trained on another cache, or on an earlier state of {cache.path}. "
-                "Choose another --out."
-            )
-        places = _place(plans, _with_current_code(existing, plans), folder / "runs", varying)
-        ended = {run.path for run in existing if run.status != "training"}
-        done = len(places.keys() & ended)
-        log.info(f"{len(places)} runs in the grid: {done} already done, {len(places) - done} to train.")
-        if ended - set(places):
-            log.info(f"{len(ended - set(places))} other runs stay in {folder / 'runs'}, outside this grid's results.")
+        def train(wanted: Plans, share: float = 1.0) -> None:
+            unfinished = _unfinished(wanted)
+            if not unfinished:
+                return
+            _list_runs(folder, placed)
+            options = TrainingOptions(device, cuda_graph, stack, tensorboard, callback, share, most_workers)
+            if cluster:
+                _submit(cluster, cache, unfinished, options, folder / "jobs")
+            else:
+                train_plans(cache, unfinished, options)
 
-        def train(some: Mapping[Path, Plan], share: float = 1.0) -> None:
-            if todo := _unfinished(some):
-                _begin_grid(folder, [path.name for path in places])
-                abreast = -(-len(places) // (cluster.jobs if cluster else 1))
-                _train(cache, todo, manner._replace(share=share, abreast=abreast), cluster, heads, folder / "jobs")
-
-        chosen, stopped = halve(places, train) if halving else (places, [])
+        chosen, stopped = halve(placed, train) if halving else (placed, [])
         train(chosen)
-        _begin_grid(folder, [path.name for path in chosen], stopped)
+        _list_runs(folder, chosen, stopped)
     finished = open_sweep(folder)
     for run in finished.runs:
         if run.status == "failed":
@@ -118,97 +93,123 @@ def sweep(
     return finished
 
 
-def _begin_grid(folder: Path, names: list[str], stopped: Sequence[dict[str, Any]] = ()) -> None:
-    """List these runs as the folder's, and discard what was made of the earlier list."""
-    if is_record(folder / ABLATION, "ablation"):
-        if "sources_checksum" in (folder / ABLATION).read_text("utf-8", "replace"):
-            (folder / ABLATION_SCORES).unlink(missing_ok=True)
-        discard_report(folder)
-        (folder / ABLATION).unlink()
-    require_free(folder, [ABLATION], lambda _: False)
-    with suppress(PairspaceError):
-        record = read_manifest(folder / MANIFEST, "sweep", FORMAT_VERSION)
-        if (record["runs"], record.get("stopped", [])) == (names, [*stopped]):
-            return
-    discard_report(folder)
-    write_manifest(
-        folder / MANIFEST, "sweep", FORMAT_VERSION, {"runs": names} | ({"stopped": stopped} if stopped else {})
-    )
+def _complete_grids(
+    grid: Grid | Sequence[Grid] | None, settings: Mapping[str, Any], config: PathLike | None
+) -> list[Grid]:
+    """Each grid, with an axis of one value for every other setting that was given."""
+    grids = grid if isinstance(grid, Sequence) else [grid or {}]
+    asked = [_parsed({**_as_axes(settings), **axes}) for axes in grids]
+    from_file, file_grid = read_settings(config, [head for axes in asked for head in axes.get("head", ())])
+    return [_as_axes(from_file) | file_grid | axes for axes in asked]
 
 
-def _unfinished(plans: Mapping[Path, Plan]) -> dict[Path, Plan]:
-    return {
-        path: plan
-        for path, plan in plans.items()
-        if not (path / RUN_MANIFEST).exists() or RunFolder(path).status == "training"
-    }
-
-
-def _train(
-    cache: Cache,
-    plans: Mapping[Path, Plan],
-    manner: Manner,
-    cluster: Cluster | None,
-    heads: Mapping[str, type[Head]],
-    logs: Path,
-) -> None:
-    if not cluster:
-        train_plans(cache, plans, manner)
-        return
-    size, items = -(-len(plans) // cluster.jobs), [(path.resolve(), plan) for path, plan in plans.items()]
-    shares = [dict(items[start : start + size]) for start in range(0, len(items), size)]
-    own = {name: head for name, head in heads.items() if head not in BUILT_IN and head.__module__ not in PLUGINS}
-    cluster.run(_train_share, [(cache, share, manner, list(PLUGINS.values()), own) for share in shares], logs)
-
-
-def _train_share(
-    cache: Cache, plans: Mapping[Path, Plan], manner: Manner, plugins: Sequence[Path], heads: Mapping[str, type[Head]]
-) -> None:
-    """In a job, which knows only the built-in heads. One that was pre-empted comes here again, with some runs done."""
-    for plugin in plugins:
-        load_plugin(plugin)
-    HEADS.update(heads)
-    train_plans(cache, _unfinished(plans), manner)
+def _as_axes(settings: Mapping[str, Any]) -> dict[str, list[Any]]:
+    return {name: [value] for name, value in settings.items()}
 
 
 def _parsed(grid: Grid) -> dict[str, list[Any]]:
+    """A grid with its general settings parsed. Each head parses its own options."""
+    parsed = {}
     for name, values in grid.items():
         if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
             raise PairspaceError(f"The grid gives {name} as {values!r}. Give a list of one or more values.")
-    return {
-        name: [FIELDS[name].parse(value) if name in FIELDS else value for value in values]
-        for name, values in grid.items()
-    }
+        parsed[name] = [FIELDS[name].parse(value) for value in values] if name in FIELDS else list(values)
+    return parsed
 
 
-def _combinations(axes: Grid, varying: Sequence[str], heads: Mapping[str, type[Head]]) -> Iterator[dict[str, Any]]:
+def _plan_grids(planner: Planner, grids: Sequence[Grid]) -> tuple[dict[Key, Plan], list[str]]:
+    """The distinct plans of these grids, and the names of the settings that vary among them."""
+    varying = []
+    for name in dict.fromkeys(name for grid in grids for name in grid):
+        values = {show_setting(value) for grid in grids for value in grid.get(name, [None])}
+        if len(values) > 1:
+            varying.append(name)
+    heads = [find_head(name) for grid in grids for name in grid.get("head", [Settings.head])]
+    plans = {}
+    for grid in grids:
+        for given in _combinations(grid, varying, heads):
+            plan = planner.plan(given)
+            plans[_key(plan)] = plan
+    if not plans:
+        raise PairspaceError("The list of grids is empty. Give at least one.")
+    if len({plan.criterion for plan in plans.values()}) > 1:
+        raise PairspaceError("Full and partial labels are scored in different ways. Make a sweep for each.")
+    folds = {plan.settings.folds for plan in plans.values()}
+    if len(folds) > 1:
+        raise PairspaceError("Settings can be compared only on the same folds. Give one number for --folds.")
+    if any(folds):
+        varying.append("fold")
+    return plans, varying
+
+
+def _combinations(grid: Grid, varying: Sequence[str], heads: Sequence[type[Head]]) -> Iterator[dict[str, Any]]:
     """Every combination, less the settings that do not apply to it although they do to others."""
-    for values in itertools.product(*axes.values()):
-        given = dict(zip(axes, values, strict=True))
-        head, unused = (
-            heads[given.get("head", Settings.head)],
-            idle_settings({name: given.get(name) for name in varying}),
-        )
+    for values in itertools.product(*grid.values()):
+        given = dict(zip(grid, values, strict=True))
+        left_out = idle_settings({name: given.get(name) for name in varying})
         if "head" in varying:
-            unused |= unread_settings(head) | set(head.fixed)
-            unused |= {name for other in heads.values() for name in other.reads} - settings_of(head).keys()
+            head = find_head(given.get("head", Settings.head))
+            left_out |= {*unused_settings(head), *head.fixed}
+            left_out |= {name for other in heads for name in other.reads} - settings_of(head).keys()
         if "feasibility" in varying and given.get("feasibility") is None:
-            unused |= {"threshold", "mask_seen"}
-        given = {name: value for name, value in given.items() if name not in unused}
-        yield from (given | {"fold": fold} for fold in range(given.get("folds") or 1))
+            left_out |= {"threshold", "mask_seen"}
+        given = {name: value for name, value in given.items() if name not in left_out}
+        for fold in range(given.get("folds") or 1):
+            yield given | {"fold": fold}
 
 
-def _hashable(plan: Plan | Run) -> tuple[Any, ...]:
-    return tuple(sorted(plan.key.items()))
+def _key(plan: Plan | Run) -> Key:
+    return frozenset(plan.key.items())
 
 
-def _with_current_code(existing: Sequence[Run], plans: Mapping[tuple[Any, ...], Plan]) -> list[Run]:
+def _existing_runs(folder: Path, cache: Cache) -> list[Run]:
+    runs = [Run(path.parent) for path in sorted(folder.glob(f"runs/*/{MANIFEST}"))]
+    if any(run.key["source"] != cache.identity for run in runs):
+        raise PairspaceError(
+            f"The runs in {folder} were trained on another cache, or on an earlier state of {cache.path}. "
+            "Choose another --out."
+        )
+    return runs
+
+
+def _place(plans: Mapping[Key, Plan], existing: Sequence[Run], parent: Path, varying: Sequence[str]) -> Plans:
+    """A folder for each plan. Runs are found by their settings, and a new one is numbered by its place in the grid."""
+    known = {_key(run): run.path for run in _with_current_code(existing, plans)}
+    placed: dict[Path, Plan] = {}
+    for position, (key, plan) in enumerate(plans.items(), 1):
+        if key in known:
+            placed[known[key]] = plan
+            continue
+        for number in itertools.count(position):
+            folder = parent / _run_name(number, plan, varying)
+            if folder not in placed and is_vacant(folder):
+                placed[folder] = plan
+                break
+    ended = {run.path for run in existing if run.status != "training"}
+    done = len(placed.keys() & ended)
+    log.info(f"{len(placed)} runs in the grid: {done} already done, {len(placed) - done} to train.")
+    if others := ended - placed.keys():
+        log.info(f"{len(others)} other runs stay in {parent}, outside this grid's results.")
+    return placed
+
+
+def _run_name(number: int, plan: Plan, varying: Sequence[str]) -> str:
+    values = plan.settings.as_dict()
+    words = [f"{number:03d}"]
+    for name in varying:
+        if name in values:
+            text = show_setting(values[name])
+            words.append(f"{name}={Path(text).stem if name in FILE_SETTINGS else text}")
+    return re.sub(r"[^\w.=+-]", "", "_".join(words))[:100]
+
+
+def _with_current_code(existing: Sequence[Run], plans: Mapping[Key, Plan]) -> list[Run]:
     """The runs that the grid can use. Those of a head that has since been edited stay, and are trained anew."""
-    wanted = [run for run in existing if _hashable(run) in plans]
+    wanted = [run for run in existing if _key(run) in plans]
     usable = [run for run in wanted if not run.code_has_changed]
-    stale = {_hashable(run): run for run in wanted if run.code_has_changed}
-    if stale := {key: run for key, run in stale.items() if key not in map(_hashable, usable)}:
-        heads = some(sorted({run.settings.head for run in stale.values()}))
+    stale = {_key(run) for run in wanted} - {_key(run) for run in usable}
+    if stale:
+        heads = some(sorted({plans[key].settings.head for key in stale}))
         log.warning(
             f"The code of the head {heads} has changed, so {len(stale)} runs are trained again, in new folders."
         )
@@ -217,20 +218,47 @@ def _with_current_code(existing: Sequence[Run], plans: Mapping[tuple[Any, ...], 
     return usable
 
 
-def _place(
-    plans: Mapping[tuple[Any, ...], Plan], existing: Sequence[Run], parent: Path, varying: Sequence[str]
-) -> dict[Path, Plan]:
-    """A folder for each plan. Runs are found by their settings, and a new one is numbered by its place in the grid."""
-    known, places = {_hashable(run): run.path for run in existing}, {}
-    taken = set(known.values())
-    for position, (key, plan) in enumerate(plans.items(), 1):
-        values = plan.settings.as_dict()
-        shown = {name: show_setting(values[name]) for name in varying if name in values}
-        words = [f"{name}={Path(text).stem if name in FILE_SETTINGS else text}" for name, text in shown.items()]
-        names = (re.sub(r"[^\w.=+-]", "", "_".join([f"{n:03d}", *words]))[:100] for n in itertools.count(position))
-        folder = known.get(key) or next(
-            path for name in names if (path := parent / name) not in taken and is_vacant(path)
-        )
-        taken.add(folder)
-        places[folder] = plan
-    return places
+def _list_runs(folder: Path, runs: Plans, stopped: Sequence[dict[str, Any]] = ()) -> None:
+    """List these runs as the folder's, and discard what was made of the earlier list."""
+    if is_record(folder / ABLATION, "ablation"):
+        if "sources_checksum" in (folder / ABLATION).read_text("utf-8", "replace"):
+            (folder / ABLATION_SCORES).unlink(missing_ok=True)
+        discard_report(folder)
+        (folder / ABLATION).unlink()
+    require_free(folder, [ABLATION], lambda _: False)
+    record: dict[str, Any] = {"runs": [path.name for path in runs]}
+    if stopped:
+        record["stopped"] = list(stopped)
+    with suppress(PairspaceError):
+        if read_manifest(folder / SWEEP_MANIFEST, "sweep", SWEEP_VERSION) == record:
+            return
+    discard_report(folder)
+    write_manifest(folder / SWEEP_MANIFEST, "sweep", SWEEP_VERSION, record)
+
+
+def _unfinished(plans: Plans) -> Plans:
+    return {
+        path: plan
+        for path, plan in plans.items()
+        if not (path / MANIFEST).exists() or RunFolder(path).status == "training"
+    }
+
+
+def _submit(cluster: Cluster, cache: Cache, plans: Plans, options: TrainingOptions, logs: Path) -> None:
+    """Divide the plans among the jobs of an array, with the heads that a job could not find by itself."""
+    heads = {plan.settings.head: find_head(plan.settings.head) for plan in plans.values()}
+    registered = {name: head for name, head in heads.items() if head not in BUILT_IN and head.__module__ not in PLUGINS}
+    items = [(path.resolve(), plan) for path, plan in plans.items()]
+    size = -(-len(items) // cluster.jobs)
+    shares = [dict(items[start : start + size]) for start in range(0, len(items), size)]
+    cluster.run(_train_share, [(cache, share, options, list(PLUGINS.values()), registered) for share in shares], logs)
+
+
+def _train_share(
+    cache: Cache, plans: Plans, options: TrainingOptions, plugins: Sequence[Path], heads: Mapping[str, type[Head]]
+) -> None:
+    """Train one job's plans. A job that was pre-empted comes here again, with some of its runs done."""
+    for plugin in plugins:
+        load_plugin(plugin)
+    HEADS.update(heads)
+    train_plans(cache, _unfinished(plans), options)

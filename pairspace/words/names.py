@@ -7,21 +7,25 @@ from itertools import combinations
 from pathlib import Path
 
 from pairspace.data.dataset import Vocabulary
-from pairspace.data.readers.tables import read_table
-from pairspace.data.readers.text import name_key, tidy
+from pairspace.data.tables import read_table
+from pairspace.data.text import name_key, tidy
 from pairspace.errors import PairspaceError, some
 from pairspace.storage.files import PathLike
 
-_LINKS = {"a", "an", "and", "of", "or", "the", "with"}  # they say nothing, and would drag an average about
+_STOP_WORDS = {"a", "an", "and", "of", "or", "the", "with"}  # they say nothing, and would drag an average about
 
 
 def plain_words(name: str) -> str:
-    """`1. Bell Pepper`, `bell_pepper` and `BellPepper` all give `bell pepper`."""
-    name = re.sub(r"^\d+[.)]\s+", "", tidy(name)).replace("’", "'")
-    name = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name)
-    marks = "".join(it for it in set(name.lower()) if unicodedata.category(it).startswith("M"))
-    word = rf"[^\W_](?:[^\W_]|[{marks}\u200c\u200d]|[·་](?=\w))*"  # marks, joiners and syllables' dots are within it
-    return " ".join(re.findall(rf"{word}(?:'{word})?", name.lower())) or name
+    """A label in lower-case words: `1. Bell Pepper`, `bell_pepper` and `BellPepper` all give `bell pepper`."""
+    name = re.sub(r"^\d+[.)]\s+", "", tidy(name))  # a list's number
+    name = name.replace("’", "'")
+    name = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name)  # camel case
+    lower_case = name.lower()
+    # Beside letters and digits, a word may hold combining marks, joiners, and the dots between syllables.
+    marks = "".join(character for character in set(lower_case) if unicodedata.category(character).startswith("M"))
+    word = rf"[^\W_](?:[^\W_]|[{marks}\u200c\u200d]|[·་](?=\w))*"
+    words = re.findall(rf"{word}(?:'{word})?", lower_case)
+    return " ".join(words) or name
 
 
 def spellings(text: str) -> set[str]:
@@ -33,28 +37,37 @@ def spellings(text: str) -> set[str]:
 def resolve(text: str, known: Container[str]) -> tuple[list[str], list[str]]:
     """The keys that cover the text, longest phrases first, and the words that no key covers."""
     words = text.split()
-    keys: list[str] = []
-    lacking: list[str] = []
+    keys = []
+    unknown = []
     while words:
-        size = next((n for n in range(len(words), 1, -1) if "_".join(words[:n]) in known), 1)
-        key, words = "_".join(words[:size]), words[size:]
-        if key not in _LINKS or key == text:
-            (keys if key in known else lacking).append(key)
-    return keys, lacking
+        length = len(words)
+        while length > 1 and "_".join(words[:length]) not in known:
+            length -= 1
+        key = "_".join(words[:length])
+        words = words[length:]
+        if key in _STOP_WORDS and key != text:
+            continue
+        if key in known:
+            keys.append(key)
+        else:
+            unknown.append(key)
+    return keys, unknown
 
 
 def plain_vocabulary(vocabulary: Vocabulary, aliases: PathLike | Mapping[str, str] | None) -> Vocabulary:
     """The same vocabulary in plain words, with the user's aliases in place of the names that have one."""
-    given = aliases if isinstance(aliases, Mapping) else _read_aliases(Path(aliases)) if aliases else {}
-    names = {name_key(name) for name in (*vocabulary.states, *vocabulary.objects)}
-    if strangers := [name for name in given if name_key(name) not in names]:
+    if not isinstance(aliases, Mapping):
+        aliases = _read_aliases(Path(aliases)) if aliases else {}
+    known = {name_key(name) for name in (*vocabulary.states, *vocabulary.objects)}
+    unknown = [name for name in aliases if name_key(name) not in known]
+    if unknown:
         raise PairspaceError(
-            f"There are aliases for {some(map(repr, strangers))}, but no such state or object. Check the spelling."
+            f"There are aliases for {some(map(repr, unknown))}, but no such state or object. Check the spelling."
         )
-    by_key = {name_key(name): alias for name, alias in given.items()}
+    alias_by_key = {name_key(name): alias for name, alias in aliases.items()}
 
     def plain(labels: Iterable[str]) -> tuple[str, ...]:
-        return tuple(plain_words(by_key.get(name_key(label), label)) for label in labels)
+        return tuple(plain_words(alias_by_key.get(name_key(label), label)) for label in labels)
 
     return Vocabulary(plain(vocabulary.states), plain(vocabulary.objects))
 
@@ -62,8 +75,11 @@ def plain_vocabulary(vocabulary: Vocabulary, aliases: PathLike | Mapping[str, st
 def _read_aliases(path: Path) -> dict[str, str]:
     aliases: dict[str, str] = {}
     for number, cells in read_table(path, {"name": ("name", "label"), "alias": ("alias",)}, ("name", "alias")):
-        if not cells["name"] or not cells["alias"]:
+        name = cells["name"]
+        alias = cells["alias"]
+        if not name or not alias:
             raise PairspaceError(f"{path}, row {number} lacks its name or its alias. Fill it in, or delete the row.")
-        if aliases.setdefault(name_key(cells["name"]), cells["alias"]) != cells["alias"]:
-            raise PairspaceError(f"{path}, row {number} gives {cells['name']!r} a second alias. Keep one.")
+        first_alias = aliases.setdefault(name_key(name), alias)
+        if alias != first_alias:
+            raise PairspaceError(f"{path}, row {number} gives {name!r} a second alias. Keep one.")
     return aliases

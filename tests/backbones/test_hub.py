@@ -8,20 +8,17 @@ from unittest import mock
 
 import huggingface_hub
 import pytest
-import torch
 import transformers
 from safetensors.torch import load_file
-from tokenizers import Tokenizer, models, normalizers, processors
 
 from pairspace import PairspaceError
-from pairspace.backbones.loading import load_backbone
+from pairspace.backbones.load import load_backbone
 from pairspace.backbones.weights import weights_hash
 from pairspace.data import read_dataset
-from pairspace.data.shapes import draw_shapes
+from pairspace.data.synthetic import draw_shapes
 from pairspace.extract import extract
 from pairspace.runs import predict
 from pairspace.train import finetune, train
-from pairspace.words.text_encoder import TextEncoder
 from tests.vision_language import save_dinov2, save_dual_model
 
 FIRST, SECOND = "a" * 40, "b" * 40
@@ -54,7 +51,7 @@ def test_a_run_keeps_to_its_commit_when_main_moves(photos, tmp_path, monkeypatch
     before = predict(run, photo)
 
     (repository / "refs/main").write_text(SECOND)
-    assert cache.extraction["commit"] == FIRST and predict(run, photo)[0].pairs == before[0].pairs
+    assert cache.spec.commit == FIRST and predict(run, photo)[0].pairs == before[0].pairs
     with pytest.raises(PairspaceError, match=f"maker/tiny@{FIRST}"):
         extract(photos, tmp_path / "cache", backbone="maker/tiny")
     assert extract(photos, tmp_path / "cache", backbone=f"maker/tiny@{FIRST}").identity == cache.identity
@@ -80,19 +77,6 @@ def test_a_gated_model_says_how_to_get_access_and_nothing_is_converted(monkeypat
 def test_an_open_clip_model_is_named_as_one():
     with pytest.raises(PairspaceError, match=r"open_clip.*google/siglip"):
         load_backbone("timm/ViT-B-16-SigLIP")
-
-
-def test_a_names_tokens_are_those_that_it_has_in_a_prompt(tmp_path):
-    """SigLIP 2's tokenizer, like this one, puts no space before a text."""
-    save_dual_model(tmp_path, "siglip")
-    vocabulary = {"<pad>": 0, "</s>": 1, "a": 2, "▁": 3, "x": 4, "▁x": 5}
-    splitter = Tokenizer(models.BPE(vocabulary, [("▁", "x")]))
-    splitter.normalizer = normalizers.Replace(" ", "▁")
-    splitter.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
-    transformers.PreTrainedTokenizerFast(tokenizer_object=splitter, pad_token="<pad>").save_pretrained(tmp_path)
-    encoder = TextEncoder.load(str(tmp_path))
-    soft = encoder.embed_soft("a", encoder.token_means(["x"])[:, None])
-    torch.testing.assert_close(soft, encoder.embed(["a x"]))
 
 
 @pytest.mark.parametrize("kind", ["dinov2", "siglip"])

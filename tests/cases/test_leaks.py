@@ -11,8 +11,8 @@ import pytest
 from pairspace import PairspaceError
 from pairspace.data.folds import fold_dataset
 from pairspace.features import open_cache
+from pairspace.runs import evaluate_run, open_sweep
 from pairspace.storage.files import sealed
-from pairspace.train import evaluate_run, open_sweep
 from tests.cases.small_set import QUICK, features_of, imported, rows_of, without, words, write_photos, write_table
 from tests.helpers import cli, flags, toy_data
 
@@ -30,7 +30,10 @@ def make_older(run):
     """As the first release wrote it, with no record of photos or code."""
     record = json.loads(Path(run, "run.json").read_text())
     record["checksums"].pop("photos.safetensors", None)
-    record.pop("head_code", None)
+    for name in ("head_code", "plugin", "labels", "text", "fit", "claims", "start", "kept"):
+        del record[name]
+    (record["feature_width"],) = record.pop("shape")
+    record["format_version"] = 1
     Path(run, "run.json").write_text(json.dumps(sealed(record)))
 
 

@@ -8,7 +8,7 @@ import pytest
 import zarr
 
 from pairspace.features import open_cache, writer
-from pairspace.train import open_run, verify
+from pairspace.runs import open_run, verify
 from tests.cases.small_set import QUICK, imported, rows_of, without, write_photos, write_table
 from tests.helpers import cli, flags, write_vectors
 
@@ -125,6 +125,7 @@ def test_a_damaged_run_can_be_overwritten(name, left):
     assert verify("r") == []
 
 
+@pytest.mark.slow
 def test_what_came_of_a_replaced_run_goes_with_it_and_nothing_else(extract):
     write_photos(rows := rows_of())
     write_table("t.csv", rows)
@@ -140,7 +141,7 @@ def test_what_came_of_a_replaced_run_goes_with_it_and_nothing_else(extract):
 
     cli("train", "c.zarr", "--out", "r", *QUICK, "--overwrite")
     left = {path.as_posix() for path in contents("r") if path.name != ".lock"} - {"r/run.json"}
-    assert intact() and len(left - {f"r/{name}" for name in open_run("r").record["checksums"]}) == 3
+    assert intact() and len(left - {f"r/{name}" for name in open_run("r").record.checksums}) == 3
 
     shutil.copytree("c.zarr", "frozen/cache")
     intact = plant("frozen/backbone.safetensors")

@@ -12,9 +12,8 @@ import torch
 
 from pairspace import PairspaceError
 from pairspace.heads import HEADS
-from pairspace.train import finetune, loop, open_run, open_sweep, sweep, train
-from pairspace.train.finetune import tuner
-from pairspace.train.trainee import Trainee
+from pairspace.runs import open_run, open_sweep, writer
+from pairspace.train import finetune, sweep, train
 from tests.cases.small_set import QUICK, features_of, imported, rows_of, write_photos, write_table
 from tests.cases.test_leaks import make_older
 from tests.helpers import cli
@@ -67,23 +66,20 @@ def register():
 
 @pytest.fixture
 def interrupt(monkeypatch):
-    """Call something until its third epoch ends, and then give a list of the epochs that end after that."""
+    """Give `call` a callback that stops it as its third epoch ends. Returns that, and the epochs that it is told of."""
 
     def interrupt(call):
-        close, epochs = Trainee.close_epoch, []
+        epochs = []
 
-        def close_epoch(self, *arguments):
-            epochs.append(self.epoch + 1)
+        def callback(epoch):
+            epochs.append(epoch.number)
             if epochs == [1, 2, 3]:
                 raise KeyboardInterrupt
-            close(self, *arguments)
 
-        for module in (loop, tuner):
-            monkeypatch.setattr(module, "CHECKPOINT_SECONDS", 0)
-        monkeypatch.setattr(Trainee, "close_epoch", close_epoch)
+        monkeypatch.setattr(writer, "CHECKPOINT_SECONDS", 0)
         with pytest.raises(KeyboardInterrupt):
-            call()
-        return epochs
+            call(callback)
+        return callback, epochs
 
     return interrupt
 
@@ -145,6 +141,7 @@ def test_predict_and_report_name_an_edited_head(register, extract):
 
 
 @pytest.mark.parametrize("tuning", [False, True])
+@pytest.mark.slow
 def test_overwrite_goes_on_from_its_own_checkpoint(tuning, interrupt, extract):
     write_photos(rows := rows_of())
     write_table("t.csv", rows)
@@ -152,13 +149,13 @@ def test_overwrite_goes_on_from_its_own_checkpoint(tuning, interrupt, extract):
     for out in ("r", "start"):
         train("c.zarr", out, epochs=1, widths=8)
 
-    def again():
+    def again(callback):
         if tuning:
-            return finetune("t.csv", "r", start="start", epochs=4, overwrite=True)
-        return train("c.zarr", "r", epochs=4, widths=8, overwrite=True)
+            return finetune("t.csv", "r", start="start", epochs=4, overwrite=True, callback=callback)
+        return train("c.zarr", "r", epochs=4, widths=8, overwrite=True, callback=callback)
 
-    epochs = interrupt(again)
-    assert again().history == again().history and epochs == [1, 2, 3, 3, 4, 1, 2, 3, 4]
+    callback, epochs = interrupt(again)
+    assert again(callback).history == again(callback).history and epochs == [1, 2, 3, 3, 4, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(
@@ -179,7 +176,7 @@ def test_the_seed_reaches_stock_randomness_and_leaves_the_callers_alone(draw, re
     whole, swept = train("c.zarr", "a", seed=1, **settings), sweep("c.zarr", "s", {"seed": [0, 1]}, **settings)
     assert states() == before
     torch.rand(1), np.random.rand(), random.random()
-    interrupt(lambda: train("c.zarr", "b", seed=1, **settings))
+    interrupt(lambda callback: train("c.zarr", "b", seed=1, callback=callback, **settings))
     assert train("c.zarr", "b", seed=1, **settings).history == whole.history == swept.runs[1].history
     assert whole.history != swept.runs[0].history
 

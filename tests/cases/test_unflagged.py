@@ -8,8 +8,9 @@ import pytest
 
 from pairspace.eval import Stream
 from pairspace.features import join_caches, open_cache
+from pairspace.runs import evaluate_run
 from pairspace.runtime.nearest import Index
-from pairspace.train import evaluate_run, train
+from pairspace.train import train
 from tests.cases.small_set import QUICK, features_of, imported, rows_of, without, words, write_photos, write_table
 from tests.helpers import cli
 
@@ -57,7 +58,7 @@ def test_skipping_a_photo_equals_deleting_its_row(lost, extract):
 
 
 def test_a_benchmark_keeps_a_listed_pair_that_has_lost_its_photos(extract):
-    from pairspace.data.readers.standard import write_standard
+    from pairspace.data.benchmarks import write_standard
 
     write_photos(rows := rows_of())
     write_standard(
@@ -72,6 +73,7 @@ def test_a_benchmark_keeps_a_listed_pair_that_has_lost_its_photos(extract):
 
 
 @pytest.mark.parametrize("command", ["train", "ablate masking --seed 0"])
+@pytest.mark.slow
 def test_a_report_says_what_a_mask_removes_from_each_split(command):
     imported(rows := rows_of())
     pairs = [{"state": row["state"], "object": row["object"]} for row in rows[::8]]

@@ -11,7 +11,6 @@ import time
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,13 +27,17 @@ from pairspace.cluster import Cluster
 from pairspace.data import read_dataset, write_photo_table
 from pairspace.extract import extract
 from pairspace.features import open_cache
+from pairspace.runs import evaluate_run, open_run, verify
 from pairspace.runtime.launch import Launch, current_launch
 from pairspace.runtime.ranks import Ranks
-from pairspace.train import evaluate_run, finetune, open_run, sweep, train, verify
+from pairspace.train import finetune, sweep, train
 from tests.faults.commands import Command, become_slurm_task, result_in
 from tests.helpers import SMALL, cli, flags, snapshot, write_backbone
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="gloo is told Linux's name for loopback")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="gloo is told Linux's name for loopback"),
+]
 DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.real_gpu])]
 
 
@@ -118,13 +121,13 @@ def test_two_ranks_fine_tune_as_one_does_where_nothing_is_random(drawn, tmp_path
         ["finetune", table, *flags(out=tmp_path / "two", **options)],
     )
 
-    lead, other = as_under_srun(arguments, dies_at="_validate")
+    lead, other = as_under_srun(arguments, dies_at="averaged")  # as the first epoch is about to be validated
     assert other.wait().status == -signal.SIGKILL
     lead.fails("lost touch with another rank")
     lead, other = (command.succeeds() for command in as_under_srun(arguments))
     assert "Resuming two" in lead.output
     shared = open_run(tmp_path / "two")
-    assert shared.record["environment"]["ranks"] == 2 and verify(shared.path) == []
+    assert shared.record.environment["ranks"] == 2 and verify(shared.path) == []
     for ours, theirs in zip(shared.history, alone.history, strict=True):
         assert ours == pytest.approx(theirs, abs=1e-3)
     start, one, two = (load_file(file) for file in (backbone["weights"], alone.own_backbone, shared.own_backbone))
@@ -136,9 +139,9 @@ def impatient_rank(rank, step):
     """Its group for gradients gives up after seconds, as NCCL's does after minutes, and the frozen start is slow."""
     become_slurm_task(rank, 2, step, None)
     Ranks.gradient_group = lambda _: torch.distributed.new_group(backend="gloo", timeout=timedelta(seconds=4))
-    job = import_module("pairspace.train.finetune.job")
-    start = job.frozen_head
-    job.frozen_head = lambda *arguments: time.sleep(6) or start(*arguments)
+    module = sys.modules["pairspace.train.finetune"]  # the function hides its module's name
+    start = module.frozen_head
+    module.frozen_head = lambda *arguments: time.sleep(6) or start(*arguments)
 
 
 def test_ranks_wait_for_the_frozen_start_however_long_it_takes(drawn, tiny_backbone, tmp_path):
@@ -149,7 +152,7 @@ def test_ranks_wait_for_the_frozen_start_however_long_it_takes(drawn, tiny_backb
 
 
 def test_a_job_array_extracts_what_one_process_does(drawn, drawn_cache, tiny_backbone, tmp_path):
-    options = {"size": 32, "device": "cpu", "precision": drawn_cache.extraction["precision"]}
+    options = {"size": 32, "device": "cpu", "precision": drawn_cache.spec.precision}
     cli("extract", drawn, *flags(out=tmp_path / "cache", jobs=2, engine="local", **options, **tiny_backbone))
     logs = [path.read_text() for path in tmp_path.glob("cache.jobs/*.out")]
     assert len(logs) == 2 and all("completed successfully" in text for text in logs)

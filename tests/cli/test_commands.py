@@ -8,8 +8,8 @@ import pytest
 
 from pairspace import demo
 from pairspace.cli import main
-from pairspace.data.shapes import draw_shapes
-from pairspace.train import evaluate_run, open_sweep
+from pairspace.data.synthetic import draw_shapes
+from pairspace.runs import evaluate_run, open_sweep
 from tests.helpers import cli, write_scores
 
 QUICK = ("--epochs", 2, "--widths", "16+8")
@@ -52,6 +52,7 @@ def test_sweep_flags_take_lists(cache, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["depth", "masking"])
+@pytest.mark.slow
 def test_an_ablation_ends_in_a_table_and_a_plot(cache, tmp_path, kind):
     file = write_scores(tmp_path / "s.csv", cache.dataset.vocabulary, np.arange(12).reshape(4, 3))
     printed = cli(
@@ -82,6 +83,7 @@ def test_a_mistake_gives_one_message_on_stderr(cache, tmp_path, arguments, messa
     assert message in result.stderr
 
 
+@pytest.mark.slow
 def test_the_demo_learns_from_real_features(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "draw_shapes", partial(draw_shapes, train_per_pair=8, held_out_per_pair=2))
     monkeypatch.setattr(demo, "_SEEDS", (0,))

@@ -19,8 +19,11 @@ from pairspace.data import read_dataset
 from pairspace.extract import extract
 from pairspace.features import open_cache
 from pairspace.heads import HEADS
-from pairspace.train import Predictor, evaluate_run, finetune, train
+from pairspace.runs import Predictor, evaluate_run
+from pairspace.train import finetune, train
 from tests.helpers import cli, shared, small_settings, write_scores, write_vectors
+
+pytestmark = pytest.mark.slow
 
 GUIDE = Path(__file__).parents[2] / "docs/own-photos.md"
 
@@ -126,5 +129,6 @@ def test_every_head_predicts_and_fine_tunes(drawn, tiny_backbone, tmp_path):
         tuned = finetune(dataset, tmp_path / f"{name}-tuned", start=frozen.path, epochs=1, device="cpu")
         predictions = Predictor(tuned, device="cpu")([dataset.root / dataset.images[row] for row in rows], 1)
         expected = map(dataset.vocabulary.pair_name, evaluate_run(tuned, device="cpu").predicted_pairs())
-        agreed = [" ".join(each.pairs[0][:2]) == pair for each, pair in zip(predictions, expected, strict=True)]
+        firsts = [prediction.pairs[0] for prediction in predictions]
+        agreed = [f"{first.state} {first.object}" == pair for first, pair in zip(firsts, expected, strict=True)]
         assert tuned.settings.head == name and np.mean(agreed) > 0.9

@@ -10,10 +10,12 @@ from pathlib import Path
 import pytest
 
 from pairspace.data import read_dataset
-from pairspace.data.shapes import draw_shapes
+from pairspace.data.synthetic import draw_shapes
 from pairspace.heads import HEADS
 from pairspace.runtime.plugins import PLUGINS
 from tests.helpers import cli, write_vectors
+
+pytestmark = pytest.mark.slow
 
 DOCS = Path(__file__).parents[2] / "docs"
 

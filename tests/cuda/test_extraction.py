@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pairspace import PairspaceError
-from pairspace.backbones.statistics import covariances
+from pairspace.backbones.pooling import covariances
 from pairspace.data import read_dataset
-from pairspace.extract import extract, extractor
+from pairspace.extract import extract, extractor, images
 from pairspace.heads import HEADS, Batch, Task
 from pairspace.runtime.nearest import Index
 from pairspace.settings import Settings
@@ -34,7 +34,7 @@ def overflowing(tiny_backbone, tmp_path):
 
 def test_auto_goes_on_to_a_precision_that_the_backbone_fits(few, overflowing, tmp_path, caplog):
     cache = extract(few.subset(np.arange(8)), tmp_path / "cache", **overflowing)
-    assert cache.extraction["precision"] in ("bfloat16", "float32") and "in float16. It goes on in" in caplog.text
+    assert cache.spec.precision in ("bfloat16", "float32") and "in float16. It goes on in" in caplog.text
     assert len(extract(few, tmp_path / "cache", **overflowing).features()) == 9
     with pytest.raises(PairspaceError, match="Use --precision float32"):
         extract(few, tmp_path / "other", precision="float16", **overflowing)
@@ -48,7 +48,7 @@ def test_so_it_does_where_only_a_later_photo_overflows(few, overflowing, tmp_pat
 
 
 def test_a_few_photos_are_decoded_on_every_core_and_draw_nothing(few, tiny_backbone, tmp_path, monkeypatch):
-    together, load = threading.Barrier(3, timeout=20), extractor.load_views
+    together, load = threading.Barrier(3, timeout=20), images.load_views
 
     def load_with_two_others(*arguments):
         if threading.current_thread() is not threading.main_thread():
@@ -58,7 +58,7 @@ def test_a_few_photos_are_decoded_on_every_core_and_draw_nothing(few, tiny_backb
     monkeypatch.setattr(extractor, "core_count", lambda: 3)
     before = torch.get_rng_state()
     with (
-        mock.patch.object(extractor, "load_views", load_with_two_others),
+        mock.patch.object(images, "load_views", load_with_two_others),
         mock.patch.object(together, "wait", wraps=together.wait) as wait,
     ):
         extract(few, tmp_path / "cache", size=32, device="cuda", precision="float16", **tiny_backbone)

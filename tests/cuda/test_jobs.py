@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pairspace.data import read_dataset
-from pairspace.data.shapes import draw_shapes
+from pairspace.data.synthetic import draw_shapes
 from pairspace.extract import extract
 from pairspace.features import open_cache
 from pairspace.heads import HEADS
@@ -67,7 +67,7 @@ def test_the_main_job_under_each_recipe(recipe, photos, photo, tiny_backbone, tm
     cli("extract", photos, "--out", tmp_path / "gpu", *options, *ON_GPU)
     cli("extract", photos, "--out", tmp_path / "cpu", *options, "--device", "cpu", "--precision", "float32")
     on_gpu, on_cpu = (open_cache(tmp_path / name).features(["all"]) for name in ("gpu", "cpu"))
-    assert open_cache(tmp_path / "gpu").extraction["precision"] == "float16"
+    assert open_cache(tmp_path / "gpu").spec.precision == "float16"
     assert np.linalg.norm(on_gpu - on_cpu) < 0.02 * np.linalg.norm(on_cpu)
 
     cli(
@@ -119,7 +119,7 @@ def test_finetune(recipe, photos, photo, tmp_path):
     options = ("--backbone", backbone, "--recipe", recipe, "--size", 16, "--precision", "float32", *FEW_STEPS)
     cli("finetune", photos, "--out", tmp_path / "run", "--no-warm-start", "--no-standardise", *options, *ON_GPU)
     run = open_run(tmp_path / "run")
-    assert len(run.history) == 2 and run.extraction["precision"] == "float32"
+    assert len(run.history) == 2 and run.spec.precision == "float32"
     require_same_predictions(run.path, photo)
 
 

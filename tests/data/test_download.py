@@ -7,8 +7,8 @@ import pytest
 
 from pairspace import PairspaceError
 from pairspace.data import download, read_dataset
-from pairspace.data.benchmarks import BENCHMARKS
-from pairspace.data.readers.standard import METADATA, write_standard
+from pairspace.data.benchmarks import BENCHMARKS, METADATA, write_standard
+from pairspace.data.download import unpack
 from tests.helpers import cli, shared
 
 ROWS = [("dry", "cat", "train"), ("wet", "dog", "train"), ("wet", "cat", "val"), ("dry", "dog", "test")]
@@ -176,3 +176,11 @@ def test_the_real_splits_have_the_stated_counts(name, tmp_path):
     dataset = read_dataset(tmp_path / benchmark.split_folder)
     assert (dataset.vocabulary.shape, dataset.seen.sum()) == (benchmark.shape, benchmark.seen_pairs)
     assert tuple(len(dataset.rows(split)) for split in ("train", "val", "test")) == benchmark.images
+
+
+def test_two_members_for_one_photo_are_announced(tmp_path, caplog):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for name in ("old/1.png", "new/1.png"):
+            archive.writestr(name, name)
+    unpack(tmp_path / "a.zip", dict.fromkeys(archive.namelist(), tmp_path / "1.png"))
+    assert "several members for 1.png" in caplog.text

@@ -9,8 +9,8 @@ import pytest
 from xopen import xopen
 
 from pairspace import PairspaceError
-from pairspace.data.readers.text import read_text
-from pairspace.storage.limits import LIMITS
+from pairspace.data.text import read_text
+from pairspace.storage.inputs import LIMITS
 
 WESTERN = "dry NA pâle Größe é à ñandú œuf 13°C µm €5 Ærø ÉTÉ ½ ™ a+AGE-b".split()  # noqa: SIM905
 OTHERS = "काला केला 担黑 쉭적 Зари 👩‍🎨 ℃ น้ำ".split()  # noqa: SIM905

@@ -7,11 +7,13 @@ import torch.nn.functional as F
 
 from pairspace import entail
 from pairspace.data import read_dataset
-from pairspace.entail.aligned_head import AlignedHead
-from pairspace.entail.batches import pack, words_of
-from pairspace.entail.losses import instance_loss
+from pairspace.entail.graphs import pack, words_of
+from pairspace.entail.heads import AlignedHead
+from pairspace.entail.training import instance_loss
 from tests.helpers import cli, flags
 from tests.vision_language import Library, save_dual_model
+
+pytestmark = pytest.mark.slow
 
 E, N, C = range(3)
 RIDE = entail.amr_elements("(r / ride-01 :ARG0 (b / boy :mod (s / small)) :ARG1 (h / horse) :location (p / park))")
@@ -74,7 +76,7 @@ def test_a_shared_space_gives_the_words_and_predict_agrees_with_evaluate(kind, d
         (found,) = json.loads(cli("entail", "predict", run.path, *asked).stdout)
         assert [entail.LABELS.index(each["label"]) for each in found["elements"]] == verdicts
     blind = entail.train(tmp_path / "cache", tmp_path / "blind", epochs=1, control="text-only")
-    assert np.isfinite(blind.record["history"][0]["loss"])
+    assert np.isfinite(blind.record.history[0]["loss"])
 
 
 def test_a_cache_that_was_begun_with_regions_goes_on_with_them(drawn, tmp_path):
@@ -84,4 +86,4 @@ def test_a_cache_that_was_begun_with_regions_goes_on_with_them(drawn, tmp_path):
         entail.extract_claims(tmp_path / "claims.csv", tmp_path / "cache", backbone=model, **more)
         for more in ({"aligned": False}, {})
     )
-    assert again.identity == first.identity and again.extraction["layers"] == ["stage1.grid3", "stage2.grid3"]
+    assert again.identity == first.identity and again.spec.layers == ("stage1.grid3", "stage2.grid3")

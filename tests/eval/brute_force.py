@@ -60,3 +60,11 @@ def random_case(seed, ties):
         probs = [p / p.sum(axis=1, keepdims=True) for p in probs]
     dtype, candidates = rng.choice([np.float32, np.float64]), rng.random(shape) < rng.choice([0.3, 0.8])
     return *(p.astype(dtype) for p in probs), *labels, seen, candidates if seed % 3 else None, int(rng.integers(1, 5))
+
+
+def figures(result):
+    return [getattr(result, key) for key in FIGURES]
+
+
+def products(state_probs, object_probs):
+    return state_probs.astype(float)[:, :, None] * object_probs[:, None, :]

@@ -10,9 +10,11 @@ import pytest
 import torch
 
 from pairspace import PairspaceError
-from pairspace.eval import evaluate, paired_bootstrap, primitives, top_pairs
-from tests.eval.brute_force import FIGURES, BruteForce, random_case
+from pairspace.eval import evaluate, evaluate_embeddings, top_pairs
+from tests.eval.brute_force import FIGURES, BruteForce, figures, random_case
 from tests.helpers import shared
+
+MODULE = sys.modules[evaluate.__module__]  # in its package, the function hides the module of the same name
 
 
 @pytest.mark.parametrize("name", ["ut-zappos", "medium"])
@@ -91,7 +93,7 @@ def test_threads_and_input_types_change_nothing(monkeypatch):
     negative_zero = np.where(case[0] == 0, -0.0, case[0])
     for probs in (torch.tensor(case[0], requires_grad=True).bfloat16(), np.asfortranarray(case[0]), negative_zero):
         assert evaluate(probs, case[1].tolist(), *case[2:]).exact.figures() == expected
-    monkeypatch.setattr(primitives, "_VALUES_PER_PART", 10)
+    monkeypatch.setattr(MODULE, "_VALUES_PER_PART", 10)
     assert evaluate(*case).exact.figures() == expected
 
 
@@ -102,7 +104,7 @@ def _auc(case):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_can_evaluate(monkeypatch):
-    monkeypatch.setattr(primitives, "_VALUES_PER_PART", 10)
+    monkeypatch.setattr(MODULE, "_VALUES_PER_PART", 10)
     case, threads = random_case(1, ties=False), torch.get_num_threads()
     expected = _auc(case)
     with multiprocessing.get_context("fork").Pool(1) as pool:
@@ -162,24 +164,7 @@ def test_unnormalised_scores_get_a_warning(caplog):
     assert "A probability is 7" in caplog.text
 
 
-def test_bootstrap_is_paired_and_covers_a_known_difference():
-    rng = np.random.default_rng(0)
-    states, seen = rng.integers(2, size=800), np.array([[True, False], [True, False]])
-    objects, luck = rng.integers(2, size=800), rng.random(800)
-
-    def outcomes(accuracy):
-        guess = np.where(luck < accuracy, states, 1 - states)
-        return evaluate(np.eye(2)[guess], np.eye(2)[objects], states, objects, seen).outcomes
-
-    assert paired_bootstrap([outcomes(0.6)], [outcomes(0.6)], resamples=50) == (0, 0, 0)
-    value, low, high = paired_bootstrap([outcomes(0.7)], [outcomes(0.6)], lambda each: each.at(0).hm)
-    assert low < value < high
-    assert low < 0.1 < high
-    assert high - low == pytest.approx(2 * 1.96 * np.sqrt(0.1 * 0.9 / 800), rel=0.25)  # unpaired would be twice this
-    with pytest.raises(PairspaceError, match="same images"):
-        paired_bootstrap([outcomes(0.7)], [outcomes(0.6).take(np.arange(799, -1, -1))])
-
-
+@pytest.mark.slow
 def test_a_later_process_compiles_nothing_and_loads_no_torch():
     program = """
 import sys, numpy as np
@@ -191,3 +176,17 @@ print(len(compiled.buffer), "torch" in sys.modules)
 """
     outputs = [subprocess.check_output([sys.executable, "-c", program], text=True) for _ in range(2)]
     assert outputs[1].split() == ["0", "False"]
+
+
+def test_embeddings_match_brute_force_distances(monkeypatch):
+    monkeypatch.setattr(MODULE, "_SCORES_PER_BLOCK", 100)
+    for seed in range(20):
+        _, _, states, objects, seen, candidates, k = random_case(seed, ties=False)
+        rng = np.random.default_rng(seed)
+        table = rng.normal(size=(seen.size, 3)) / 2
+        images = table[states * seen.shape[1] + objects] + rng.normal(size=(len(states), 3)) / 4
+        scores = -np.square(images[:, None] - table).sum(axis=2)
+        result = evaluate_embeddings(
+            2 * images, table, states, objects, seen, candidates, k, offsets=-np.square(table).sum(1)
+        )
+        assert figures(result) == pytest.approx(BruteForce(scores, states, objects, seen, candidates, k).published())

@@ -8,20 +8,12 @@ import pytest
 import torch
 
 from pairspace import PairspaceError
-from pairspace.eval import Stream, embeddings, evaluate, evaluate_embeddings, score_files, stream
-from pairspace.runtime.cores import core_count
-from tests.eval.brute_force import FIGURES, BruteForce, random_case
-from tests.helpers import RunsCode, cli, shared, write_scores
+from pairspace.eval import Stream, evaluate, stream
+from pairspace.runtime.threads import core_count
+from tests.eval.brute_force import FIGURES, BruteForce, figures, products, random_case
+from tests.helpers import shared
 
 SEEN = np.eye(2, 3, dtype=bool)
-
-
-def figures(result):
-    return [getattr(result, key) for key in FIGURES]
-
-
-def products(state_probs, object_probs):
-    return state_probs.astype(float)[:, :, None] * object_probs[:, None, :]
 
 
 def streamed(scores, states, objects, *arguments, size=7, **options):
@@ -87,20 +79,6 @@ def test_tensors_in_half_precision_with_gradients(device):
     assert figures(streamed(scores, *labels, torch.tensor(seen)).result()) == pytest.approx(brute.published())
 
 
-def test_embeddings_match_brute_force_distances(monkeypatch):
-    monkeypatch.setattr(embeddings, "_SCORES_PER_BLOCK", 100)
-    for seed in range(20):
-        _, _, states, objects, seen, candidates, k = random_case(seed, ties=False)
-        rng = np.random.default_rng(seed)
-        table = rng.normal(size=(seen.size, 3)) / 2
-        images = table[states * seen.shape[1] + objects] + rng.normal(size=(len(states), 3)) / 4
-        scores = -np.square(images[:, None] - table).sum(axis=2)
-        result = evaluate_embeddings(
-            2 * images, table, states, objects, seen, candidates, k, offsets=-np.square(table).sum(1)
-        )
-        assert figures(result) == pytest.approx(BruteForce(scores, states, objects, seen, candidates, k).published())
-
-
 def test_memory_does_not_grow_with_the_batch():
     seen = np.random.default_rng(0).random((413, 674)) < 0.02
     scores, labels = np.zeros((128, seen.size), np.float16), np.zeros(128, int)
@@ -149,53 +127,3 @@ def test_the_documented_replacement_runs():
     }
     exec(code, names)
     assert figures(names["result"]) == figures(evaluate(state_probs, object_probs, states, objects, seen))
-
-
-def test_every_form_of_file_gives_the_same_figures(cache, tmp_path, monkeypatch):
-    monkeypatch.setattr(score_files, "_VALUES_PER_READ", 100)
-    dataset, rng = cache.dataset, np.random.default_rng(0)
-    (states, objects), seen = dataset.labels("test"), dataset.seen
-    probs = [rng.dirichlet(np.ones(n), len(states)) for n in seen.shape]
-    scores, labels = products(*probs), {"states": states, "objects": objects, "seen": seen}
-    np.save(tmp_path / "a.npy", scores)
-    np.savez_compressed(tmp_path / "b.npz", scores=scores.reshape(len(states), -1), **labels)
-    np.savez(tmp_path / "c.npz", state_probs=probs[0], object_probs=probs[1])
-    np.savez(tmp_path / "d.npz", image_embeddings=scores.reshape(len(states), -1), pair_embeddings=np.eye(seen.size))
-    feasible = rng.random(seen.shape) < 0.5
-    mask = write_scores(tmp_path / "mask.csv", dataset.vocabulary, feasible.astype(int))
-    expected = figures(evaluate(*probs, states, objects, seen, feasible | seen, 2))
-    for name in ("a.npy", "b.npz", "c.npz", "d.npz"):
-        printed = json.loads(
-            cli("evaluate", tmp_path / name, "--data", cache.path, "--feasibility", mask, "--topk", 2, "--json").stdout
-        )
-        assert [printed[key] for key in FIGURES] == expected
-        assert printed["mask_removed"]["pairs"] == (~feasible & ~seen).sum()
-    assert "the file's own images, open world, no mask, top-1" in " ".join(
-        cli("evaluate", tmp_path / "b.npz").stdout.split()
-    )
-    assert (
-        "differ in `states`"
-        in cli("evaluate", tmp_path / "b.npz", "--data", cache.path, "--split", "val", fails=True).stderr
-    )
-    assert "--data" in cli("evaluate", tmp_path / "a.npy", fails=True).stderr
-
-
-def test_damaged_and_hostile_files_are_refused(cache, tmp_path):
-    scores = np.zeros((len(cache.dataset.rows("test")), 12))
-    np.save(tmp_path / "cut.npy", scores)
-    (tmp_path / "cut.npy").write_bytes((tmp_path / "cut.npy").read_bytes()[:-9])
-    np.save(tmp_path / "code.npy", np.array([[RunsCode(tmp_path / "ran")]]))
-    np.savez(tmp_path / "code.npz", scores=scores, seen=np.array([RunsCode(tmp_path / "ran")]))
-    np.savez(tmp_path / "other.npz", logits=scores)
-    (tmp_path / "text.npz").write_text("no archive")
-    messages = {
-        "cut.npy": "cut short",
-        "code.npy": "type object",
-        "code.npz": "cannot be read",
-        "other.npz": "holds logits",
-        "text.npz": "cannot be read",
-    }
-    for name, message in messages.items():
-        error = cli("evaluate", tmp_path / name, "--data", cache.path, fails=True).stderr
-        assert message in error and name in error
-    assert not (tmp_path / "ran").exists()

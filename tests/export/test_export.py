@@ -16,8 +16,8 @@ from PIL import Image
 from pairspace import PairspaceError
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.data import read_dataset
-from pairspace.export import export_model, onnx_file
-from pairspace.export.resizing import FILTERS, plain_view
+from pairspace.export import export, export_model
+from pairspace.export.pipeline import FILTERS, plain_view
 from pairspace.extract import extract
 from pairspace.extract.images import load_pixels
 from pairspace.features import join_caches
@@ -25,6 +25,8 @@ from pairspace.runs import predict
 from pairspace.train import train
 from tests.helpers import SMALL, cli, small_settings, write_vectors
 from tests.vision_language import save_dual_model
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +88,7 @@ def test_the_manuals_program_agrees_with_predict_and_loads_no_torch(run, model, 
     assert (state, object_, float(probability)) == (best.state, best.object, pytest.approx(best.probability, abs=0.02))
 
     assert_agrees(tmp_path / "model.onnx", run, [*map(Image.open, photos_of(drawn_cache))])
-    assert str(Path(onnx_file.__file__).parent).encode() not in (tmp_path / "model.onnx").read_bytes()
+    assert str(Path(export.__file__).parent).encode() not in (tmp_path / "model.onnx").read_bytes()
     assert "--overwrite" in cli("export", run.path, "--out", tmp_path / "model.onnx", fails=True).stderr
 
 
@@ -103,7 +105,6 @@ def test_a_head_of_pairs_on_joined_caches_keeps_its_world_and_is_unsure(drawn, d
     vectors = write_vectors(tmp_path / "vectors.txt", joined.dataset.vocabulary)
     run = train(joined, tmp_path / "run", standardise=True, **small_settings("compcos", vectors))
     model = export_model(run, tmp_path / "model.onnx", with_unsure=True, world="seen")
-    assert json.loads((run.path / "run.json").read_text())["format_version"] == 2  # the first release knows no float16
     photos = [*map(Image.open, photos_of(drawn_cache))]
     noise = np.random.default_rng(0).integers(256, size=np.shape(photos[0]), dtype=np.uint8)
     (probabilities, unsure), predictions = assert_agrees(model, run, [*photos, Image.fromarray(noise)], world="seen")
@@ -119,7 +120,7 @@ def test_the_best_recipes_layers_are_exported(drawn, drawn_cache, tiny_backbone,
 
 
 def test_a_model_that_would_differ_is_not_written(run, model, tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_file, "_traced", lambda *_: onnx.load(model))
+    monkeypatch.setattr(export, "_traced", lambda *_: onnx.load(model))
     with pytest.raises(PairspaceError, match="other probabilities than the run"):
         export_model(run, tmp_path / "model.onnx", bias=run.bias + 0.5)
     assert not list(tmp_path.iterdir())
@@ -157,7 +158,7 @@ def test_the_file_is_for_onnxruntime_1_18(model):
 def test_a_table_of_prompts_counts_towards_the_size(drawn, tmp_path, monkeypatch):
     dataset, model = read_dataset(drawn).subset(np.arange(0, 540, 3)), save_dual_model(tmp_path / "dual", "clip")
     run = train(extract(dataset, tmp_path / "cache", backbone=model), tmp_path / "run", head="zero-shot")
-    monkeypatch.setattr(onnx_file, "_MOST_BYTES", 200_000)
+    monkeypatch.setattr(export, "_MOST_BYTES", 200_000)
     with pytest.raises(PairspaceError, match="one ONNX file holds 2"):
         export_model(run, tmp_path / "model.onnx", new_objects=[f"ring {number}" for number in range(900)])
     export_model(run, tmp_path / "model.onnx")

@@ -11,11 +11,11 @@ from torchvision.transforms import functional
 
 from pairspace import PairspaceError
 from pairspace.backbones.preprocessing import Preprocessing
-from pairspace.data import fingerprints
-from pairspace.data.photo_files import opened
+from pairspace.data import images as data_images
+from pairspace.data.images import UnreadablePhoto, opened
 from pairspace.extract import extract, images
-from pairspace.extract.images import UnreadablePhoto, load_pixels, open_rgb
-from pairspace.storage import limits
+from pairspace.extract.images import load_pixels, open_rgb
+from pairspace.storage.inputs import LIMITS
 from tests.helpers import toy_data
 
 
@@ -93,7 +93,7 @@ def test_draft_decoding_touches_only_large_photos(tmp_path):
 def test_too_many_pixels_are_refused_before_decoding(tmp_path, monkeypatch):
     picture(2000, 1000).save(tmp_path / "a.jpg")
     (tmp_path / "a.jpg").write_bytes((tmp_path / "a.jpg").read_bytes()[:2000])
-    monkeypatch.setitem(limits.LIMITS, "pixels", 10**6)
+    monkeypatch.setitem(LIMITS, "pixels", 10**6)
     with pytest.raises(UnreadablePhoto, match="limit of 1 megapixels"):
         open_rgb(tmp_path / "a.jpg")
 
@@ -181,7 +181,7 @@ def three_photos(root, first):
 @pytest.mark.parametrize("write", [lambda values: grey_tiff(values, 16), colour_png])
 @pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
 def test_fewer_bits_padded_to_sixteen_are_announced_with_their_range(tmp_path, caplog, write, bits):
-    assert fingerprints.fingerprint_all(three_photos(tmp_path, write(in_bits(bits))))[1] == {}
+    assert data_images.fingerprint_all(three_photos(tmp_path, write(in_bits(bits))))[1] == {}
     assert ("nearly black" in caplog.text) == (bits < 16)
     if write is not colour_png and bits < 16:
         assert f"0.jpg ({in_bits(bits).min()} to {in_bits(bits).max()})" in caplog.text
@@ -202,7 +202,7 @@ def test_fewer_bits_padded_to_sixteen_are_announced_with_their_range(tmp_path, c
 )
 def test_what_is_not_the_photo_itself_is_named(tmp_path, name, content, reason):
     (tmp_path / name).write_bytes(content)
-    for read in (open_rgb, fingerprints.fingerprint):
+    for read in (open_rgb, data_images.fingerprint):
         with pytest.raises(UnreadablePhoto, match=reason):
             read(tmp_path / name)
 
@@ -216,7 +216,7 @@ def test_a_photo_that_is_not_fetched_is_named(tmp_path):
         ("c.jpg", "^missing$"),
         ("d" * 300, "too long"),
     ):
-        for read in (open_rgb, fingerprints.fingerprint):
+        for read in (open_rgb, data_images.fingerprint):
             with pytest.raises(UnreadablePhoto, match=reason):
                 read(tmp_path / name)
 
@@ -227,7 +227,7 @@ def extract_as_release_0_1(monkeypatch, tiny_backbone):
 
     def run(dataset, out):
         with monkeypatch.context() as patch:
-            patch.setattr(fingerprints, "fingerprint", lambda path, _: hashlib.sha256(path.read_bytes()).hexdigest())
+            patch.setattr(data_images, "fingerprint", lambda path, _: hashlib.sha256(path.read_bytes()).hexdigest())
             patch.setattr(images, "opened", Image.open)
             patch.setattr(images, "black_and_white", lambda _: (0, 65535))
             return extract(dataset, out, size=32, **tiny_backbone).features()
@@ -255,5 +255,5 @@ def test_a_skipped_photo_is_tried_again(tmp_path, monkeypatch, tiny_backbone):
     picture(64, 48).save(tmp_path / "large.png")
     dataset = three_photos(tmp_path, (tmp_path / "large.png").read_bytes())
     for limit, photos in ((1000, 2), (1000, 2), (5000, 3)):
-        monkeypatch.setitem(limits.LIMITS, "pixels", limit)
+        monkeypatch.setitem(LIMITS, "pixels", limit)
         assert len(extract(dataset, tmp_path / "c", size=32, skip_unreadable=True, **tiny_backbone).dataset) == photos

@@ -1,23 +1,22 @@
-"""Where today's features differ from the first release's, its caches go on as they began."""
+"""Where today's features differ from those of a stored cache, it goes on as it began."""
 
 from dataclasses import replace
-from importlib import import_module
 
 import numpy as np
 import pytest
-import timm
 
 from pairspace import PairspaceError
-from pairspace.backbones.loading import load_backbone
+from pairspace.backbones.load import load_backbone
 from pairspace.data import read_dataset
-from pairspace.data.shapes import draw_shapes
+from pairspace.data.synthetic import draw_shapes
 from pairspace.extract import extract
+from pairspace.extract.encoder import PhotoEncoder
 from pairspace.extract.extractor import Extractor
-from pairspace.extract.job import update_cache
-from pairspace.extract.new_photos import embed, recorded_extractors
-from pairspace.extract.recipes import recipe_preprocessing
-from pairspace.train import evaluate_run, finetune, train
-from tests.extract.test_hub_models import VIT, save_model
+from pairspace.extract.recipes import describe_features, recipe_preprocessing
+from pairspace.extract.update import update_cache
+from pairspace.runs import evaluate_run, open_run
+from pairspace.train import finetune, train
+from tests.extract.helpers import TINY, VIT, extractor_of, save_model
 
 ON_CPU = {"device": "cpu", "precision": "float32"}
 
@@ -31,21 +30,9 @@ def dataset(tmp_path_factory):
 
 def older_caches(dataset, folder, backbone, preprocessing):
     """One that lacks the last photos, and a whole one."""
-    extractor = Extractor(backbone, preprocessing, **ON_CPU, pools=["std"])
+    extractor = extractor_of(backbone, preprocessing, **ON_CPU, recipe="default")
     fewer = dataset.subset(np.arange(len(dataset) - 3))
     return update_cache(fewer, folder / "fewer", extractor), update_cache(dataset, folder / "whole", extractor)
-
-
-@pytest.mark.parametrize("name", ["resnet18.a1_in1k", "vit_base_patch16_224", "convnext_tiny", "resnet18.tv_in1k"])
-def test_a_crop_is_resized_as_timm_resizes_it(name):
-    config = timm.get_pretrained_cfg(name).to_dict()
-    for size in (None, 100, 288, 448):
-        theirs = timm.data.create_transform(size or config["input_size"], crop_pct=config["crop_pct"]).transforms[0]
-        assert recipe_preprocessing("default", config, "crop", size).resize == theirs.size
-
-
-def test_caches_of_whole_photos_keep_their_record_and_so_their_identity():
-    assert recipe_preprocessing("default", timm.get_pretrained_cfg("resnet18.a1_in1k").to_dict()).resize == 236
 
 
 def test_a_cache_whose_resize_was_rounded_is_updated_with_that_resize(dataset, tiny_backbone, tmp_path):
@@ -55,7 +42,7 @@ def test_a_cache_whose_resize_was_rounded_is_updated_with_that_resize(dataset, t
     updated = extract(dataset, fewer.path, **options)
     assert updated.identity == whole.identity
     np.testing.assert_allclose(updated.features(["all"]), whole.features(["all"]), atol=1e-5)
-    assert extract(dataset, fewer.path, overwrite=True, **options).extraction["preprocessing"]["resize"] == 33
+    assert extract(dataset, fewer.path, overwrite=True, **options).spec.preprocessing.resize == 33
 
 
 def test_a_cache_that_pooled_a_token_is_updated_in_that_way(dataset, tmp_path):
@@ -68,34 +55,43 @@ def test_a_cache_that_pooled_a_token_is_updated_in_that_way(dataset, tmp_path):
     updated = extract(dataset, fewer.path, backbone=backbone.name, **ON_CPU)
     np.testing.assert_allclose(updated.features(["all"]), whole.features(["all"]), atol=1e-5)
     new = extract(dataset, tmp_path / "new", backbone=backbone.name, **ON_CPU)
-    assert "revision" not in updated.extraction and new.extraction["revision"] == 2
+    assert (updated.spec.revision, new.spec.revision) == (1, 2)
     assert not np.allclose(new.features(["stage1"]), whole.features(["stage1"]), atol=1e-5)
     for cache in (whole, new):
-        extractors = recorded_extractors(cache.extraction, None, "cpu")
-        _, features = embed(extractors, dataset.root / dataset.images[0], ["stage1"], False)
+        _, features = PhotoEncoder(cache.spec, device="cpu")(dataset.root / dataset.images[0], ["stage1"])
         np.testing.assert_allclose(features, cache.features(["stage1"])[:1], atol=1e-5)
     with pytest.raises(PairspaceError, match="revision"):
         evaluate_run(train(whole, tmp_path / "run", epochs=1, depth=1, device="cpu"), cache=new.path)
 
 
-def test_fine_tuning_that_began_with_a_rounded_resize_is_the_same_run(dataset, tiny_backbone, tmp_path, monkeypatch):
-    job = import_module("pairspace.train.finetune.planning")
-    options = {"epochs": 1, "depth": 1, "view": "crop", "warm_start": False, **ON_CPU, **tiny_backbone}
-    config = {"input_size": (3, 34, 34), "crop_pct": 0.95, "mean": [0.5] * 3, "std": [0.5] * 3}  # 35.8 pixels
-    backbone = load_backbone(*tiny_backbone.values())
-    backbone.model.pretrained_cfg = config
+def test_fine_tuning_that_began_with_a_rounded_resize_is_left_alone(dataset, tiny_backbone, tmp_path, monkeypatch):
+    options = {"epochs": 1, "depth": 1, "view": "crop", "size": 32, "warm_start": False, **ON_CPU, **tiny_backbone}
+    config = load_backbone(*tiny_backbone.values()).model.pretrained_cfg
+    rounded = replace(recipe_preprocessing("default", config, "crop", 32), resize=34)
     with monkeypatch.context() as older:
-        rounded = replace(recipe_preprocessing("default", config, "crop"), resize=36)
-        older.setattr(job, "recipe_preprocessing", lambda *_: rounded)
+        older.setattr("pairspace.extract.recipes.recipe_preprocessing", lambda *_: rounded)
         first = finetune(dataset, tmp_path, **options)
-    monkeypatch.setattr(job, "load_backbone", lambda *_: backbone)
-    assert finetune(dataset, tmp_path, **options).record == first.record
+    with pytest.raises(PairspaceError, match="holds another run"):
+        finetune(dataset, tmp_path, **options)
+    assert open_run(tmp_path).record == first.record and first.spec.preprocessing == rounded
 
 
 def test_features_of_randomly_hidden_patches_are_not_added_to(tmp_path):
     save_model(tmp_path, "vit_mae", **VIT)
     backbone = load_backbone(str(tmp_path))
-    extractor = Extractor(backbone, recipe_preprocessing("default", backbone.model.pretrained_cfg), "cpu")
-    assert extractor.continuing(extractor.record()) is extractor
+    spec = describe_features(backbone)
+    assert Extractor(spec, "cpu", backbone=backbone).backbone is backbone
     with pytest.raises(PairspaceError, match=r"hid patches at random.*--overwrite"):
-        extractor.continuing({key: value for key, value in extractor.record().items() if key != "revision"})
+        Extractor(replace(spec, revision=1), "cpu", backbone=backbone)
+
+
+def test_a_cache_without_the_embedding_stands_only_for_the_default_layers(dataset, tmp_path):
+    vision = TINY | {"image_size": 32, "patch_size": 8}
+    save_model(tmp_path / "clip", "clip", text_config=TINY, vision_config=vision)
+    options = {"backbone": str(tmp_path / "clip"), **ON_CPU}
+    *stages, embedding = describe_features(load_backbone(options["backbone"])).layers
+    older = extract(dataset.subset(np.arange(9)), tmp_path / "older", layers=stages, **options)
+    assert embedding == "embedding" and extract(dataset, older.path, **options).spec == older.spec
+    extract(dataset, tmp_path / "chosen", layers="stage2", **options)
+    with pytest.raises(PairspaceError, match=r"layers: \['stage2'\] there, \['stage2', 'embedding'\] now"):
+        extract(dataset, tmp_path / "chosen", layers="stage2+embedding", **options)

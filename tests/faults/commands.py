@@ -21,20 +21,15 @@ import torch._dynamo  # noqa: F401  (torch's optimisers import it)
 
 from pairspace.cli import main
 from pairspace.data.benchmarks import BENCHMARKS
-from pairspace.data.download import fetch
-from pairspace.extract import gaps as filling
-from pairspace.extract import job  # noqa: F401
+from pairspace.extract import extraction, missing_rows  # noqa: F401
 from pairspace.features import open_cache
-from pairspace.features.inspection import is_cache
+from pairspace.features.cache import is_cache
 from pairspace.report import build  # noqa: F401
-from pairspace.train import (
-    loop,
-    open_run,
-    open_sweep,
-)
-from pairspace.train.finetune import job as finetuning  # noqa: F401
-from pairspace.train.finetune import tuner
-from pairspace.train.finetune.batches import PhotoBatches
+from pairspace.runs import open_run, open_sweep, writer
+from pairspace.storage import fetch
+from pairspace.train import photo_batches
+from pairspace.train.photo_batches import PhotoStream
+from pairspace.train.trainer import Trainer
 
 HANG_SECONDS = 120
 _context = multiprocessing.get_context("forkserver")
@@ -116,7 +111,7 @@ def _run(arguments, log, prepare, watcher):
     os.setsid()
     multiprocessing.set_start_method("fork", force=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    loop.CHECKPOINT_SECONDS = tuner.CHECKPOINT_SECONDS = 0  # at every chance, so that no test depends on speed
+    writer.CHECKPOINT_SECONDS = 0  # at every chance, so that no test depends on speed
     with log.open("w") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
@@ -136,7 +131,7 @@ def result_in(folder):
         return {run.path.name: result_in(run.path) for run in open_sweep(folder).runs}
     if (folder / "run.json").exists():
         run = open_run(folder)
-        return run.history, run.record["checksums"], run.own_backbone and result_in(folder / "cache")[1]
+        return run.history, run.record.checksums, run.own_backbone and result_in(folder / "cache")[1]
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
@@ -159,8 +154,9 @@ def cap_memory(spare):
 
 def kill_decoding_workers():
     """Give fine-tuning workers as a large machine would, and have them die at the sixth batch."""
-    tuner.core_count, load = lambda: 16, PhotoBatches.decode
-    PhotoBatches.decode = lambda self, index: os.kill(os.getpid(), signal.SIGKILL) if index > 4 else load(self, index)
+    photo_batches.core_count = lambda: 16
+    load = PhotoStream.decode
+    PhotoStream.decode = lambda self, index: os.kill(os.getpid(), signal.SIGKILL) if index > 4 else load(self, index)
 
 
 def become_slurm_task(rank, count, step, dies_at=None):
@@ -169,7 +165,7 @@ def become_slurm_task(rank, count, step, dies_at=None):
     os.environ |= {f"SLURM_{name}": str(value) for name, value in variables.items()} | {"GLOO_SOCKET_IFNAME": "lo"}
     if dies_at:
         setattr(
-            filling if hasattr(filling, dies_at) else tuner.Tuner,
+            missing_rows if hasattr(missing_rows, dies_at) else Trainer,
             dies_at,
             lambda *_: os.kill(os.getpid(), signal.SIGKILL),
         )

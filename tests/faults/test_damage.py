@@ -7,11 +7,14 @@ import pytest
 
 from pairspace import PairspaceError
 from pairspace.extract import extract
-from pairspace.extract import gaps as filling
+from pairspace.extract.missing_rows import MissingRows
 from pairspace.features import open_cache
-from pairspace.train import evaluate_run, finetune, sweep, verify
+from pairspace.runs import evaluate_run, verify
+from pairspace.train import finetune, sweep
 from tests.faults.commands import result_in
 from tests.helpers import DAMAGE, cli, snapshot, toy_cache
+
+pytestmark = pytest.mark.slow
 
 
 def damaged_copies(source, tmp_path, damage, rng, count):
@@ -26,8 +29,10 @@ def damaged_copies(source, tmp_path, damage, rng, count):
 def test_a_damaged_cache_is_named_and_only_that_is_extracted(
     drawn, drawn_cache, tiny_backbone, tmp_path, damage, rng, how_many, monkeypatch
 ):
-    expected, fill, extracted = result_in(drawn_cache.path), filling.Gaps.fill, []
-    monkeypatch.setattr(filling.Gaps, "fill", lambda gaps, *given: extracted.append(gaps.count) or fill(gaps, *given))
+    expected, fill, extracted = result_in(drawn_cache.path), MissingRows.fill, []
+    monkeypatch.setattr(
+        MissingRows, "fill", lambda missing, *given: extracted.append(missing.count) or fill(missing, *given)
+    )
     for cache, file in damaged_copies(drawn_cache.path, tmp_path, damage, rng, how_many(4, None)):
         if problems := verify(cache):
             assert file.parts[0] in problems[0] or "its labels" in problems[0], file

@@ -16,18 +16,20 @@ from PIL import Image
 from pairspace import PairspaceError
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.data import Vocabulary, read_dataset
-from pairspace.data.download.archives import member_names, unpack
+from pairspace.data.benchmarks import read_pair_lists
+from pairspace.data.download import member_names, unpack
 from pairspace.data.partial import hide_labels
-from pairspace.data.readers.standard import read_pair_lists
 from pairspace.entail import read_claims
 from pairspace.extract.images import load_pixels
 from pairspace.feasibility import read_feasibility
 from pairspace.report import evaluate_file
-from pairspace.settings import read_config
 from pairspace.storage.torch_files import load_torch
+from pairspace.train.config import read_settings
 from pairspace.words.names import plain_vocabulary
-from pairspace.words.vector_files import read_vectors
+from pairspace.words.vectors import read_vectors
 from tests.helpers import toy_data
+
+pytestmark = pytest.mark.slow
 
 ROWS = [("image", "state", "object", "split"), ("a.jpg", "cut", "apple", "train"), ("b.jpg", "wet", "dog", "test")]
 SCORES = {"apple": {"cut": 0.5, "wet": -1e-3}, "dog": {"cut": np.float32(0.1), "wet": 2}}
@@ -122,7 +124,7 @@ READERS = {
         b"2 3\n" + b"".join(word + np.float32([1, 2, 3]).tobytes() for word in (b"cut ", b"apple ")),
         vectors,
     ),
-    "sweep.toml": (b'lr = 1e-3\nwidths = [8, 4]\nvectors = "v.txt"\n[grid]\ndepth = [1, 2]\n', read_config),
+    "sweep.toml": (b'lr = 1e-3\nwidths = [8, 4]\nvectors = "v.txt"\n[grid]\ndepth = [1, 2]\n', read_settings),
     "claims.csv": (
         b'image,split,label,amr\na.jpg,test,e,"(r / ride-01 :ARG0-of (b / boy :quant 2) :mod b)"\n',
         read_claims,

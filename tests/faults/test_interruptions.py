@@ -11,9 +11,11 @@ import pytest
 import torch
 
 from pairspace import PairspaceError
-from pairspace.train import open_sweep, verify
+from pairspace.runs import open_sweep, verify
 from tests.faults.commands import Command, fill_disk_at, kill_decoding_workers, result_in
 from tests.helpers import snapshot, unlocked
+
+pytestmark = pytest.mark.slow
 
 COMMANDS = ["extract", "train", "sweep", "finetune", "download"]
 SAVES = ("stage*/c/*/0", "checkpoint.safetensors", "*.zip")  # the files that keep work for a repeat

@@ -20,10 +20,12 @@ import torch
 import pairspace
 from pairspace import PairspaceError
 from pairspace.data import Vocabulary, read_dataset
-from pairspace.storage import limits
-from pairspace.words.vector_files import read_vectors
+from pairspace.storage.inputs import LIMITS
+from pairspace.words.vectors import read_vectors
 from tests.faults.commands import Command, cap_memory
 from tests.helpers import RunsCode, cli, snapshot
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("name", ["extract", "train", "sweep", "finetune", "download"])
@@ -146,7 +148,7 @@ def test_a_file_past_a_limit_is_refused_in_little_memory(tmp_path, monkeypatch, 
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as zipped:
             zipped.writestr("xl/sharedStrings.xml", content)
             zipped.writestr("xl/workbook.xml", "")
-    monkeypatch.setitem(limits.LIMITS, limit, most)
+    monkeypatch.setitem(LIMITS, limit, most)
     chardet.detect(b"loads its \xe9 tables")
     tracemalloc.start()
     with pytest.raises(PairspaceError, match=f"{limit}, and the limit is"):

@@ -6,8 +6,8 @@ import pytest
 from pairspace import PairspaceError
 from pairspace.data import Vocabulary
 from pairspace.feasibility import Feasibility, Mask, read_feasibility
-from pairspace.storage.pickles import load_pickle
-from tests.helpers import shared
+from pairspace.storage.unpickle import load_pickle
+from tests.helpers import cli, shared, toy_data
 
 VOCABULARY = Vocabulary(("NA", "pâle"), ("007", "bell pepper"))
 SCORES = [[0.5, -0.25], [0, 1]]
@@ -76,14 +76,6 @@ def test_pairs_with_no_score_are_reported_and_stay_feasible(tmp_path, caplog):
     assert kept.tolist() == [[False, True], [True, True]]
 
 
-def test_a_mask_removes_zero_and_keeps_seen_pairs_unless_asked():
-    source, seen = Feasibility("x", VOCABULARY, np.array(SCORES)), np.array([[False, True], [False, False]])
-    assert Mask(source).kept(seen).tolist() == [[True, True], [False, True]]
-    assert Mask(source, mask_seen=True).kept(seen).tolist() == [[True, False], [False, True]]
-    with pytest.raises(PairspaceError, match="removes every pair"):
-        Mask(source, 1, mask_seen=True).kept(seen)
-
-
 def test_the_authors_files():
     path = shared("knowledge/mit_conceptnet.npy")
     table = load_pickle(path)
@@ -108,3 +100,19 @@ def test_a_name_takes_its_commonest_spelling_and_digits_may_be_full_width(tmp_pa
     (tmp_path / "s.csv").write_text(f"state,object,score\n{rows}", "utf-8")
     table = read_feasibility(tmp_path / "s.csv")
     assert (table.vocabulary.states, table.scores.tolist()) == (("pâle",), [[1, 2, -3]])
+
+
+def test_a_saved_table_reads_back_and_is_not_overwritten(tmp_path):
+    vocabulary = toy_data(("=1+1", "'-x", "NA"), ("a,b", "007"))[0].vocabulary
+    scores = np.array([[1e-9, -0.5], [np.nan, 0], [1, 0.123456]])
+    Feasibility("x", vocabulary, scores).save(tmp_path / "s.csv")
+    assert "\n'=1+1," in (tmp_path / "s.csv").read_text()
+    np.testing.assert_array_equal(read_feasibility(tmp_path / "s.csv", vocabulary).scores, scores)
+    with pytest.raises(PairspaceError, match="--overwrite"):
+        Feasibility("x", vocabulary, scores).save(tmp_path / "s.csv")
+
+
+def test_table_6():
+    lines = cli("feasibility", "show", shared("knowledge/mit_conceptnet.npy")).stdout.splitlines()
+    assert lines[2].startswith("painted paint")
+    assert "grimy balloon" in lines[2]

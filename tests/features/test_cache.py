@@ -7,14 +7,15 @@ import zarr
 
 from pairspace import PairspaceError
 from pairspace.features import open_cache, write_cache
-from tests.helpers import DAMAGE, toy_cache, toy_data
+from pairspace.features.record import read_record, store_record
+from tests.helpers import DAMAGE, snapshot, toy_cache, toy_data
 
 
 def test_plain_zarr_and_xarray_read_it(cache):
     dataset, features = toy_data()
     group = zarr.open_group(cache.path, mode="r")
     assert (group["features"][:] == features).all() and (cache.features() == features).all()
-    assert (group.attrs["format_version"], group.attrs["complete"]) == (1, True)
+    assert (group.attrs["format_version"], group.attrs["complete"]) == (2, True)
     table = xarray.open_zarr(cache.path, consolidated=False)
     assert (table.features.sel(image="7.jpg") == features[7]).all()
     assert table.state_name[table.state[7]] == dataset.vocabulary.states[dataset.states[7]]
@@ -72,3 +73,14 @@ def test_bad_features_are_refused(tmp_path):
     features[5, 1] = np.nan
     with pytest.raises(PairspaceError, match=r"Row 5 .*5\.jpg"):
         write_cache(tmp_path / "c", dataset, features, "toy")
+
+
+def test_format_1_is_upgraded_in_memory_and_left_as_it_is(tmp_path):
+    cache = toy_cache(tmp_path / "c")
+    record = read_record(cache.path) | {"format_version": 1}
+    del record["layouts"]
+    store_record(cache.path, record)
+    before = snapshot(cache.path)
+    older = open_cache(cache.path)
+    assert (older.identity, older.layouts, older.record["format_version"]) == (cache.identity, cache.layouts, 2)
+    assert (older.features() == toy_data()[1]).all() and snapshot(cache.path) == before

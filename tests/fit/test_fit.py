@@ -11,11 +11,11 @@ import torch
 from pairspace import PairspaceError
 from pairspace.data import UNKNOWN
 from pairspace.features import write_cache
-from pairspace.fit import check_labels, checkpoint, fit, fitting, validation
+from pairspace.fit import check_labels, cross_validation, fit
+from pairspace.heads.members import MEMBERS
 from pairspace.report import check, writer
 from pairspace.runs import Estimate, evaluate_photos, evaluate_run, verify
-from pairspace.runs.calibration import PairProbabilities
-from pairspace.runs.naming import UNLIKE, Namer
+from pairspace.runs.classifier import UNLIKE, Classifier
 from pairspace.train import sweep, train
 from tests.helpers import SMALL, cli, snapshot, toy_data, unlocked
 
@@ -40,7 +40,7 @@ def fitted(folder, dataset, features, **options):
 
 
 def first_pairs(run, features, **choices):
-    return Namer(run, device="cpu", **choices)(torch.from_numpy(features), 1).pairs[:, 0]
+    return Classifier(run, device="cpu", **choices).top_pairs(torch.from_numpy(features), 1).pairs[:, 0]
 
 
 @pytest.fixture(scope="module")
@@ -70,14 +70,16 @@ def test_the_estimate_and_the_probabilities_hold_on_the_test_split(run):
     assert tested["accuracy"] == pytest.approx(np.mean(named == cache.dataset.true_pairs("test")))
 
 
+@pytest.mark.slow
 def test_the_test_split_changes_no_weight(run, tmp_path):
     dataset, features = run.cache().dataset, run.cache().features()
     features[dataset.rows("test")] = 7
     again = fitted(tmp_path, dataset, features)
     for name in ("weights.safetensors", "calibration.safetensors", "answers.safetensors"):
-        assert again.record["checksums"][name] == run.record["checksums"][name]
+        assert again.record.checksums[name] == run.record.checksums[name]
 
 
+@pytest.mark.slow
 def test_a_split_that_was_only_drawn_does_not_stay_out(tmp_path):
     dataset, features = toy_data(images=100)
     for drawn, options, learnt in ((True, {}, 100), (False, {}, 80), (False, {"all_photos": True}, 100)):
@@ -100,10 +102,11 @@ def test_a_pair_with_no_photos_is_named_and_a_bias_helps_it(run):
 
 def test_the_first_pair_is_the_likeliest_and_strange_features_are_unsure(run):
     features = torch.from_numpy(run.cache().features((), np.arange(50)))
-    every, named = PairProbabilities(run)(features), Namer(run, device="cpu")(features, 3)
+    classifier = Classifier(run, device="cpu")
+    every, named = classifier(features), classifier.top_pairs(features, 3)
     assert torch.allclose(every.sum(1), torch.ones(50)) and (named.pairs == every.topk(3).indices.numpy()).all()
     strange = 20 * torch.randn(50, 20, generator=torch.Generator().manual_seed(0))
-    assert Namer(run, device="cpu")(strange, 1).reasons.count(UNLIKE) >= 45 and named.reasons.count(UNLIKE) <= 5
+    assert classifier.top_pairs(strange, 1).reasons.count(UNLIKE) >= 45 and named.reasons.count(UNLIKE) <= 5
 
 
 def test_a_trained_run_ranks_as_its_figures_do_and_is_calibrated(cache, tmp_path):
@@ -187,28 +190,29 @@ def test_changed_labels_are_the_first_suspects(tmp_path):
 
 def test_a_kill_loses_no_finished_head_and_changes_no_result(tmp_path, monkeypatch):
     dataset, features = unsplit(100)
-    monkeypatch.setattr(validation, "MANY_PHOTOS", 50)  # so that the network is tried too
-    whole, calls, learn = fitted(tmp_path, dataset, features), [], validation.LEARNERS["network"]
+    monkeypatch.setattr(cross_validation, "MANY_PHOTOS", 50)  # so that the network is tried too
+    whole, calls = fitted(tmp_path, dataset, features), []
 
-    def counted(*arguments):
-        calls.append(1)
-        if len(calls) == 4:
-            raise KeyboardInterrupt
-        return learn(*arguments)
+    class Counted(MEMBERS["network"]):
+        def __init__(self, task, settings):
+            calls.append(1)
+            if len(calls) == 4:
+                raise KeyboardInterrupt
+            super().__init__(task, settings)
 
-    monkeypatch.setattr(checkpoint, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setitem(validation.LEARNERS, "network", counted)
+    monkeypatch.setattr("pairspace.runs.writer.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setitem(MEMBERS, "network", Counted)
     command = "fit", tmp_path / "cache", "--out", tmp_path / "killed"
     cli(*command, fails=True)
-    assert json.loads((tmp_path / "killed/run.json").read_text())["format_version"] == 2  # release 0.1 refuses it
+    assert json.loads((tmp_path / "killed/run.json").read_text())["format_version"] == 3
     assert "unfinished" in cli("report", tmp_path / "killed", fails=True).stderr
-    assert "its seed differs" in cli(*command, "--seed", 1, fails=True).stderr
+    assert "seed: 0 there, 1 now" in cli(*command, "--seed", 1, fails=True).stderr
     assert "Resuming" in cli(*command).stderr
     resumed = json.loads((tmp_path / "killed/run.json").read_text())
-    assert len(calls) == 6 + ("network" in whole.record["fit"]["members"])
-    assert resumed["checksums"] == whole.record["checksums"] and resumed["format_version"] == 2
-    monkeypatch.setattr(fitting, "cross_validate", None)
-    assert "nothing to fit" in cli(*command).stderr
+    assert len(calls) == 6 + ("network" in whole.record.fit["members"])
+    assert resumed["checksums"] == whole.record.checksums and resumed["format_version"] == 3
+    monkeypatch.setattr(cross_validation, "learn_member", None)
+    assert "already holds this run" in cli(*command).stderr
 
 
 def test_other_commands_work_on_it_or_say_why_not(run, cache, tmp_path):
@@ -226,7 +230,7 @@ def test_other_commands_work_on_it_or_say_why_not(run, cache, tmp_path):
         ("train", folder / "run.json", "--out", tmp_path / "t"): "made by `fit`",
         ("train", cache.path, "--out", folder): "holds another run",
         ("sweep", cache.path, "--out", folder): "sweep",
-        ("fit", cache.path, "--out", trained): "`fit` did not make it",
+        ("fit", cache.path, "--out", trained): "head: kgsp there, blend now",
         ("fit", cache.path, "--out", tmp_path / "t", "--size", 32): "Leave out --size",
     }.items():
         assert message in cli(*command, fails=True).stderr, command

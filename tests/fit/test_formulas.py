@@ -6,19 +6,22 @@ import numpy as np
 import pytest
 import torch
 
-from pairspace.fit.blending import label_log_probabilities
-from pairspace.fit.discriminant import discriminate
+from pairspace.fit.cross_validation import pair_folds, photo_folds
+from pairspace.fit.ensemble import label_log_probabilities
 from pairspace.fit.examples import Examples
-from pairspace.fit.rounds import pair_rounds, photo_rounds
-from pairspace.heads.blend import pair_scores
-from pairspace.runs.answers import Answers, share_of
-from pairspace.runs.score_curve import curve_logits
+from pairspace.heads.blend import Terms
+from pairspace.heads.members import discriminate
+from pairspace.runs.accuracy import Answers, share_of
+from pairspace.runs.calibration import curve_logits
 
 
 def examples_of(photos, width, seed=0):
     rng = np.random.default_rng(seed)
     labels = torch.tensor(rng.integers((4, 3), size=(photos, 2)))
-    return Examples(torch.tensor(rng.normal(size=(photos, width))).float(), labels, (4, 3), torch.tensor([7, 0, 5]))
+    counts = torch.zeros(12, dtype=torch.long)
+    counts[[7, 0, 5]] = torch.tensor([3, 2, 1])  # so that only these pairs have a term
+    examples = Examples.of(torch.tensor(rng.normal(size=(photos, width))).float(), labels, (4, 3))
+    return replace(examples, terms=Terms(counts.view(4, 3)))
 
 
 @pytest.mark.parametrize("partial", [False, True])
@@ -27,33 +30,33 @@ def test_label_probabilities_are_a_softmax_over_every_pair(partial):
     terms, offsets, labels = 3 * examples.features.double(), torch.linspace(-2, 2, 12).double(), examples.labels
     if partial:
         labels[::3, 0], labels[1::3, 1] = -1, -1
-    table = (pair_scores(terms, examples.places, 4, 3) + offsets).softmax(1).view(30, 4, 3)
+    table = (examples.terms.pair_scores(terms) + offsets).softmax(1).view(30, 4, 3)
     slow = [
         own[tuple(slice(None) if n < 0 else n for n in pair)].sum() for own, pair in zip(table, labels, strict=True)
     ]
-    quick = label_log_probabilities(terms[None], offsets[None], labels[None], examples)[0]
+    quick = label_log_probabilities(terms[None], offsets[None], labels[None], examples.terms)[0]
     assert torch.allclose(quick.exp(), torch.stack(slow))
 
 
 @pytest.mark.parametrize("photos", [15, 60])
 def test_the_discriminant_gives_gaussian_log_densities(photos):
     examples = examples_of(photos, 20)
-    design = pair_scores(torch.eye(10), examples.places, 4, 3).T  # [pairs, terms]
+    design = examples.terms.pair_scores(torch.eye(10)).T  # [pairs, terms]
     centred, own = examples.features - examples.features.mean(0), design[examples.pairs]
     means = design @ torch.linalg.solve(own.T @ own + torch.tensor([0.05] * 7 + [0.5] * 3).diag(), own.T @ centred)
     residuals = centred - means[examples.pairs]
     precision = (residuals.T @ residuals / photos + 0.2 * centred.square().mean() * torch.eye(20)).inverse()
     gaps = centred[:, None] - means
-    weight, bias, offsets = discriminate(examples.features, examples, 0.2)
-    scores = pair_scores(examples.features @ weight.T + bias, examples.places, 4, 3) + offsets
+    weight, bias, offsets = discriminate(examples.batch, examples.terms, 0.2)
+    scores = examples.terms.pair_scores(examples.features @ weight.T + bias) + offsets
     assert torch.allclose(scores.log_softmax(1), (-(gaps @ precision * gaps).sum(2) / 2).log_softmax(1), atol=1e-2)
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_no_round_divides_a_group_or_learns_a_pair_that_it_holds_out(seed):
+def test_no_fold_divides_a_group_or_learns_a_pair_that_it_holds_out(seed):
     rng = np.random.default_rng(seed)
     labels, groups = rng.integers((5, 4), size=(200, 2)), rng.integers(120, size=200)
-    by_photo, by_pair = photo_rounds(labels, groups, rng), pair_rounds(labels, groups, 5, rng)
+    by_photo, by_pair = photo_folds(labels, groups, rng), pair_folds(labels, groups, 5, rng)
     assert sorted(np.concatenate([each.held_out for each in by_photo])) == [*range(200)] and by_pair
     assert all({*groups[learnt]}.isdisjoint(groups[held_out]) for learnt, held_out in by_photo + by_pair)
     assert all({*(labels @ [4, 1])[learnt]}.isdisjoint((labels @ [4, 1])[held_out]) for learnt, held_out in by_pair)

@@ -59,7 +59,7 @@ def test_figures_are_those_of_predict_without_the_photos_it_learnt(run, folder, 
     table = write(tmp_path / "t.csv", "image state object", shouted)
     printed = cli("evaluate", run.path, "--photos", table, "--json")
     result, named = json.loads(printed.stdout), [each.pairs[0] for each in Predictor(run)([row[0] for row in new])]
-    hits = np.array([each[:2] for each in named]) == np.array(new)[:, 1:]
+    hits = np.array([(each.state, each.object) for each in named]) == np.array(new)[:, 1:]
     assert [result[f"{kind}accuracy"] for kind in ("", "state_", "object_")] == [hits.all(1).mean(), *hits.mean(0)]
     assert (result["images"], result["trained_on"]) == (len(new), [str(copy), old[1][0]])
     assert (result["unknown_states"], result["unknown_objects"]) == ({"=mouldy": 1}, {})
@@ -85,7 +85,7 @@ def test_arrays_tensors_and_bytes_are_read_as_their_file_is(run, folder):
     pixels = np.array(Image.open(path).convert("RGB"))
     given = [path, path.read_bytes(), pixels, pixels / 255, torch.from_numpy(pixels).permute(2, 0, 1), pixels[None]]
     first, *others = (each.pairs[0] for each in predictor(given))
-    assert len(first) == 5 and [each.probability for each in others] == pytest.approx([first.probability] * 5, abs=1e-3)
+    assert [each.probability for each in others] == pytest.approx([first.probability] * 5, abs=1e-3)
     (row,) = csv.DictReader(cli("predict", run.path, path, "--csv", "--topk", 1).stdout.splitlines())
     assert float(row["probability"]) == pytest.approx(first.probability, abs=1e-3) and row["unsure"]
 

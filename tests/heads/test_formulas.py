@@ -11,7 +11,7 @@ from pairspace.feasibility.sources import Request, compcos
 from pairspace.heads import HEADS, Batch, Task, cge, layers, symnet, tmn
 from pairspace.heads.noise import Noise
 from pairspace.heads.pairs import per_distinct
-from pairspace.runs.run import build_head
+from pairspace.heads.registry import build_head
 from pairspace.settings import Settings
 
 SEEN = np.add.outer(np.arange(4), np.arange(3)) % 3 != 0
@@ -25,7 +25,7 @@ TRUE = STATES * 3 + OBJECTS
 def head_of(name, seen=SEEN, **settings):
     """With every parameter random, so that no term vanishes by its initial value."""
     small = {"dropout": 0, "embedding": 7, "widths": 2, "graph_width": 9}
-    head = build_head(Task(6, 4, 3, None, seen, VECTORS), Settings(name, **small | settings))
+    head = build_head(Task(6, 4, 3, None, seen, VECTORS), Settings.from_dict({"head": name, **small, **settings}))
     generator = torch.Generator().manual_seed(1)
     for weight in head.parameters():
         weight.data += 0.1 * torch.randn(weight.shape, generator=generator)

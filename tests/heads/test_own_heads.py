@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Literal
 
@@ -12,9 +13,9 @@ from pairspace import PairspaceError
 from pairspace.features import write_cache
 from pairspace.heads import HEADS, option
 from pairspace.options import options_of, show_setting
-from pairspace.runs import held_out
+from pairspace.runs import Predictor, evaluate_run, open_run, open_sweep
 from pairspace.runtime.plugins import PLUGINS
-from pairspace.train import Predictor, evaluate_run, open_run, open_sweep, train, training
+from pairspace.train import train
 from tests.helpers import cli, flags, toy_data
 
 EXAMPLE = Path(__file__).parents[2] / "examples/attention_pooling.py"
@@ -91,6 +92,7 @@ def test_options_come_from_set_and_toml_and_named_terms_are_recorded(cache):
     assert f"--plugin {Path('mine.py').resolve()}" in cli("evaluate", "a", fails=True).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jobs", [[], ["--jobs", 1, "--engine", "local"]])
 def test_options_are_axes_of_sweeps_and_columns_of_reports(cache, jobs):
     grid = ("--head", "mine,visprod", "--set", "warmth=1,2", "--set", "warmth=2.0", "--epochs", 1)
@@ -110,6 +112,7 @@ def test_options_are_axes_of_sweeps_and_columns_of_reports(cache, jobs):
         ("--set warmth=13", (), "warmth is unlucky"),
         ("--set lr=1 --lr 2", (), "given twice"),
         ("", ("    @dataclass(frozen=True)\n", ""), "@dataclass(frozen=True)"),
+        ("", ("    paper =", "    reads = ('dropout',)\n    paper ="), "reads dropout, which it does not declare"),
         ("", ("warmth: float =", "warmth ="), "warmth has no type"),
         ("", ("warmth: float = 20.0", "warmth: float"), "warmth has no default"),
         ("", ("warmth: float = 20.0", "warmth: float = None"), "warmth is None"),
@@ -198,8 +201,8 @@ def test_a_map_too_large_for_memory_reaches_the_example_from_disk(monkeypatch):
     whole = train(cache, "whole", **settings)
     with pytest.raises(PairspaceError, match="reads vectors"):
         train(cache, "kgsp")
-    for module in (held_out, training):
-        monkeypatch.setattr(module, "memory_limit", lambda _: 1000)
+    for module in ("pairspace.runs.scores", "pairspace.train.train"):
+        monkeypatch.setattr(import_module(module), "memory_limit", lambda _: 1000)
     windowed = train(cache, "windowed", **settings)
     assert windowed.settings.window and windowed.head().task.shape == (2, 3, 20)
     assert min(whole.validation["auc"], windowed.validation["auc"]) > 0.3
@@ -217,6 +220,5 @@ def test_the_example_runs_from_photos_to_a_prediction(drawn, tiny_backbone):
     dataset = evaluation.predictions.dataset
     predictions = Predictor(run)([dataset.root / dataset.images[row] for row in dataset.rows("test")], 1)
     expected = map(dataset.vocabulary.pair_name, evaluation.predicted_pairs())
-    assert (
-        np.mean([" ".join(each.pairs[0][:2]) == pair for each, pair in zip(predictions, expected, strict=True)]) > 0.95
-    )
+    named = [f"{each.pairs[0].state} {each.pairs[0].object}" for each in predictions]
+    assert np.mean([name == pair for name, pair in zip(named, expected, strict=True)]) > 0.95

@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from pairspace import PairspaceError
 from pairspace.data import read_dataset
 from pairspace.extract import extract, neighbors_of_text
-from pairspace.extract.images import Preprocessing, load_pixels
+from pairspace.extract.images import load_pixels
 from pairspace.feasibility import build_feasibility
 from pairspace.features import join_caches
 from pairspace.heads import Batch
+from pairspace.heads.registry import build_head
 from pairspace.report import write_report
 from pairspace.runs import Predictor, evaluate_run, open_run
-from pairspace.runs.run import build_head
 from pairspace.train import finetune, train
 from pairspace.train.plan import Planner
 from pairspace.words import text_encoder
@@ -27,6 +27,8 @@ from pairspace.words.text_encoder import TextEncoder
 from tests.eval.brute_force import BruteForce
 from tests.helpers import cli, train_until_interrupted, write_scores
 from tests.vision_language import Library, save_dual_model
+
+pytestmark = pytest.mark.slow
 
 EXACT = {"device": "cpu", "precision": "float32"}
 CSP = {"head": "csp", "epochs": 2, "batch_size": 64, **EXACT}
@@ -84,7 +86,7 @@ def slow_soft_prompts(library, state_vectors, object_vectors):
 
 
 def test_a_cache_holds_the_librarys_embedding_beside_the_layers_that_heads_had(cache, library, dataset):
-    preprocessing = Preprocessing(**cache.extraction["preprocessing"])
+    preprocessing = cache.spec.preprocessing
     expected = library.photos([load_pixels(file, preprocessing).copy() for file in files(dataset, range(5))])
     np.testing.assert_allclose(cache.features(["embedding"], np.arange(5)), expected, atol=1e-5)
     assert np.array_equal(cache.features(), cache.features(["stage2"])) and cache.features(["all"]).shape[1] == 4 * 16
@@ -293,7 +295,7 @@ def test_csp_resumes_and_follows_float32_in_half_precision(cache, runs, tmp_path
 def test_new_words_are_scored_by_their_prompts_and_leave_the_others_as_they_were(name, runs, cache, library, dataset):
     predictor = Predictor(runs[name].path, new_states="Pink", new_objects=["ring"], device="cpu")
     features = unit_features(cache, np.arange(4))
-    scores = predictor.head.scorer()(features).unflatten(1, (7, 7))
+    scores = predictor.classifier.head.scorer()(features).unflatten(1, (7, 7))
     torch.testing.assert_close(scores[:, :6, :6].flatten(1), runs[name].head().scorer()(features), atol=1e-4, rtol=0)
     expected = library.scale * features @ library.texts(["a photo of pink ring"])[0]
     torch.testing.assert_close(scores[:, 6, 6], expected, atol=1e-4, rtol=0)

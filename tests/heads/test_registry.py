@@ -12,11 +12,12 @@ import torch
 from pairspace import PairspaceError
 from pairspace.features import write_cache
 from pairspace.heads import HEADS, Batch, base, layers
-from pairspace.heads.declaration import build_options, head_options
+from pairspace.heads.options import build_options, head_options
+from pairspace.heads.registry import build_head
 from pairspace.report import write_report
-from pairspace.runs.run import build_head
-from pairspace.settings import BUILT_IN_OPTIONS
-from pairspace.train import baselines, evaluate_run, sweep, train
+from pairspace.runs import evaluate_run
+from pairspace.settings import FIELDS
+from pairspace.train import baselines, sweep, train
 from pairspace.train.plan import Planner
 from tests.eval.brute_force import BruteForce
 from tests.helpers import cli, small_settings, toy_data, train_until_interrupted
@@ -132,12 +133,12 @@ def test_a_head_reads_only_settings_that_it_declares(name, cache, vectors, monke
     if head.learns:
         head.begin_epoch(1)
         head.loss(Batch(torch.rand(2, 20), torch.tensor([0, 0]), torch.tensor([1, 2])))
-    assert used and used & BUILT_IN_OPTIONS.keys() <= set(head.reads)
-    assert all(own.help and own.default == BUILT_IN_OPTIONS[own.name] for own in head_options(HEADS[name]).values())
+    assert used and used - {"options", *FIELDS} <= set(head.reads)
+    assert all(option.help for option in head_options(HEADS[name]).values())
 
 
 def test_an_unread_setting_is_reported_and_makes_no_other_run(cache, vectors, tmp_path):
-    result = cli("train", cache.path, "--out", tmp_path / "r", "--epochs", 1, "--vectors", vectors, "--scale", 3)
+    result = cli("train", cache.path, "--out", tmp_path / "r", "--epochs", 1, "--vectors", vectors, "--set", "scale=3")
     assert "kgsp has no use for scale" in result.stderr
     grid = {"head": ["visprod", "compcos"], "scale": [5, 10]}
     assert len(sweep(cache, tmp_path / "s", grid, vectors=vectors, epochs=1).runs) == 3
@@ -152,6 +153,7 @@ def test_a_name_with_no_vector_is_an_error_that_an_alias_mends(cache, vectors, t
     assert np.array_equal(mended.task.vectors, plan_of(cache, "cge", vectors).task.vectors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "methods"),
     [

@@ -2,6 +2,7 @@
 
 import json
 import lzma
+import re
 import tarfile
 from contextlib import chdir
 from pathlib import Path
@@ -15,6 +16,12 @@ from tests.release.own_heads import OWN_HEADS
 from tests.release.record import RELEASES
 
 NEWEST = "0.2.0"  # with transformers 5.27.1, which names DINOv2's weights otherwise than 5.6.0 does
+
+
+def with_set(command):
+    """A command of release 0.1, with --set in place of the flags that have gone since."""
+    gone = r"--(embedding|gate-lr|graph-width|neighbors) "
+    return re.sub(gone, lambda flag: f"--set {flag[1].replace('-', '_')}=", command)
 
 
 @pytest.fixture(scope="module", params=["0.1.0", "0.2.0-transformers-5.6.0", NEWEST])
@@ -35,6 +42,8 @@ def written(version, tmp_path_factory):
         if version == "0.1.0":
             HEADS.update(OWN_HEADS)
             expected["unfinished"] = [expected["unfinished"]]
+            for output in expected["outputs"].values():
+                output["command"] = with_set(output["command"])
             claims = json.loads(lzma.decompress((RELEASES / "0.1.0-claims.json.xz").read_bytes()))
             for out, contents in claims.items():
                 expected["outputs"][out]["contents"] = contents

@@ -1,6 +1,6 @@
-"""Records the caches and runs of a release, which every later one must open. From the repository's root:
+"""Records the caches and runs of a release, which every later one must open. From the root of its checkout:
 
-    PYTHONPATH=FOLDER_OF_THE_RELEASE:. python -P -m tests.release.record NAME [OUTPUT]...
+    python -m tests.release.record NAME [OUTPUT]...
 
 It writes tests/fixtures/releases/NAME.tar.xz, with every output of `stored.py` or with those named.
 A release is recorded once: its files are never made again.

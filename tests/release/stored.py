@@ -205,11 +205,9 @@ def _blending(out):
     """One fitted run has every kind of member, although it has too few photos to choose them all."""
     with ExitStack() as patches:
         if out == "fitted-blend":
-            patches.enter_context(mock.patch("pairspace.fit.validation.MANY_PHOTOS", 0))
-            patches.enter_context(
-                mock.patch("pairspace.fit.validation.min", lambda trials, key: trials[-1], create=True)
-            )
-            patches.enter_context(mock.patch("pairspace.fit.network._HIDDEN", 8))
+            patches.enter_context(mock.patch("pairspace.fit.cross_validation.MANY_PHOTOS", 0))
+            patches.enter_context(mock.patch("pairspace.fit.cross_validation.best_trial", lambda trials: trials[-1]))
+            patches.enter_context(mock.patch("pairspace.heads.members._HIDDEN", 8))
         yield
 
 

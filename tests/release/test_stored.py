@@ -2,16 +2,22 @@
 
 import json
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
 from pairspace.runs import verify
+from pairspace.storage.files import read_versioned, write_manifest
+from tests.helpers import cli
 from tests.release.record import WORK
 from tests.release.stored import contents, run
 
 # Float32 sums differ in their last digits between CPUs, and training compounds that.
 READING, TRAINING = 2e-4, 2e-3
+# Runs whose commands now ask for other settings, since their default recipe has changed.
+RECIPE_CHANGED = {"0.1.0": ("runs/compcos", "runs/cge", "runs/finetuned")}
 
 
 def differences(found, expected, tolerance, place=""):
@@ -54,6 +60,7 @@ def test_figures_and_predictions_are_as_they_were(written):
             assert list(differences(json.loads(run(command).stdout), expected, READING)) == [], command
 
 
+@pytest.mark.slow
 def test_an_unfinished_run_resumes_to_the_result_that_the_release_got(written):
     for unfinished in written["unfinished"]:
         out = unfinished["command"].split()[-1]
@@ -63,6 +70,24 @@ def test_an_unfinished_run_resumes_to_the_result_that_the_release_got(written):
         assert list(differences(contents(out), expected, TRAINING, out)) == []
 
 
+@pytest.mark.parametrize("version", ["0.2.0"], indirect=True)
+def test_a_fit_to_photos_that_was_stopped_is_finished(written, monkeypatch):
+    """The release recorded nothing of the features until the end."""
+    monkeypatch.setattr("pairspace.runtime.hardware.has_bfloat16", lambda _: False)  # as where it was recorded
+    out = shutil.copytree("fitted-dino", "stopped", ignore=shutil.ignore_patterns("*.safetensors", "report"))
+    record, version = read_versioned(Path(out, "run.json"), "run", 2)
+    del record["checksums"]
+    record |= {"status": "training", "feature_width": 0}
+    record["settings"]["layers"] = []
+    record["cache"] |= {"identity": "", "extraction": {}}
+    record["fit"] = {name: record["fit"][name] for name in ("request", "own_cache", "partial")}
+    write_manifest(Path(out, "run.json"), "run", version, record)
+    assert "unfinished" in verify(out)[0]
+    output = written["outputs"]["fitted-dino"]
+    run(f"{output['command']} --out {out}")
+    assert list(differences(contents(out), output["contents"], TRAINING, out)) == []
+
+
 @pytest.mark.parametrize("version", ["0.1.0", "0.2.0"], indirect=True)
 def test_an_own_head_trains_as_it_did(written):
     output = written["outputs"]["runs/word-sum"]
@@ -70,11 +95,15 @@ def test_an_own_head_trains_as_it_did(written):
     assert list(differences(contents("again"), output["contents"], TRAINING)) == []
 
 
-def test_repeating_a_command_finds_it_done(written):
+@pytest.mark.slow
+def test_repeating_a_command_finds_it_done(version, written):
     """Each cache comes before its runs, which are still done once its command has been repeated."""
     for out, output in written["outputs"].items():
         before = costly_files(out)
-        run(output["command"])
+        if out in RECIPE_CHANGED.get(version, ()):
+            assert "holds another run" in cli(*shlex.split(output["command"]), fails=True).stderr
+        else:
+            run(output["command"])
         assert costly_files(out) == before, out
         assert before or out in ("imported.zarr", "joined.zarr")
         assert list(differences(contents(out), output["contents"], READING, out)) == []

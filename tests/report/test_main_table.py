@@ -10,10 +10,11 @@ from pairspace import PairspaceError
 from pairspace.report import evaluate_file, write_report
 from pairspace.report.document import Percent
 from pairspace.report.main_table import _with_best
-from pairspace.runs.evaluation import Predictions
-from pairspace.train import evaluate_run, sweep, train
+from pairspace.runs import evaluate_run
+from pairspace.runs.run_predictions import RunPredictions
+from pairspace.train import sweep, train
 from tests.helpers import SMALL, cli, toy_cache, write_scores
-from tests.report.test_report import rows, tables
+from tests.report.reading import rows, tables
 
 ODD = r"[β-VAE] & <b>50%</b> \input{x} #1_$^~ 模型 🙂 Ж é"
 
@@ -35,14 +36,14 @@ def sources(bench):
 
 
 def test_validation_chooses_each_entry_and_no_other_sees_test(bench, tmp_path, monkeypatch):
-    tested, scores = set(), Predictions.scores
+    tested, scores = set(), RunPredictions.scores
 
     def watched(self, split):
         tested.update([self.run] * (split == "test"))
         return scores(self, split)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Predictions, "scores", watched)
+        patch.setattr(RunPredictions, "scores", watched)
         report = write_report(sources(bench), tmp_path, scores=[("Other", bench / "pets.zarr", bench / "other-*.npy")])
     kgsp, visprod, other = rows(report, "main")
     assert sorted(run.settings.lr for run in tested if run.settings.head == "kgsp") == [1e-2] * 4

@@ -1,6 +1,6 @@
 import pytest
 
-from pairspace.data.shapes import draw_shapes
+from pairspace.data.synthetic import draw_shapes
 
 
 @pytest.fixture(scope="session")
@@ -11,21 +11,38 @@ def shapes(tmp_path_factory):
 
 
 @pytest.fixture
+def stacks(monkeypatch):
+    """How many heads each epoch trained."""
+    from pairspace.train.trainer import Trainer
+
+    sizes = []
+    train_epoch = Trainer.train_epoch
+
+    def counted(self, after_step=None):
+        sizes.append(len(self.states))
+        return train_epoch(self, after_step)
+
+    monkeypatch.setattr(Trainer, "train_epoch", counted)
+    return sizes
+
+
+@pytest.fixture
 def interrupt_tuning(monkeypatch):
     """Call it with the step at which to interrupt fine-tuning, once. It returns a list that grows with each step."""
-    from pairspace.train.finetune import tuner
+    from pairspace.runs import writer
+    from pairspace.train.photo_batches import PhotoBatches
 
     def arrange(stop_at):
-        step, steps = tuner.Tuner._step, []
+        loss, steps = PhotoBatches.loss, []
 
         def interrupt_once(self, *arguments):
             steps.append(1)
             if len(steps) == stop_at:
                 raise KeyboardInterrupt
-            return step(self, *arguments)
+            return loss(self, *arguments)
 
-        monkeypatch.setattr(tuner, "CHECKPOINT_SECONDS", 0)
-        monkeypatch.setattr(tuner.Tuner, "_step", interrupt_once)
+        monkeypatch.setattr(writer, "CHECKPOINT_SECONDS", 0)
+        monkeypatch.setattr(PhotoBatches, "loss", interrupt_once)
         return steps
 
     return arrange

@@ -9,8 +9,8 @@ from pairspace import PairspaceError
 from pairspace.data.folds import fold_dataset
 from pairspace.extract import extract
 from pairspace.heads import Batch, Task
+from pairspace.heads.registry import build_head
 from pairspace.runs import predict
-from pairspace.runs.run import build_head
 from pairspace.settings import Settings
 from pairspace.train import finetune, sweep, train
 from tests.helpers import SMALL, cli
@@ -27,7 +27,7 @@ def best_cache(shapes, tiny_backbone, tmp_path_factory):
 @pytest.mark.parametrize("strength", [0.5, 1])
 def test_the_loss_is_that_of_logits_plus_the_log_probability_given_the_other_label(strength):
     counts = torch.tensor([[6, 1, 0], [2, 9, 4]]) * 100_000  # so many that smoothing does not show
-    head = build_head(Task(5, 2, 3, counts=counts.numpy()), Settings(depth=1, balance=strength))
+    head = build_head(Task(5, 2, 3, counts=counts.numpy()), Settings(options={"depth": 1, "balance": strength}))
     batch = Batch(torch.eye(5), *counts.nonzero().T)
     expected = 0
     for features, state, object_ in zip(*batch, strict=True):
@@ -39,7 +39,9 @@ def test_the_loss_is_that_of_logits_plus_the_log_probability_given_the_other_lab
 
 @pytest.mark.parametrize(("strength", "first"), [(0, 0.9), (0.5, 0.75), (1, 0.5)])
 def test_with_nothing_to_see_the_head_learns_the_frequency_that_is_not_discounted(strength, first):
-    head = build_head(Task(1, 2, 1, counts=np.array([[900], [100]])), Settings(depth=1, balance=strength))
+    head = build_head(
+        Task(1, 2, 1, counts=np.array([[900], [100]])), Settings(options={"depth": 1, "balance": strength})
+    )
     batch = Batch(torch.zeros(10, 1), torch.tensor([0] * 9 + [1]), torch.zeros(10, dtype=torch.long))
     optimiser = torch.optim.SGD(head.parameters(), lr=2)
     for _ in range(100):
@@ -50,7 +52,7 @@ def test_with_nothing_to_see_the_head_learns_the_frequency_that_is_not_discounte
 
 
 def test_a_name_with_no_training_photos_leaves_the_loss_finite():
-    head = build_head(Task(2, 2, 2, counts=np.array([[3, 0], [0, 0]])), Settings(depth=1, balance=1))
+    head = build_head(Task(2, 2, 2, counts=np.array([[3, 0], [0, 0]])), Settings(options={"depth": 1, "balance": 1}))
     assert head.loss(Batch(torch.eye(2), *torch.zeros(2, 2, dtype=torch.long))).isfinite()
 
 

@@ -8,21 +8,24 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+from torchvision.transforms import RandomResizedCrop
 
 from pairspace import PairspaceError
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.data import read_dataset
 from pairspace.extract import extract
 from pairspace.heads import Task
+from pairspace.heads.registry import build_head
 from pairspace.report import write_report
-from pairspace.runs.run import build_head
+from pairspace.runs import evaluate_run
 from pairspace.settings import Settings
-from pairspace.train import evaluate_run, finetune, train
-from pairspace.train.finetune import batches, frozen_stages
-from pairspace.train.finetune.batches import PhotoBatches, crop_ranges
-from pairspace.train.finetune.tuner import Tuner
-from pairspace.train.optimiser import new_slots
+from pairspace.train import finetune, frozen_stages, photo_batches, train
+from pairspace.train.photo_batches import PhotoStream, crop_ranges
+from pairspace.train.state import backbone_rates, head_rates
+from pairspace.train.trainer import Trainer
 from tests.helpers import cli, flags, write_backbone
+
+pytestmark = pytest.mark.slow
 
 SMALL = {"widths": 16, "precision": "float32", "device": "cpu"}
 SHORT = SMALL | {"batch_size": 40, "epochs": 2}
@@ -50,7 +53,7 @@ def test_the_start_is_what_extract_and_train_give_and_is_kept_if_unbeaten(shapes
     run = evaluate_run(tmp_path).run
     assert (run.best_epoch, len(run.history)) == (0, 2) and "gave nothing" in result.stderr
     assert "Pass --epochs" not in result.stderr  # which the frozen start would not obey
-    assert run.extraction["preprocessing"] == frozen.extraction["preprocessing"]
+    assert run.spec.preprocessing == frozen.spec.preprocessing
     torch.testing.assert_close(run.head().state_dict(), frozen.head().state_dict())
     assert run.validation["auc"] == pytest.approx(frozen.validation["auc"]) and run.bias == pytest.approx(
         frozen.bias, abs=1e-4
@@ -79,7 +82,7 @@ def test_an_epoch_that_beats_the_start_is_kept(shapes, tiny_backbone, frozen, tm
     caplog.set_level(logging.INFO, "pairspace")
     weak = train(frozen.cache(), tmp_path / "weak", **SMALL, epochs=1, lr=1e-9)
     run = finetune(shapes, tmp_path / "r", start=weak.path, **SHORT | {"epochs": 6}, lr=1e-2, crops="none")
-    assert run.record["start"]["auc"] == pytest.approx(weak.validation["auc"], abs=1e-6)
+    assert run.record.start["auc"] == pytest.approx(weak.validation["auc"], abs=1e-6)
     assert run.best_epoch and run.validation["auc"] > weak.validation["auc"] and "raised it to" in caplog.text
     assert not any("gave nothing" in warning for warning in evaluate_run(run).warnings())
     before, after = load_file(tiny_backbone["weights"]), load_file(run.own_backbone)
@@ -91,14 +94,16 @@ def test_the_kept_weights_are_the_mean_of_an_epoch_even_if_it_was_interrupted(
     shapes, frozen, tmp_path, monkeypatch, interrupt_tuning
 ):
     options = SMALL | {"start": frozen.path, "warm_start": False, "epochs": 1, "batch_size": 24}
-    after_each, step = [], Tuner._step
+    after_each, train_epoch = [], Trainer.train_epoch
 
-    def noting(self, *arguments):
-        terms = step(self, *arguments)
-        after_each.append(self.model.conv1[0].weight.detach().clone())
-        return terms
+    def noting(self, after_step):
+        def note():
+            after_each.append(self.states[0].model.backbone.conv1[0].weight.detach().clone())
+            after_step()
 
-    monkeypatch.setattr(Tuner, "_step", noting)
+        return train_epoch(self, note)
+
+    monkeypatch.setattr(Trainer, "train_epoch", noting)
     interrupt_tuning(3)
     with pytest.raises(KeyboardInterrupt):
         finetune(shapes, tmp_path, **options)
@@ -125,11 +130,12 @@ def test_a_start_decides_the_view_and_a_given_rate_is_absolute(shapes, frozen, t
 
 
 def test_a_relative_rate_follows_the_size_of_each_tensor():
-    head, backbone = build_head(Task(2, 2, 2), Settings(depth=1, relative_lr=0.01)), torch.nn.Linear(2, 2)
+    settings = Settings(relative_lr=0.01, options={"depth": 1})
+    head, backbone = build_head(Task(2, 2, 2), settings), torch.nn.Linear(2, 2)
     backbone.weight.data, backbone.bias.data = torch.tensor([[10.0, -10], [10, 10]]), torch.zeros(2)
-    *own, weight, bias = new_slots(head, backbone)
-    assert (weight.rate, bias.rate, weight.decay) == pytest.approx((0.1, 1e-5, 0))
-    assert {(slot.rate, slot.decay) for slot in own} == {(Settings.lr, Settings.weight_decay)}
+    weight, bias = backbone_rates(backbone, settings)
+    assert (weight.lr, bias.lr, weight.weight_decay) == pytest.approx((0.1, 1e-5, 0))
+    assert set(head_rates(head)) == {(Settings.lr, Settings.weight_decay)}
 
 
 @pytest.mark.parametrize("whole", [None, (64, 32)])
@@ -137,7 +143,7 @@ def test_mild_crops_are_shaped_as_the_plain_view_is(whole):
     """The plain view is all of a 300 × 100 photo, or its central square."""
     width, (areas, aspects) = 300 if whole else 100, crop_ranges((300, 100), Preprocessing(whole=whole), "mild")
     torch.manual_seed(0)
-    boxes = [batches.RandomResizedCrop.get_params(Image.new("RGB", (300, 100)), areas, aspects) for _ in range(200)]
+    boxes = [RandomResizedCrop.get_params(Image.new("RGB", (300, 100)), areas, aspects) for _ in range(200)]
     heights, widths = np.array(boxes)[:, 2:].T / np.array([[100], [width]])
     assert 0.58 < (heights * widths).min() < 0.65 and 0.9 < (heights * widths).max() < 1.02
     assert (widths / heights).min() > 0.85 and (widths / heights).max() < 1.18
@@ -145,19 +151,19 @@ def test_mild_crops_are_shaped_as_the_plain_view_is(whole):
 
 
 def test_a_picture_has_the_same_pixels_whenever_it_recurs(shapes):
-    stream = PhotoBatches(read_dataset(shapes), Settings(batch_size=50, epochs=4, views=2), Preprocessing(36, 32))
+    stream = PhotoStream(read_dataset(shapes), Settings(batch_size=50, epochs=4, views=2), Preprocessing(36, 32))
     known = {}
-    for index in range(len(stream)):
-        for picture, pixels in zip(stream.pictures(index), torch.from_numpy(stream.decode(index)[0]), strict=True):
+    for batch in stream.load(range(len(stream)), torch.device("cpu")):
+        for picture, pixels in zip(batch.pictures, batch.pixels, strict=True):
             assert torch.equal(known.setdefault(picture, pixels), pixels)
     assert sorted(known) == list(range(len(stream.val_rows) + 2 * len(stream.train_rows)))
     assert len({pixels.numpy().tobytes() for pixels in known.values()}) > 0.95 * len(known)
 
 
 def count_decoded(monkeypatch):
-    opened, plain, load = [], batches.open_rgb, batches.load_pixels
-    monkeypatch.setattr(batches, "open_rgb", lambda *given: opened.append(1) or plain(*given))
-    monkeypatch.setattr(batches, "load_pixels", lambda *given: opened.append(1) or load(*given))
+    opened, plain, load = [], photo_batches.open_rgb, photo_batches.load_pixels
+    monkeypatch.setattr(photo_batches, "open_rgb", lambda *given: opened.append(1) or plain(*given))
+    monkeypatch.setattr(photo_batches, "load_pixels", lambda *given: opened.append(1) or load(*given))
     return opened
 
 
@@ -193,7 +199,7 @@ def test_resuming_keeps_the_start_and_fills_the_maps_anew(shapes, frozen, tmp_pa
     with pytest.raises(KeyboardInterrupt):
         finetune(shapes, tmp_path / "cut", **options)
     resumed = finetune(shapes, tmp_path / "cut", **options)
-    assert len(steps) == 5 * 2 + 1 and resumed.record["start"] == whole.record["start"]
+    assert len(steps) == 5 * 2 + 1 and resumed.record.start == whole.record.start
     assert [entry["loss"] for entry in resumed.history] == pytest.approx([entry["loss"] for entry in whole.history])
 
 

@@ -11,13 +11,15 @@ from safetensors.torch import load_file
 from pairspace import PairspaceError
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.data import read_dataset
-from pairspace.extract import extract, job
+from pairspace.extract import extract, recipes
 from pairspace.report import write_report
+from pairspace.runs import evaluate_run
 from pairspace.settings import Settings
-from pairspace.train import evaluate_run, finetune, train
-from pairspace.train.finetune import planning as finetuning
-from pairspace.train.finetune.batches import PhotoBatches
+from pairspace.train import finetune, train
+from pairspace.train.photo_batches import PhotoStream
 from tests.helpers import cli
+
+pytestmark = pytest.mark.slow
 
 QUICK = {"widths": 16, "batch_size": 20, "epochs": 2, "lr": 1e-3, "precision": "float32", "device": "cpu"}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -25,8 +27,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 @pytest.fixture(autouse=True)
 def small_images(monkeypatch):
-    for module in (job, finetuning):
-        monkeypatch.setattr(module, "recipe_preprocessing", lambda *_: Preprocessing(36, 32))
+    monkeypatch.setattr(recipes, "recipe_preprocessing", lambda *_: Preprocessing(36, 32))
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,7 @@ def test_a_fine_tuned_run_evaluates_and_lends_its_backbone(shapes, backbone, tmp
     run = finetune(shapes, tmp_path / "r", **backbone, **QUICK | {"device": device}, warm_start=False)
     assert changed(run, backbone) == {"conv1", "bn1", "layer1", "layer2", "layer3", "layer4"}
     evaluation = evaluate_run(run, "val")
-    assert evaluation.conditions()["backbone"] == "test_resnet (tiny.safetensors), fine-tuned"
+    assert evaluation.conditions.backbone == "test_resnet (tiny.safetensors), fine-tuned"
     assert evaluation.ranking.state_accuracy == pytest.approx(run.validation["state_accuracy"], abs=0.03)
     again = extract(shapes, tmp_path / "c", backbone=str(run.path), device=device, precision=QUICK["precision"])
     np.testing.assert_allclose(again.features(), run.cache().features(), atol=1e-5)
@@ -85,15 +86,15 @@ def test_resuming_within_an_epoch_gives_the_uninterrupted_result(shapes, backbon
     resumed = finetune(shapes, tmp_path / "cut", **options)
     finetune(shapes, tmp_path / "cut", **options)
     assert len(steps) == 2 * 4 + 1
-    assert (resumed.history, resumed.record["checksums"]) == (whole.history, whole.record["checksums"])
-    assert resumed.extraction["weights_sha256"] == whole.extraction["weights_sha256"]
+    assert (resumed.history, resumed.record.checksums) == (whole.history, whole.record.checksums)
+    assert resumed.spec.weights_sha256 == whole.spec.weights_sha256
 
 
 def test_each_epoch_has_every_image_once_under_new_crops(shapes):
     dataset = read_dataset(shapes)
-    batches = PhotoBatches(dataset, Settings(batch_size=50, epochs=2), Preprocessing(36, 32))
-    assert (batches.train_steps, batches.val_steps) == (2, 1)
-    batches = list(batches.load(range(6), 0, torch.device("cpu")))
+    stream = PhotoStream(dataset, Settings(batch_size=50, epochs=2), Preprocessing(36, 32))
+    assert (stream.train_steps, stream.val_steps) == (2, 1)
+    batches = list(stream.load(range(6), torch.device("cpu")))
     for start in (0, 3):
         pairs = torch.cat([6 * batches[index].states + batches[index].objects for index in (start, start + 1)])
         assert sorted(pairs.tolist()) == sorted(dataset.true_pairs("train"))

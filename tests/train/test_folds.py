@@ -7,7 +7,8 @@ from pairspace import PairspaceError
 from pairspace.data.folds import fold_dataset
 from pairspace.features import write_cache
 from pairspace.report import write_report
-from pairspace.train import evaluate_run, sweep
+from pairspace.runs import evaluate_run
+from pairspace.train import sweep
 from tests.helpers import SMALL, cli, toy_data
 
 

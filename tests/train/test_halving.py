@@ -9,9 +9,10 @@ import pytest
 from pairspace import PairspaceError
 from pairspace.features import write_cache
 from pairspace.report import write_report
-from pairspace.report.halving import stopped_table
-from pairspace.train import ablate_depth, ablate_masking, evaluate_run, open_sweep, sweep, train, verify
-from pairspace.train.rates import choose_rates
+from pairspace.report.runs import stopped_table
+from pairspace.runs import evaluate_run, open_sweep, verify
+from pairspace.train import ablate_depth, ablate_masking, sweep, train
+from pairspace.train.ablations import choose_rates
 from tests.helpers import SMALL, cli, flags, snapshot, toy_data, unlocked
 
 GRID = {"lr": [1e-5, 1e-4, 1e-3, 3e-3, 1e-2], "dropout": [0.1, 0.6], "seed": [0, 1]}
@@ -58,6 +59,7 @@ def test_the_best_third_go_on_and_train_as_they_would_have(cache, full, tmp_path
     assert verify(tmp_path) == [] and not [*tmp_path.rglob("checkpoint.safetensors")]
 
 
+@pytest.mark.slow
 def test_a_halved_sweep_is_reported_repeated_and_completed(cache, full, tmp_path):
     grid = {name: ",".join(map(str, values)) for name, values in GRID.items()}
     command = ("sweep", cache.path, *flags(out=tmp_path, **grid, **{k: v for k, v in SETTINGS.items() if k != "stack"}))
@@ -108,6 +110,7 @@ def test_the_search_for_a_rate_ends_where_the_gain_is_noise():
     assert choose_rates(3e-3, 1, train) == [1e-3]
 
 
+@pytest.mark.slow
 def test_each_depth_trains_until_it_stops_improving(cache, tmp_path):
     options = {"recipe": "quick", "widths": 16, "device": "cpu", "batch_size": 90, "patience": 3}
     ablation = ablate_depth(cache, tmp_path, [1, 2], [0, 1], **options)

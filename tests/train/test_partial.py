@@ -12,11 +12,12 @@ from pairspace.features import write_cache
 from pairspace.heads import Batch, Task
 from pairspace.heads.noise import Noise
 from pairspace.heads.pseudo_labels import PseudoLabels
+from pairspace.heads.registry import build_head
 from pairspace.report import write_report
-from pairspace.runs.run import build_head
+from pairspace.runs import evaluate_run
 from pairspace.settings import STRATEGIES, Settings
-from pairspace.storage.pickles import load_pickle
-from pairspace.train import evaluate_run, sweep, train
+from pairspace.storage.unpickle import load_pickle
+from pairspace.train import sweep, train
 from tests.helpers import SMALL, cli, shared, toy_data, write_scores
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -59,7 +60,7 @@ def test_the_other_strategies():
 
 
 def test_a_missing_label_adds_no_loss():
-    head, features = build_head(Task(5, 4, 3), Settings(depth=1)), torch.rand(2, 5)
+    head, features = build_head(Task(5, 4, 3), Settings(options={"depth": 1})), torch.rand(2, 5)
     loss = head.loss(Batch(features, torch.tensor([2, -1]), torch.tensor([-1, 1])))
     states, objects = head.probabilities(features)
     torch.testing.assert_close(loss, -(states[0, 2].log() + objects[1, 1].log()) / 2)

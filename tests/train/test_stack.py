@@ -1,4 +1,4 @@
-import copy
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -6,38 +6,34 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pairspace.heads import layers
-from pairspace.train.calibrating import Reference
-from pairspace.train.examples import load_examples
+from pairspace.heads.noise import Noise
+from pairspace.train.batches import FeatureBatches, load_features
+from pairspace.train.learner import HeldOut
 from pairspace.train.plan import Planner
-from pairspace.train.stack import Stack
-from pairspace.train.trainee import Trainee
+from pairspace.train.trainer import Trainer
 from tests.helpers import SMALL
+from tests.train.trainers import new_state, new_trainer, train_epoch
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def stack_of(cache, heads, device="cpu", cuda_graph=True):
-    base = {name: value for name, value in SMALL.items() if name != "device"}
-    plans = [Planner(cache, "paper").plan(base | settings) for settings in heads]
-    trainees = [Trainee(plan, cache.path, torch.device(device)) for plan in plans]
-    return trainees, Stack(trainees, load_examples(cache, plans[0], torch.device(device)), cuda_graph)
+    return new_trainer(cache, [SMALL | settings for settings in heads], device, cuda_graph)
 
 
 def trained(cache, heads, device="cpu", cuda_graph=True, epochs=3):
     """Each head's weights and losses."""
-    trainees, stack = stack_of(cache, heads, device, cuda_graph)
+    states, trainer = stack_of(cache, heads, device, cuda_graph)
     for _ in range(epochs):
-        for trainee, loss in zip(stack.trainees, stack.train_epoch()["loss"].tolist(), strict=True):
-            trainee.close_epoch({"loss": loss}, stack.examples.val_features)
-    return [(dict(each.head.state_dict()), [entry["loss"] for entry in each.history]) for each in trainees]
+        train_epoch(trainer)
+    return [(dict(state.head.state_dict()), [entry["loss"] for entry in state.history]) for state in states]
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_step_is_stock_pytorchs(cache, device):
     settings = {"dropout": 0, "weight_decay": 0.01}
-    (trainee,), stack = stack_of(cache, [settings], device)
-    features, states, objects = stack.examples.train[:3]
+    (state,), trainer = stack_of(cache, [settings], device)
+    features, states, objects = trainer.batches.features.train[:3]
     plain = nn.ModuleList(
         nn.Sequential(
             nn.Linear(20, 24),
@@ -50,11 +46,11 @@ def test_a_step_is_stock_pytorchs(cache, device):
         )
         for n in (4, 3)
     ).to(device)
-    for ours, theirs in zip((trainee.head.states, trainee.head.objects), plain, strict=True):
+    for ours, theirs in zip((state.head.states, state.head.objects), plain, strict=True):
         theirs.load_state_dict(ours.state_dict())
     optimiser = torch.optim.Adam(plain.parameters(), SMALL["lr"], weight_decay=0.01)
     for _ in range(3):
-        order, total = np.random.default_rng(trainee.epoch_seeds()[0]).permutation(len(features)), 0
+        order, total = np.random.default_rng(state.epoch_seeds()[0]).permutation(len(features)), 0
         for rows in torch.from_numpy(order).split(50):
             loss = F.cross_entropy(plain[0](features[rows]), states[rows]) + F.cross_entropy(
                 plain[1](features[rows]), objects[rows]
@@ -63,9 +59,9 @@ def test_a_step_is_stock_pytorchs(cache, device):
             loss.backward()
             optimiser.step()
             total += loss.item() * len(rows) / len(features)
-        stack.close_epoch(stack.train_epoch())
-        assert trainee.history[-1]["loss"] == pytest.approx(total, rel=1e-4)
-    torch.testing.assert_close(list(trainee.head.parameters()), list(plain.parameters()), atol=1e-4, rtol=1e-3)
+        train_epoch(trainer)
+        assert state.history[-1]["loss"] == pytest.approx(total, rel=1e-4)
+    torch.testing.assert_close(list(state.head.parameters()), list(plain.parameters()), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -92,16 +88,22 @@ def test_half_precision_follows_float32(cache, device, count):
 
 def test_a_step_leaves_nothing_on_the_cpu_and_reads_no_value(cache, monkeypatch):
     """The meta device refuses tensors from the CPU, and has no values to read back."""
-    monkeypatch.setattr(
-        layers.Noise, "levels", lambda _, shape, device: torch.empty(shape, dtype=torch.int16, device=device)
-    )
+    meta = torch.device("meta")
+    monkeypatch.setattr(Noise, "seed", lambda *_: None)
+    monkeypatch.setattr(Noise, "levels", lambda _, shape, device: torch.empty(shape, dtype=torch.int16, device=device))
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
-    (trainee,), stack = stack_of(cache, [{}])
-    monkeypatch.setattr(Reference, "of", lambda *_, **__: None)  # it reads values, once, before any step
-    trainees = [Trainee(copy.copy(trainee.plan), cache.path, torch.device("meta")) for _ in range(2)]
-    stack = Stack(trainees, load_examples(cache, trainee.plan, torch.device("meta")))
-    stack.step(torch.zeros(1, 50, dtype=torch.long, device="meta"))
-    assert {weight.device.type for each in trainees for weight in each.head.parameters()} == {"meta"}
+    monkeypatch.setattr(HeldOut, "of", lambda *_: None)  # it reads values, once, before any step
+    monkeypatch.setattr(import_module("torch.optim.adam"), "_device_dtype_check_for_fused", lambda *_: None)
+    plan = Planner(cache, "paper").plan({"widths": (24, 16), "batch_size": 50, "precision": "float32"})
+    states = [new_state(plan, meta) for _ in range(2)]
+    trainer = Trainer(states, FeatureBatches(load_features(cache, plan, meta), plan.settings, 2))
+
+    def stop():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train_epoch(stop)
+    assert {weight.device.type for state in states for weight in state.parameters} == {"meta"}
 
 
 @pytest.mark.cuda
@@ -118,11 +120,18 @@ def test_a_cuda_graph_changes_nothing(cache, count, precision):
 @pytest.mark.parametrize("cuda_graph", [True, False])
 @pytest.mark.parametrize("count", [1, 3])
 def test_an_epoch_never_waits_for_the_gpu(cache, count, cuda_graph):
-    _, stack = stack_of(cache, [{"seed": seed} for seed in range(count)], "cuda", cuda_graph)
-    torch.cuda.set_sync_debug_mode("error")
+    _, trainer = stack_of(cache, [{"seed": seed} for seed in range(count)], "cuda", cuda_graph)
+
+    def allow_the_losses_to_be_read():
+        if trainer.states[0].step == trainer.batches.steps:
+            torch.cuda.set_sync_debug_mode("default")
+
+    losses = []
     try:
-        losses = [stack.train_epoch()["loss"] for _ in range(3)]
+        for _ in range(3):
+            torch.cuda.set_sync_debug_mode("error")
+            losses.append(trainer.train_epoch(allow_the_losses_to_be_read))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert (losses[2] < losses[0]).all()
-    assert (len(stack.graphs.captured) == 2) if cuda_graph else (stack.graphs is None)
+    assert all(last["loss"] < first["loss"] for first, last in zip(losses[0], losses[2], strict=True))
+    assert (len(trainer.graphs.captured) == 2) if cuda_graph else (trainer.graphs is None)

@@ -1,21 +1,14 @@
 import numpy as np
 import pytest
+import torch
 
 from pairspace import PairspaceError
-from pairspace.train import loop, open_sweep, sweep, train
-from pairspace.train.stack import Stack
-from pairspace.train.trainee import Trainee
+from pairspace.heads import HEADS, Head
+from pairspace.runs import open_sweep, writer
+from pairspace.train import parallel, sweep, train
 from tests.helpers import SMALL, toy_cache
 
 BASE = {name: value for name, value in SMALL.items() if name != "lr"}
-
-
-@pytest.fixture
-def stacks(monkeypatch):
-    """How many heads each epoch trained."""
-    sizes, train_epoch = [], Stack.train_epoch
-    monkeypatch.setattr(Stack, "train_epoch", lambda self, stop: sizes.append(len(self.trainees)) or train_epoch(self))
-    return sizes
 
 
 def losses(run):
@@ -34,10 +27,25 @@ def test_a_head_in_a_sweep_is_the_head_trained_alone(cache, tmp_path, stacks, de
 
 
 def test_features_are_loaded_once_and_stacking_can_be_turned_off(cache, tmp_path, stacks, monkeypatch):
-    loads, load = [], loop.load_examples
-    monkeypatch.setattr(loop, "load_examples", lambda *arguments: loads.append(1) or load(*arguments))
+    loads, load = [], parallel.load_features
+    monkeypatch.setattr(parallel, "load_features", lambda *arguments: loads.append(1) or load(*arguments))
     sweep(cache, tmp_path, {"depth": [1, 2], "seed": [0, 1]}, stack=False, **BASE)
     assert (len(loads), set(stacks)) == (1, {1})
+
+
+def test_a_head_that_needs_no_training_photos_leaves_them_to_the_others(cache, tmp_path, monkeypatch):
+    class Untrained(Head):
+        learns = needs_training_photos = False
+
+        def memorise(self, examples):
+            assert not len(examples.features)
+
+        def probabilities(self, features):
+            return torch.softmax(features[:, :4], -1), torch.softmax(features[:, 4:7], -1)
+
+    monkeypatch.setitem(HEADS, "untrained", Untrained)
+    _, trained = sweep(cache, tmp_path / "s", {"head": ["untrained", "kgsp"]}, recipe="paper", **SMALL).runs
+    assert losses(trained) == pytest.approx(losses(train(cache, tmp_path / "r", recipe="paper", **SMALL)), rel=1e-4)
 
 
 def test_a_grid_that_grew_trains_only_what_is_new(cache, tmp_path, stacks):
@@ -51,19 +59,16 @@ def test_a_grid_that_grew_trains_only_what_is_new(cache, tmp_path, stacks):
 
 
 def test_an_interrupted_sweep_resumes(cache, tmp_path, monkeypatch, stacks):
-    grid, close_epoch = {"depth": [1, 2], "seed": [0, 1]}, Trainee.close_epoch
+    grid = {"depth": [1, 2], "seed": [0, 1]}
     whole = sweep(cache, tmp_path / "whole", grid, **BASE)
 
-    def interrupt(self, *arguments):
-        if (self.settings.depth, self.epoch) == (2, 2):
+    def interrupt(epoch):
+        if (epoch.settings.depth, epoch.number) == (2, 3):
             raise KeyboardInterrupt
-        close_epoch(self, *arguments)
 
-    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainee, "close_epoch", interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            sweep(cache, tmp_path / "cut", grid, **BASE)
+    monkeypatch.setattr(writer, "CHECKPOINT_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        sweep(cache, tmp_path / "cut", grid, callback=interrupt, **BASE)
     with pytest.raises(PairspaceError, match="unfinished"):
         open_sweep(tmp_path / "cut")
     stacks.clear()

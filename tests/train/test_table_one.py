@@ -1,6 +1,5 @@
 """The paper's table 1: each method's published settings, vectors and selection, and the figures beside ours."""
 
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -8,15 +7,17 @@ import pytest
 import torch
 
 from pairspace import PairspaceError
-from pairspace.backbones.loading import load_backbone
+from pairspace.backbones.load import load_backbone
+from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.data import benchmarks
-from pairspace.extract import job
+from pairspace.extract import extraction as job
+from pairspace.features import FeatureSpec
 from pairspace.report import write_report
-from pairspace.runs.folder import write_run
-from pairspace.runs.head_outputs import score_images
-from pairspace.train import baselines, evaluate_run, published, sweep, train
+from pairspace.runs import evaluate_run
+from pairspace.runs.scores import score_images
+from pairspace.train import baselines, published, train
 from pairspace.train.recipes import resolve
-from pairspace.words.families import find_vectors
+from pairspace.words.vectors import find_vectors
 from tests.helpers import cli, shared, small_settings, write_vectors
 
 TINY = {"epochs": 2, "embedding": 8, "graph_width": 8, "device": "cpu"}
@@ -44,6 +45,7 @@ def test_a_table_without_vectors_says_what_it_needs_before_any_work(cache, as_za
         assert ("folder of those files as --vectors" in caplog.text) == warned
 
 
+@pytest.mark.slow
 def test_each_method_gets_its_vectors_and_its_world_and_stands_beside_the_paper(cache, folder, as_zappos, tmp_path):
     table = baselines(cache, tmp_path / "t", [0, 1], vectors=folder, once=["tmn"], **TINY)
     firsts = [run for run in table.runs if not run.settings.seed]
@@ -68,7 +70,7 @@ def test_each_method_gets_its_vectors_and_its_world_and_stands_beside_the_paper(
 
 
 def test_other_vectors_and_selection_are_taken_and_named(cache, folder, as_zappos, tmp_path):
-    flags = ("--head", "le+,cge", "--select", "open", "--seed", 0, "--epochs", 1, "--graph-width", 8)
+    flags = ("--head", "le+,cge", "--select", "open", "--seed", 0, "--epochs", 1, "--set", "graph_width=8")
     result = cli("baselines", cache.path, "--out", tmp_path / "t", "--vectors", folder / "glove.6B.300d.txt", *flags)
     text = " ".join(result.stdout.split())
     assert "CGE: glove.6B.300d.txt in place of word2vec" in text
@@ -76,6 +78,7 @@ def test_other_vectors_and_selection_are_taken_and_named(cache, folder, as_zappo
     assert "not the paper's features" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_data_set_is_extracted_as_the_paper_did(drawn, tiny_backbone, tmp_path, monkeypatch):
     asked = []
     monkeypatch.setattr(
@@ -84,8 +87,8 @@ def test_a_data_set_is_extracted_as_the_paper_did(drawn, tiny_backbone, tmp_path
     for _ in range(2):
         (run,) = baselines(drawn, tmp_path / "t", [0], ["visprod"], epochs=1, device="cpu").runs
     assert asked[0] == (published.BACKBONE, None) and run.cache().path.resolve().parent == tmp_path / "t"
-    assert "cropped" not in published.unlike_features(run.extraction)
-    assert "cropped" in published.unlike_features(run.extraction | {"preprocessing": {"whole": [32, 32]}})
+    assert "cropped" not in published.unlike_features(run.spec)
+    assert "cropped" in published.unlike_features(replace(run.spec, preprocessing=Preprocessing(whole=(32, 32))))
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/notes.txt").write_text("mine")
     with pytest.raises(PairspaceError, match="left alone"):
@@ -95,7 +98,7 @@ def test_a_data_set_is_extracted_as_the_paper_did(drawn, tiny_backbone, tmp_path
 
 def test_the_papers_weights_are_known_by_their_hash():
     digest = load_backbone(published.BACKBONE).weights_hash()
-    assert published.unlike_features({"backbone": "resnet18 (mine.pth)", "weights_sha256": digest}) is None
+    assert published.unlike_features(FeatureSpec(backbone="resnet18 (mine.pth)", weights_sha256=digest)) is None
 
 
 def test_the_published_figures_are_the_papers():
@@ -143,16 +146,4 @@ def test_compcos_tunes_its_cutoff_on_validation_unless_one_is_given(cache, vecto
     assert len(set(scores)) > 1 and scores[0] == pytest.approx(tuned.history[tuned.best_epoch - 1]["auc"])
     assert evaluate_run(tuned, "val").score == pytest.approx(max(scores)) == tuned.validation["auc"]
     given = train(cache, tmp_path / "given", cutoff=0.5, **settings)
-    assert (
-        not given.settings.tune_cutoff
-        and "kept" not in given.record
-        and json.loads((given.path / "run.json").read_text())["format_version"] == 1
-    )
-
-
-def test_a_sweep_of_the_first_release_keeps_its_recipe(cache, vectors, tmp_path, caplog):
-    old = {"depth": 1, "batch_size": 128, "regularise_last": False, "train_world": "open"}
-    (run,) = sweep(cache, tmp_path, head="cge", vectors=vectors, **TINY, **old).runs
-    write_run(run.path, {key: value for key, value in run.record.items() if key != "head_code"})
-    first, second = sweep(cache, tmp_path, {"seed": [0, 1]}, head="cge", vectors=vectors, **TINY).runs
-    assert first.path == run.path and second.key == run.key | {"seed": 1} and "as it was then" in caplog.text
+    assert not given.settings.tune_cutoff and given.record.kept is None

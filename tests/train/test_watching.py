@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from pairspace.features import write_cache
-from pairspace.train import Run, evaluate_run, loop, train
+from pairspace.runs import Run, evaluate_run, writer
+from pairspace.train import train
 from tests.helpers import SMALL, cli, flags, toy_data, write_scores
 
 
@@ -28,7 +29,7 @@ def test_the_history_is_on_disk_when_the_callback_is_called(cache, tmp_path):
 def test_tensorboard_has_each_epoch_once_after_resuming(cache, tmp_path, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(writer, "CHECKPOINT_SECONDS", 0)
     with pytest.raises(ZeroDivisionError):
         train(cache, tmp_path, tensorboard=True, callback=lambda epoch: 1 / (epoch.number - 3), **SMALL)
     run = train(cache, tmp_path, tensorboard=True, **SMALL)
@@ -74,8 +75,7 @@ def test_select_closed_keeps_the_best_epoch_of_the_closed_world(tmp_path):
         assert evaluate_run(closed, "val", world="closed").score == pytest.approx(max(scores))
         assert evaluate_run(closed, "val").outcomes.best_bias() == pytest.approx(closed.bias)  # predict's world is open
         differed += closed.best_epoch != open_.best_epoch
-    assert differed and (closed.record["settings"]["select"], "select" in open_.record["settings"]) == ("closed", False)
-    assert [json.loads((run.path / "run.json").read_text())["format_version"] for run in (open_, closed)] == [1, 2]
+    assert differed and [run.record.settings["select"] for run in (closed, open_)] == ["closed", "open"]
 
 
 @pytest.mark.parametrize(
@@ -89,10 +89,8 @@ def test_a_runs_record_trains_it_again(more, cache, tmp_path):
     again = [
         Run(tmp_path / "b"),
         train(cache, tmp_path / "c", config=record),
-        train(cache, tmp_path / "d", **Run(record).record["settings"]),
+        train(cache, tmp_path / "d", **Run(record).record.settings),
     ]
-    assert all(
-        (run.key, run.record["checksums"]) == (Run(record).key, Run(record).record["checksums"]) for run in again
-    )
+    assert all((run.key, run.record.checksums) == (Run(record).key, Run(record).record.checksums) for run in again)
     write_scores(scores, cache.dataset.vocabulary, np.ones((4, 3)) / 2)
     assert "differs in its feasibility" in cli("train", record, "--out", tmp_path / "e").stderr

@@ -1,1 +1,0 @@
-"""A reader for each way in which people keep labelled photos."""

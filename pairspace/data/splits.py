@@ -1,0 +1,264 @@
+"""Seeded splits: a compositional one, which holds out whole pairs; a stratified one; and one that is extended."""
+
+import logging
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from pairspace.data.dataset import SPLITS, TEST, TRAIN, UNKNOWN, VAL, Dataset
+from pairspace.data.images import fingerprint_all
+from pairspace.data.leaks import group_numbers
+from pairspace.errors import PairspaceError, some
+
+log = logging.getLogger(__name__)
+
+UNPLACED = -1  # in place of the split of a photo that has none yet
+_ATTEMPTS = 50
+
+Pair = tuple[int, int]  # state, object
+
+
+def _groups(dataset: Dataset) -> np.ndarray:
+    """[images]: each photo's group, where copies of one file count as a group."""
+    fingerprints, _ = fingerprint_all(dataset)
+    return group_numbers(dataset, fingerprints)
+
+
+def _pairs(dataset: Dataset) -> list[Pair]:
+    return list(zip(dataset.states.tolist(), dataset.objects.tolist(), strict=True))
+
+
+def split_dataset(dataset: Dataset, seed: int = 0, unseen: float = 0.3, held_out: float = 0.3) -> Dataset:
+    """Split anew, with unseen pairs in val and test, every state and object in train, and no group divided.
+
+    `unseen` is the share of pairs, and `held_out` that of each other pair's photos, which val and test share.
+    Copies of one file count as a group. A photo that lacks a label stays in training.
+    """
+    if not (0 < unseen < 1 and 0 < held_out < 1):
+        raise PairspaceError(f"unseen is {unseen} and held_out {held_out}. Give each a share between 0 and 1.")
+    groups = _groups(dataset)
+    contents: list[Counter[Pair]] = [Counter() for _ in range(groups.max() + 1)]  # each group's photos, by pair
+    for group, pair in zip(groups.tolist(), _pairs(dataset), strict=True):
+        contents[group][pair] += 1
+
+    rng = np.random.default_rng(seed)
+    for attempt in range(_ATTEMPTS):
+        draw = _Draw(contents, rng)
+        target = max(2, round(unseen * len(draw.pairs)))
+        # Holding out fewer pairs leaves more room for the rest, so later attempts ask for less.
+        taken = draw.hold_out_pairs(max(2, target * (_ATTEMPTS - attempt) // _ATTEMPTS))
+        if not taken:
+            raise PairspaceError(f"No pair can be held out. {_obstacle(dataset, draw)}")
+        if len(taken) == 1:
+            # Validation and test share one unseen pair only as a last resort, and only if it has two groups.
+            if attempt < _ATTEMPTS // 2 or len(draw.groups_of[taken[0]]) < 2:
+                continue
+            draw.share_with_test(taken[0])
+        draw.hold_out_photos(held_out)
+        result = dataset.with_splits(draw.splits[groups])
+        if _can_be_scored(result, "val") and _can_be_scored(result, "test"):
+            if len(taken) < target:
+                sharing = ", which validation and test have to share" if len(taken) == 1 else ""
+                log.warning(f"Of the {target} unseen pairs aimed at, {len(taken)} could be held out{sharing}.")
+            return result
+    raise PairspaceError(
+        f"{_ATTEMPTS} tries found no split in which validation and test each have seen and unseen photos: "
+        f"{len(dataset):,} photos in {len(contents):,} groups are too few for {len(draw.pairs):,} pairs. "
+        "Add photos, or use smaller groups. Identical files count as one group."
+    )
+
+
+def _can_be_scored(dataset: Dataset, split: str) -> bool:
+    """Whether the split has photos of seen and of unseen pairs. With partial labels, any photo will do."""
+    is_seen = dataset.seen.take(dataset.true_pairs(split))
+    if dataset.is_partial:
+        return len(is_seen) > 0
+    return bool(is_seen.any() and not is_seen.all())
+
+
+class _Draw:
+    """One random attempt. Groups leave training one at a time, as long as what must stay there does."""
+
+    def __init__(self, contents: list[Counter[Pair]], rng: np.random.Generator) -> None:
+        self.contents = contents
+        self.rng = rng
+        self.splits = np.full(len(contents), TRAIN, np.int8)  # [groups]
+        self.groups_of: dict[Pair, list[int]] = defaultdict(list)
+        self.in_training: Counter[Pair] = Counter()  # photos, with the margins
+        for group in rng.permutation(len(contents)).tolist():
+            self.in_training.update(_with_margins(contents[group]))
+            for pair in contents[group]:
+                self.groups_of[pair].append(group)
+        self.pairs = sorted(pair for pair in self.groups_of if UNKNOWN not in pair)
+
+    def hold_out_pairs(self, count: int) -> list[Pair]:
+        """Move up to `count` whole pairs to val and test in turn. Beyond two, a third of the photos must stay."""
+        taken: list[Pair] = []
+        photos = sum(counts.total() for counts in self.contents)
+        remaining = photos
+        for index in self.rng.permutation(len(self.pairs)):
+            if len(taken) == count:
+                break
+            pair = self.pairs[index]
+            groups = [group for group in self.groups_of[pair] if self.splits[group] == TRAIN]
+            leaving = sum(self.contents[group].total() for group in groups)
+            if len(taken) >= 2 and remaining - leaving < photos / 3:
+                continue
+            if groups and self._can_leave(groups, whole_pairs=True):
+                self._move(groups, TEST if len(taken) % 2 else VAL)
+                taken.append(pair)
+                remaining -= leaving
+        return taken
+
+    def share_with_test(self, pair: Pair) -> None:
+        """Give the test split every second group of validation's one unseen pair."""
+        self.splits[self.groups_of[pair][1::2]] = TEST
+
+    def hold_out_photos(self, share: float) -> None:
+        """Move groups out of training until val and test have this share of each pair's photos."""
+        held: dict[int, Counter[Pair]] = {VAL: Counter(), TEST: Counter()}
+        for group in np.flatnonzero(self.splits != TRAIN).tolist():
+            held[int(self.splits[group])].update(self.contents[group])
+        moves = 0
+        for pair in self.pairs:
+            photos = sum(self.contents[group][pair] for group in self.groups_of[pair])
+            for group in self.groups_of[pair]:
+                in_val = held[VAL][pair]
+                in_test = held[TEST][pair]
+                if in_val + in_test >= share * photos:
+                    break
+                if self.splits[group] != TRAIN or not self._can_leave([group], whole_pairs=False):
+                    continue
+                to_val = in_val < in_test or (in_val == in_test and moves % 2 == 1)  # ties alternate
+                split = VAL if to_val else TEST
+                self._move([group], split)
+                held[split].update(self.contents[group])
+                moves += 1
+
+    def _can_leave(self, groups: list[int], whole_pairs: bool) -> bool:
+        """Whether training keeps every state and object, and unless `whole_pairs` every pair, without these groups."""
+        leaving: Counter[Pair] = Counter()
+        for group in groups:
+            if any(UNKNOWN in pair for pair in self.contents[group]):
+                return False
+            leaving.update(_with_margins(self.contents[group]))
+        for key, count in leaving.items():
+            must_stay = UNKNOWN in key or not whole_pairs
+            if must_stay and count >= self.in_training[key]:
+                return False
+        return True
+
+    def _move(self, groups: list[int], split: int) -> None:
+        self.splits[groups] = split
+        for group in groups:
+            self.in_training.subtract(_with_margins(self.contents[group]))
+
+
+def _with_margins(counts: Counter[Pair]) -> Counter[Pair]:
+    """Add each state's total under (state, UNKNOWN), and each object's under (UNKNOWN, object)."""
+    result: Counter[Pair] = Counter()
+    for (state, object_), count in counts.items():
+        for key in {(state, object_), (state, UNKNOWN), (UNKNOWN, object_)}:
+            result[key] += count
+    return result
+
+
+def _obstacle(dataset: Dataset, draw: _Draw) -> str:
+    """Say why no pair can be held out."""
+    if not draw.pairs:
+        return "No photo has both a state and an object, which validation and test need. Label some in full."
+    states = Counter(state for state, _ in draw.groups_of)
+    objects = Counter(object_ for _, object_ in draw.groups_of)
+    if any(states[state] > 1 and objects[object_] > 1 for state, object_ in draw.pairs):
+        return (
+            "The groups of each pair hold all that training has of some state or object, or a partly labelled "
+            "photo. Use smaller groups, or add photos. Identical files count as one group."
+        )
+    lone = [dataset.vocabulary.states[index] for index, count in states.items() if count == 1 and index != UNKNOWN]
+    lone += [dataset.vocabulary.objects[index] for index, count in objects.items() if count == 1 and index != UNKNOWN]
+    return (
+        f"Each is the only pair of its state or of its object ({some(lone)}), which training would then lack. "
+        "Add photos that show those in other pairs."
+    )
+
+
+def stratified_split(dataset: Dataset, seed: int = 0, held_out: float = 0.3) -> Dataset:
+    """Hold out this share of each pair's photos, and no whole pair. No group is divided."""
+    return extend_split(dataset, np.full(len(dataset), UNPLACED), seed, held_out)
+
+
+def extend_split(dataset: Dataset, splits: np.ndarray, seed: int = 0, held_out: float = 0.3) -> Dataset:
+    """Keep `splits`, and place the rows that are UNPLACED there.
+
+    A new photo goes with the old ones of its group. An unseen pair's stays out of training. Any other goes where its
+    pair is furthest short of its share, which for a new pair is first of all training.
+    """
+    if not 0 < held_out < 1:
+        raise PairspaceError(f"held_out is {held_out}. Give a share between 0 and 1.")
+    rows_of = defaultdict(list)
+    for row, group in enumerate(_groups(dataset).tolist()):
+        rows_of[group].append(row)
+    groups = [rows_of[group] for group in np.random.default_rng(seed).permutation(len(rows_of)).tolist()]
+    groups.sort(key=lambda rows: splits[rows].max() == UNPLACED)  # those with an old photo have no choice, so go first
+
+    placement = _Placement(_pairs(dataset), groups, splits, held_out)
+    for rows in groups:
+        placement.place(rows)
+
+    now_seen = sorted(pair for pair in placement.unseen if placement.counts[pair][TRAIN])
+    if now_seen:
+        vocabulary = dataset.vocabulary
+        names = some(vocabulary.pair_name(state * len(vocabulary.objects) + object_) for state, object_ in now_seen)
+        log.warning(f"These pairs are no longer unseen, as new photos of them share a group with training: {names}.")
+    return dataset.with_splits(placement.splits)
+
+
+class _Placement:
+    """A split that is filled in one group at a time."""
+
+    def __init__(self, pairs: list[Pair], groups: list[list[int]], splits: np.ndarray, held_out: float) -> None:
+        self.pairs = pairs  # of each row
+        self.splits = splits.astype(np.int8)
+        self.shares = np.array([1 - held_out, held_out / 2, held_out / 2])
+        self.photo_totals = Counter(pairs)
+        self.group_totals: Counter[Pair] = Counter()
+        for rows in groups:
+            self.group_totals.update({pairs[row] for row in rows})
+        self.counts: dict[Pair, np.ndarray] = defaultdict(lambda: np.zeros(len(SPLITS)))  # [splits] photos so far
+        for pair, split in zip(pairs, self.splits.tolist(), strict=True):
+            if split != UNPLACED:
+                self.counts[pair][split] += 1
+        self.unseen = {pair: counts > 0 for pair, counts in self.counts.items() if not counts[TRAIN]}  # [splits] bool
+        self.added = np.zeros(len(SPLITS))  # new photos, by which ties are broken
+
+    def place(self, rows: list[int]) -> None:
+        """Put the new photos of a group in one split."""
+        new_rows = [row for row in rows if self.splits[row] == UNPLACED]
+        if not new_rows:
+            return
+        is_partial = any(UNKNOWN in self.pairs[row] for row in new_rows)
+        split = TRAIN if is_partial else self._choose_split(rows)
+        for row in new_rows:
+            self.splits[row] = split
+            self.counts[self.pairs[row]][split] += 1
+        self.added[split] += len(new_rows)
+
+    def _choose_split(self, rows: list[int]) -> int:
+        old_splits = [int(split) for split in self.splits[rows] if split != UNPLACED]
+        if old_splits:
+            return min(old_splits)
+        photos = Counter(self.pairs[row] for row in rows)
+        unseen = [self.unseen[pair] for pair in photos if pair in self.unseen]
+        if unseen:
+            allowed = np.flatnonzero(np.any(unseen, axis=0)).tolist()
+            return min(allowed, key=lambda split: self.added[split])
+        if not all(self.counts[pair][TRAIN] for pair in photos):
+            return TRAIN
+
+        fullness = np.zeros(len(SPLITS))  # against each split's share
+        for pair, count in photos.items():
+            # Half of a typical group is added, and not of this one, or the large groups would all go to training.
+            reached = self.counts[pair] / self.photo_totals[pair] + 0.5 / self.group_totals[pair]
+            fullness += reached * count / self.shares
+        fullness = fullness.round(6)
+        return min((TRAIN, VAL, TEST), key=lambda split: (fullness[split], self.added[split]))

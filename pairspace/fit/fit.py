@@ -1,0 +1,220 @@
+"""`fit`, from top to bottom: read, cross-validate, choose, learn from every photo, and report."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pairspace.data import Dataset
+from pairspace.data.dataset import TEST, TRAIN
+from pairspace.data.leaks import PhotoIndex, SplitLeaks, guard_against_leaks
+from pairspace.errors import PairspaceError, look_up
+from pairspace.features import Cache, open_cache
+from pairspace.features.cache import Data, is_cache
+from pairspace.fit.cross_validation import Fold, cross_validate, nearest_learnt
+from pairspace.fit.ensemble import Ensemble
+from pairspace.fit.examples import POWER, Examples, learn_member, readable_layers
+from pairspace.fit.source import EXTRACTION, LAYOUT, read_source
+from pairspace.heads.blend import BLEND
+from pairspace.report import Check, check, write_report
+from pairspace.report.accuracy import suspects_table
+from pairspace.report.writer import require_report_folder
+from pairspace.runs import Run, open_run
+from pairspace.runs.accuracy import suspects_of
+from pairspace.runs.calibration import Novelty, close_gap
+from pairspace.runs.provenance import backbone_runs, index_of, index_tensors, photos_of
+from pairspace.runs.record import ANSWERS, CALIBRATION, OWN_CACHE, PAIRS, PHOTOS, WEIGHTS, CacheReference, RunRecord
+from pairspace.runs.writer import Checkpoint, RunWriter
+from pairspace.runtime.hardware import choose_device
+from pairspace.runtime.progress import progress
+from pairspace.settings import Settings, parse_setting
+from pairspace.storage.files import PathLike
+from pairspace.storage.ownership import REPORT_FOLDER
+
+log = logging.getLogger(__name__)
+
+_FILES = (WEIGHTS, PAIRS, PHOTOS, CALIBRATION, ANSWERS)
+_NOVELTY_PHOTOS = 2048
+_SHOWN_SUSPECTS = 40
+
+
+def fit(
+    dataset: Data,
+    out: PathLike,
+    *,
+    seed: int = 0,
+    all_photos: bool = False,
+    device: str = "auto",
+    overwrite: bool = False,
+    **options: Any,
+) -> Run:
+    """Make the run `out`, and its report, from folders of photos, a table of them, or a cache.
+
+    It chooses a head by cross-validation, calibrates it, and trains it on every photo but those of the data set's own
+    test split. With `all_photos` it trains on those too. The same call resumes, or leaves a finished run as it is.
+    `Estimate(run)` has the figures of the report.
+
+    `options` are the `pattern`, `columns`, `images` and `missing` of `read_dataset`, and the `backbone`, `weights`,
+    `size`, `view`, `layers` and `skip_unreadable` of `extract`. `device` runs the backbone. Heads learn on the CPU.
+    """
+    for name in options:
+        look_up(dict.fromkeys(LAYOUT + EXTRACTION), name, "option")
+    settings = Settings(head=BLEND, standardise=True, power=POWER, seed=seed)
+    choose_device(device)
+    run = RunWriter(out, overwrite, [_path_of(dataset), options.get("weights")])
+    require_report_folder(run.path / REPORT_FOLDER)
+    source = read_source(dataset, options)
+    if source.dataset.seen.size < 2:
+        raise PairspaceError("All the photos have the same labels, so there is nothing to tell apart. Add others.")
+    all_photos |= source.dataset.default_split  # a test split that was drawn for want of one is not the user's
+    inputs = {"source": run.source_among(source.identities()), "all_photos": all_photos}
+    key = {"head": BLEND, "seed": settings.seed, **inputs}
+    with run:
+        if not run.holds(key):
+            _require_test_apart(_as_learnt(source.dataset, all_photos))
+            checkpoint = run.resume(key)
+            if checkpoint is None:
+                has_own_cache = source.cache is None
+                record = RunRecord(
+                    settings=settings.as_dict(),
+                    inputs=inputs,
+                    cache=source.reference(run.path),
+                    states=source.dataset.vocabulary.states,
+                    objects=source.dataset.vocabulary.objects,
+                    labels="partial" if source.dataset.is_partial else "full",
+                    fit={"own_cache": has_own_cache},
+                )
+                run.begin(record, (*_FILES, OWN_CACHE) if has_own_cache else _FILES, keep_cache=has_own_cache)
+            _fit(source.features(run.path, device), run, settings, all_photos, checkpoint)
+        write_report(run.path, cache=source.cache)
+    return open_run(run.path)
+
+
+def check_labels(cache: Data, *, seed: int = 0, **options: Any) -> Check:
+    """As `check`, with the `suspects` of every split: photos whose likeliest label is not their own."""
+    if not is_cache(cache):
+        raise PairspaceError(
+            "Labels are checked against features, so --labels needs a cache. Run `pairspace fit`, whose report shows "
+            "the suspects and whose RUN/cache is one, or `pairspace extract`."
+        )
+    opened = open_cache(cache)  # type: ignore[arg-type]
+    result = check(opened, **options)
+    rows = np.arange(len(opened.dataset))
+    examples, _ = Examples.load(opened, readable_layers(opened), rows)
+    validation = cross_validate(opened, rows, examples, parse_setting("seed", seed), new_pairs=False)
+    suspects = suspects_of(validation.chosen.answers, opened.dataset)
+    if not suspects:
+        return replace(result, suspects=[], notes=[*result.notes, "Every photo's label is its likeliest one."])
+    return replace(result, suspects=suspects, tables=[*result.tables, suspects_table(suspects, _SHOWN_SUSPECTS)])
+
+
+def _fit(cache: Cache, run: RunWriter, settings: Settings, all_photos: bool, checkpoint: Checkpoint | None) -> None:
+    dataset = _as_learnt(cache.dataset, all_photos)
+    layers = readable_layers(cache)
+    rows = dataset.rows("train")
+    test_images = len(dataset) - len(rows)
+    if test_images:
+        log.info(f"The {test_images:,} photos of the test split stay out. --all-photos learns from them too.")
+    guard_against_leaks(dataset, cache.fingerprints, allowed=False)
+    photos, tuned_on = _with_backbone_photos(index_of(cache, layers, dataset), cache)
+
+    examples, standardise = Examples.load(cache, layers, rows)
+    validation = cross_validate(cache, rows, examples, settings.seed, run=run, resumed=checkpoint)
+    ensemble, answers = validation.chosen
+    weights = _learn_blend(examples, ensemble, settings.seed) | standardise.state_dict(prefix="standardise.")
+
+    calibration = _novelty(cache, layers, rows, validation.folds[0]).tensors()
+    calibration["floor"] = torch.tensor(ensemble.floor)
+    calibration["close_gap"] = torch.tensor(close_gap(torch.tensor(answers.gaps)))
+    held_out = answers.tensors("photos") | nearest_learnt(cache, rows, examples.labels, validation.folds)
+    if validation.new_pairs:
+        held_out |= validation.new_pairs.tensors("pairs")
+    files = {
+        WEIGHTS: weights,
+        PAIRS: {"seen": examples.pair_counts() > 0},
+        PHOTOS: index_tensors(photos),
+        CALIBRATION: calibration,
+        ANSWERS: held_out,
+    }
+    trials = [
+        {"members": list(trial.ensemble.members), "loss": trial.ensemble.loss, **trial.answers.figures()}
+        for trial in validation.trials
+    ]
+    findings = {
+        "folds": len(validation.folds),
+        "members": ensemble.members,
+        "estimate": answers.figures(),
+        "trials": trials,
+        "test_images": test_images,
+        "backbone_images": int(tuned_on[rows].sum()),
+    }
+    run.finish(
+        files,
+        settings=replace(settings, layers=tuple(layers)).as_dict(),
+        cache=CacheReference.to(cache, run.path),
+        shape=examples.task.shape,
+        states=dataset.vocabulary.states,
+        objects=dataset.vocabulary.objects,
+        fit=(run.record.fit or {}) | findings,
+    )
+
+
+def _path_of(data: Data) -> PathLike | None:
+    if isinstance(data, Cache):
+        return data.path
+    return data if isinstance(data, str | Path) else None
+
+
+def _as_learnt(dataset: Dataset, all_photos: bool) -> Dataset:
+    """The data set with its validation photos in training, and with `all_photos` its test photos too."""
+    stays_out = (dataset.splits == TEST) & (not all_photos)
+    return replace(dataset, splits=np.where(stays_out, TEST, TRAIN).astype(np.int8))
+
+
+def _require_test_apart(dataset: Dataset) -> None:
+    if not len(dataset.rows("train")):
+        raise PairspaceError("Every photo is in the test split. Mark some as train, or pass --all-photos.")
+    if leak := SplitLeaks.of(dataset).paths:
+        raise PairspaceError(f"{leak} Keep each photo in one split, or pass --all-photos to have no test split.")
+
+
+def _with_backbone_photos(photos: PhotoIndex, cache: Cache) -> tuple[PhotoIndex, np.ndarray]:
+    """Add the photos that a fine-tuned backbone learnt from, and mark those of the cache in an [images] bool."""
+    with_earlier = photos
+    tuned_on = np.zeros(len(cache.dataset), bool)
+    for earlier in backbone_runs(cache.spec, cache.path):
+        if known := photos_of(earlier):
+            with_earlier = with_earlier.with_training_of(known)
+            tuned_on |= known.overlap(photos).trained
+        else:
+            log.warning(f"The cache of {earlier.path} is gone. If it had these photos, the estimate flatters.")
+    return with_earlier, tuned_on
+
+
+def _learn_blend(examples: Examples, ensemble: Ensemble, seed: int) -> dict[str, Tensor]:
+    """The tensors of a `Blend` that has learnt from every example, with each member's weight multiplied in."""
+    tensors = {"places": examples.terms.places}
+    offsets = {}
+    with progress("Learning from every photo", len(ensemble.members), "head") as bar:
+        for name, weight in ensemble.members.items():
+            member = learn_member(name, examples, seed)
+            learnt = member.learnt()
+            learnt.weight = weight * learnt.weight
+            learnt.bias = weight * learnt.bias
+            tensors |= learnt.state_dict(prefix=f"members.{name}.")
+            offsets[name] = member.offsets
+            bar.update()
+    return tensors | {"offsets": ensemble.offsets(offsets, examples.priors())}
+
+
+def _novelty(cache: Cache, layers: Sequence[str], rows: np.ndarray, fold: Fold) -> Novelty:
+    samples = []
+    for places in fold:
+        stride = -(-len(places) // _NOVELTY_PHOTOS)
+        samples.append(torch.from_numpy(cache.features(layers, rows[places[::stride]])))
+    return Novelty.of(*samples)

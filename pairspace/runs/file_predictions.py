@@ -1,0 +1,152 @@
+"""Evaluating a file of scores that any program saved. This needs no torch."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pairspace.data.dataset import Dataset
+from pairspace.errors import PairspaceError, look_up
+from pairspace.eval.inputs import as_pair_matrix
+from pairspace.eval.result import Ranking
+from pairspace.eval.result import log as evaluator_log
+from pairspace.eval.score_files import LABELS, evaluate_arrays, read_arrays
+from pairspace.feasibility import Mask, read_feasibility
+from pairspace.feasibility.mask import world_variants
+from pairspace.features.cache import Data, read_either
+from pairspace.runs.evaluation import SPLIT_NAMES, Conditions, Evaluation, Predictions, refuse_idle_mask_options
+from pairspace.storage.files import PathLike
+
+log = logging.getLogger(__name__)
+
+
+def evaluate_file(
+    file: PathLike,
+    data: Data | None = None,
+    split: str = "test",
+    *,
+    world: str = "open",
+    topk: int = 1,
+    feasibility: PathLike | None = None,
+    threshold: float | None = None,
+    mask_seen: bool | None = None,
+) -> Evaluation:
+    """Score a .npz or .npy from any model. The labels are the file's, or those of `split` in a data set or cache."""
+    predictions = FilePredictions(Path(file), data, split)
+    mask = predictions.read_mask(feasibility, threshold, mask_seen)
+    return _evaluate(predictions, split, world, mask, topk)
+
+
+def evaluate_file_worlds(
+    file: PathLike, data: Data | None = None, split: str = "test", *, topk: int = 1, **masking: Any
+) -> dict[str, Evaluation]:
+    """`evaluate_file` in each world, and also without the mask if `masking` has a `feasibility`."""
+    predictions = FilePredictions(Path(file), data, split)
+    variants = world_variants(predictions.read_mask(**masking))
+    return {name: _evaluate(predictions, split, world, mask, topk) for name, world, mask in variants}
+
+
+def _evaluate(predictions: Predictions, split: str, world: str, mask: Mask | None, topk: int) -> Evaluation:
+    evaluation = Evaluation(predictions, split, world, mask, topk)
+    for warning in evaluation.warnings():  # this scores the file, so a bad one fails here
+        log.warning(f"{predictions.title}, {world} world: {warning}")
+    return evaluation
+
+
+class FilePredictions(Predictions):
+    """A file's scores of one split. Without a data set, states and objects are named by their indices."""
+
+    def __init__(self, path: Path, data: Data | None, split: str) -> None:
+        self.path = path
+        self.title = str(path)
+        self._arrays = read_arrays(path)
+        self._dataset = None if data is None else read_either(data)[0]
+        if self._dataset:
+            self._take_labels(self._dataset, split)
+        for name in LABELS:
+            if name not in self._arrays:
+                raise PairspaceError(f"{path} lacks `{name}`. Save it too, or take the labels from --data DATASET.")
+        self.seen = as_pair_matrix(self._arrays["seen"], f"`seen` in {path}")
+        if self._dataset:
+            self.names = self._dataset.vocabulary.states, self._dataset.vocabulary.objects
+        else:
+            states, objects = self.seen.shape
+            self.names = [str(index) for index in range(states)], [str(index) for index in range(objects)]
+
+    def _take_labels(self, dataset: Dataset, split: str) -> None:
+        """Take the labels from a data set, which must agree with any that the file has."""
+        for name, values in zip(LABELS, (*dataset.labels(split), dataset.seen), strict=True):
+            if name in self._arrays and not np.array_equal(self._arrays[name], values):
+                raise PairspaceError(
+                    f"{self.path} and the {SPLIT_NAMES[split]} split of --data differ in `{name}`. "
+                    "Check --split, and that images, states and objects are in the data set's order."
+                )
+            self._arrays[name] = values
+        self._arrays["closed"] = dataset.closed_world(split)
+
+    def read_mask(
+        self, feasibility: PathLike | None = None, threshold: float | None = None, mask_seen: bool | None = None
+    ) -> Mask | None:
+        if feasibility is None or feasibility == "none":
+            refuse_idle_mask_options(threshold, mask_seen)
+            return None
+        if not self._dataset:
+            raise PairspaceError("Feasibility scores go by name, and the file has no names. Add --data DATASET.")
+        return Mask(read_feasibility(str(feasibility), self._dataset.vocabulary), threshold or 0.0, bool(mask_seen))
+
+    def labels(self, split: str) -> tuple[np.ndarray, np.ndarray]:
+        return self._arrays["states"].astype(np.int64), self._arrays["objects"].astype(np.int64)
+
+    def world_pairs(self, split: str, world: str) -> np.ndarray:
+        is_closed = look_up({"open": False, "closed": True}, world, "world")
+        if not is_closed:
+            return np.ones_like(self.seen)
+        if "closed" not in self._arrays:
+            raise PairspaceError(
+                f"{self.path} does not say which pairs are listed. Save them as `closed`, or pass --data."
+            )
+        return self._pair_matrix("closed")
+
+    def candidates(self, split: str, world: str, mask: Mask | None) -> np.ndarray:
+        candidates = super().candidates(split, world, mask)
+        return candidates & self._pair_matrix("candidates") if "candidates" in self._arrays else candidates
+
+    def rank(self, split: str, candidates: np.ndarray, topk: int) -> Ranking:
+        with _quiet_evaluator():
+            result = evaluate_arrays(self.path, self._arrays, candidates, topk)
+        return Ranking(result.outcomes, result.state_accuracy, result.object_accuracy)
+
+    def conditions(self, split: str, world: str, mask: Mask | None, topk: int) -> Conditions:
+        pairs = None if "state_probs" in self._arrays else self._arrays.get("pairs")
+        if pairs is not None and len(pairs) < self.seen.size:  # a part of the pairs is no open world
+            world = f"{len(pairs):,}-pair closed" if world == "closed" else f"{len(pairs):,}-pair"
+        masks = []
+        if "candidates" in self._arrays:
+            masks.append("the file's candidates")
+        if mask:
+            masks.append(str(mask))
+        return Conditions(split if self._dataset else None, world, " and ".join(masks) or None, topk, None, None)
+
+    def origin(self, split: str) -> dict[str, Any]:
+        return {"file": str(self.path)}
+
+    def _pair_matrix(self, name: str) -> np.ndarray:
+        states, objects = self.seen.shape
+        return as_pair_matrix(self._arrays[name], f"`{name}` in {self.path}", (states, objects))
+
+
+@contextmanager
+def _quiet_evaluator() -> Iterator[None]:
+    """Drop the evaluator's own warnings, which cannot say whose scores they are about."""
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    evaluator_log.addFilter(drop)
+    try:
+        yield
+    finally:
+        evaluator_log.removeFilter(drop)

@@ -1,0 +1,179 @@
+"""A run's folder: its typed record, and its files of tensors. docs/formats.md describes the format."""
+
+import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+import numpy as np
+from torch import Tensor
+
+from pairspace.errors import PairspaceError, first_line
+from pairspace.features import FeatureSpec
+from pairspace.heads import find_head
+from pairspace.settings import FILE_SETTINGS
+from pairspace.storage.files import PathLike, is_url, read_versioned, relative_path
+from pairspace.storage.tensors import load_tensors
+from pairspace.upgrade import upgrade_run
+
+FORMAT_VERSION = 3
+MANIFEST = "run.json"
+SWEEP_MANIFEST = "sweep.json"
+WEIGHTS = "weights.safetensors"
+PAIRS = "pairs.safetensors"
+PHOTOS = "photos.safetensors"
+CALIBRATION = "calibration.safetensors"
+ANSWERS = "answers.safetensors"  # of a fitted run: what cross-validation said of each photo
+PROBE = "probe.safetensors"  # of a run on claims: a word and its vector, by which to know the text encoder again
+CHECKPOINT = "checkpoint.safetensors"
+HISTORY = "history.jsonl"  # like the checkpoint, only while it is training
+OWN_CACHE = "cache"  # of a fine-tuned run, or of one that was fitted to photos
+_COMMANDS = {"pairs": "evaluate and predict", "entail": "entail evaluate and entail predict"}
+
+Figures = dict[str, float]
+
+
+class FeatureSource(Protocol):
+    """A cache, or something that stands for one."""
+
+    @property
+    def path(self) -> Path | str: ...
+    @property
+    def identity(self) -> str: ...
+    @property
+    def spec(self) -> FeatureSpec: ...
+
+
+@dataclass(frozen=True)
+class CacheReference:
+    """What a run records of its cache."""
+
+    identity: str
+    path: str
+    relative_path: str | None  # from the run's folder, in case both move
+    spec: FeatureSpec
+
+    @classmethod
+    def to(cls, cache: FeatureSource, folder: Path) -> Self:
+        if is_url(cache.path):
+            return cls(cache.identity, str(cache.path), None, cache.spec)
+        path = Path(cache.path).resolve()
+        return cls(cache.identity, str(path), relative_path(path, folder), cache.spec)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """The contents of run.json, whichever command wrote it."""
+
+    task: str = "pairs"  # or entail
+    status: str = "training"  # and then finished or failed
+    settings: dict[str, Any]
+    inputs: dict[str, Any]  # hashes of what was read, so that a moved file is the same input and an edited one is not
+    cache: CacheReference
+    shape: tuple[int, ...] = ()  # of one photo's features
+    states: tuple[str, ...] = ()
+    objects: tuple[str, ...] = ()
+    labels: str = "full"  # what its training photos had: full, partial, or none if there were no such photos
+    criterion: str = "accuracy"  # the figure that it is chosen by
+    head_code: str | None = None  # the hash of a user's own head
+    plugin: str | None = None  # and the file that it is in
+    text: dict[str, Any] | None = None  # the text encoder and the names in plain words, for a head that uses them
+    finetuned: bool = False
+    fit: dict[str, Any] | None = None  # what `fit` tried and chose
+    claims: dict[str, Any] | None = None  # the grid and the text model of a run on claims
+    history: list[Figures] = field(default_factory=list)
+    best_epoch: int | None = None
+    start: Figures | None = None  # the validation of fine-tuning's frozen start, which is epoch 0
+    kept: Figures | None = None  # that of the weights which were kept, unless it is an entry of the history
+    failure: str | None = None
+    environment: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    checksums: dict[str, str] = field(default_factory=dict)  # of the other files
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        cache = dict(stored["cache"])
+        cache["spec"] = FeatureSpec.from_json(cache.pop("extraction"))
+        tuples = {name: tuple(stored.get(name, ())) for name in ("shape", "states", "objects")}
+        return cls(**{**stored, **tuples, "cache": CacheReference(**cache)})
+
+    def as_json(self) -> dict[str, Any]:
+        cache = vars(self.cache).copy()
+        cache["extraction"] = cache.pop("spec").as_json()
+        return {item.name: getattr(self, item.name) for item in fields(self)} | {"cache": cache}
+
+
+class RunFolder:
+    """Any run, as it stood when it was opened."""
+
+    def __init__(self, path: PathLike, task: str | None = None) -> None:
+        manifest = Path(path) if Path(path).is_file() else Path(path, MANIFEST)
+        self.path = manifest.parent
+        if not manifest.exists() and (self.path / SWEEP_MANIFEST).exists():
+            raise PairspaceError(
+                f"{path} is a sweep, and not one run. Give one of the folders in {self.path / 'runs'}, "
+                f"or score its best setting with `pairspace report {path}`."
+            )
+        stored, version = read_versioned(manifest, "run", FORMAT_VERSION)
+        try:
+            self.record = RunRecord.from_json(upgrade_run(stored, version, _option_names))
+        except (KeyError, TypeError) as error:
+            raise damaged_record(self.path, error) from error
+        self.status = self.record.status
+        self.spec = self.record.cache.spec
+        self.key = run_key(self.record.settings, self.record.inputs)
+        if task not in (None, self.record.task):
+            commands = _COMMANDS.get(self.record.task, self.record.task)
+            raise PairspaceError(f"{path} is a run of another kind, for the commands {commands}.")
+
+    @property
+    def has_own_cache(self) -> bool:
+        return self.record.finetuned or bool(self.record.fit and self.record.fit["own_cache"])
+
+    def require_finished(self) -> None:
+        if self.status == "failed":
+            raise PairspaceError(
+                f"The run {self.path} failed: {self.record.failure}. Train it again with a lower --lr."
+            )
+        if self.status != "finished":
+            message = f"The run {self.path} is unfinished. Repeat the command that began it, to resume."
+            if (self.path / "../.." / SWEEP_MANIFEST).exists():
+                message += " If --halving stopped it, leave that out."
+            raise PairspaceError(message)
+
+    def tensors(self, name: str) -> dict[str, Tensor]:
+        """The contents of one of the files in the record's checksums."""
+        remedy = "Restore it, or delete the run's folder and repeat the command that made it."
+        return load_tensors(self.path / name, remedy, self.record.checksums[name])[0]
+
+    def find_cache(self) -> PathLike:
+        """Where its cache is: beside the run as it was, in case both have moved, or else at its old path."""
+        cache = self.record.cache
+        if cache.relative_path is None:
+            return cache.path
+        for place in (self.path / cache.relative_path, Path(cache.path)):
+            if place.resolve().is_dir():
+                return place.resolve()
+        raise PairspaceError(f"The cache of {self.path} is no longer at {cache.path}. Say where with --cache.")
+
+
+def run_key(settings: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """All that decides a run, with each file's hash in place of its name. Runs with equal keys are the same run."""
+    values = {name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()}
+    return values | dict.fromkeys(FILE_SETTINGS) | dict(inputs)
+
+
+def array_hash(array: np.ndarray) -> str:
+    return hashlib.sha256(array.tobytes()).hexdigest()
+
+
+def damaged_record(folder: Path, error: Exception) -> PairspaceError:
+    return PairspaceError(f"{folder / MANIFEST} is damaged, at {first_line(error)}. Restore it, or delete the run.")
+
+
+def _option_names(head: str) -> tuple[str, ...] | None:
+    with suppress(PairspaceError):
+        return find_head(head).reads
+    return None

@@ -1,1 +1,0 @@
-"""Training a backbone and a head together, from the photos."""

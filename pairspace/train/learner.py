@@ -1,0 +1,254 @@
+"""One plan on its way to a run: it is begun or resumed, validated after each epoch, calibrated and stored."""
+
+import logging
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pairspace.errors import PairspaceError
+from pairspace.eval.inputs import InvalidScore
+from pairspace.heads import Head
+from pairspace.runs.calibration import Novelty, ScoreSample, all_scores, blocks, pooled
+from pairspace.runs.criteria import figures
+from pairspace.runs.provenance import index_tensors
+from pairspace.runs.record import CALIBRATION, OWN_CACHE, PAIRS, PHOTOS, WEIGHTS, Figures
+from pairspace.runs.scores import Features, ProductScores, score_images
+from pairspace.runs.writer import RunWriter, epoch_figures
+from pairspace.runtime.hardware import training_precision, true_float32
+from pairspace.runtime.seeding import seeded
+from pairspace.settings import Settings
+from pairspace.storage.files import FINE_TUNED_FILE
+from pairspace.train.plan import Plan
+from pairspace.train.state import TrainingState, backbone_rates, head_rates
+
+log = logging.getLogger(__name__)
+
+_CHANCE_CHECK_EPOCH = 5
+# Every run of a sweep pays for its calibration, so that takes at most this many photos, scores and features' values.
+_TRAINING_PHOTOS, _VALIDATION_PHOTOS = 1024, 512
+_MOST_SCORES, _MOST_VALUES = 1 << 25, 1 << 25
+_LEAST_PHOTOS = 32  # whatever that costs
+
+
+class Epoch(NamedTuple):
+    """What a callback is given when an epoch has been validated."""
+
+    run: Path
+    settings: Settings
+    number: int  # from 1
+    figures: dict[str, float]  # the training loss and its terms, and the validation figures as fractions
+
+
+class HeldOut(NamedTuple):
+    """What a run is validated and calibrated on. Runs on the same features share it."""
+
+    validation: Features
+    sample: Tensor  # the features of some of those photos
+    truth: np.ndarray  # and their pair indices
+    novelty: Novelty
+
+    @classmethod
+    def of(cls, plan: Plan, training: Features, validation: Features) -> Self:
+        """From features as the cache has them. With no training photos, half of the sample stands in for those."""
+        room = _MOST_VALUES // math.prod(plan.task.shape)
+        places = _spread(len(validation), min(_VALIDATION_PHOTOS, room, _MOST_SCORES // plan.dataset.seen.size))
+        sample = validation[places]
+        usual = training[_spread(len(training), min(_TRAINING_PHOTOS, room))]
+        others = sample
+        if not len(usual):
+            usual = sample[::2]
+            others = sample[1::2] if len(sample) > 1 else sample
+        novelty = Novelty.of(pooled(usual).cpu(), pooled(others).cpu())
+        return cls(validation, sample, plan.dataset.true_pairs("val")[places], novelty)
+
+
+class Learner:
+    """A plan's head in training, with any backbone, and the writer of its run."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        run: RunWriter,
+        device: torch.device,
+        callback: Callable[[Epoch], object] | None = None,
+        backbone: nn.Module | None = None,
+    ) -> None:
+        self.plan = plan
+        self.run = run
+        self.device = device
+        self.callback = callback
+        self.head = plan.build_head().to(device)
+        rates = head_rates(self.head)
+        if backbone:
+            rates += backbone_rates(backbone, plan.settings)
+        self.state = TrainingState(self.head, plan.settings, rates, plan.selected_by, backbone)
+
+    def begin(self, **environment: Any) -> bool:
+        """Go on from a checkpoint of this very plan and return True, or else start the folder afresh."""
+        self.state.keep_weights()
+        is_resumed = self._resume()
+        if not is_resumed:
+            is_cuda = self.device.type == "cuda"
+            environment["device"] = torch.cuda.get_device_name(self.device) if is_cuda else self.device.type
+            environment["precision"] = training_precision(self.plan.settings.precision, self.device)
+            needed = [WEIGHTS, PAIRS, PHOTOS, CALIBRATION]
+            if "backbone" in self.state.model:
+                needed += [FINE_TUNED_FILE, OWN_CACHE]
+            self.run.begin(self.plan.record(self.run.path, environment), needed)
+        self.run.restart_history(self.state.history)
+        return is_resumed
+
+    def validate_start(self, features: Features) -> None:
+        """Validate weights that came trained, as epoch 0, which is kept unless a later one beats it."""
+        self.state.start = {"epoch": 0, **validate(self.head, self.plan, features)}
+        self.state.keep_weights()
+
+    def end_epoch(self, losses: Figures, features: Features | ProductScores) -> None:
+        """Validate the head as it stands, on the validation features or on its scores of them."""
+        state = self.state
+        try:
+            if not all(map(math.isfinite, losses.values())):
+                raise InvalidScore
+            entry = state.record_epoch(losses, validate(self.head, self.plan, features))
+        except InvalidScore:
+            state.failure = f"it diverged in epoch {state.epoch + 1}"
+            return
+        self.run.log(entry)
+        if self.callback:
+            self.callback(Epoch(self.run.path, state.settings, state.epoch, epoch_figures(entry)))
+        check = max(_CHANCE_CHECK_EPOCH, state.settings.epochs // 10)  # a long recipe starts slowly
+        if state.epoch == check or (state.done and state.epoch < check):
+            self._warn_if_at_chance()
+
+    def pause(self) -> None:
+        """Leave a checkpoint that is no interruption, from which a later round of a sweep goes on."""
+        checkpoint = self.state.checkpoint()
+        checkpoint.notes["paused"] = True
+        self.run.checkpoint(checkpoint)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it has nothing to keep. One that diverged from a trained start keeps its best so far."""
+        return bool(self.state.failure and not self.state.start)
+
+    def fail(self) -> None:
+        self.run.finish({}, status="failed", history=self.state.history, failure=self.state.failure)
+
+    def finish(self, held_out: HeldOut, **outcome: Any) -> None:
+        """Store the best weights, with their calibration. `outcome` has further fields of the record."""
+        plan, state = self.plan, self.state
+        weights = state.best_weights()
+        head = plan.build_head().to(self.device)  # as the run will be opened: a stack may still hold the other
+        head.load_state_dict(weights)
+        tuned = _tune(head, plan, held_out.validation)
+        if tuned or not state.best_epoch:
+            weights = head.state_dict()
+            outcome["kept"] = state.best_entry | tuned
+        task = plan.task
+        pairs = {
+            "seen": plan.dataset.seen,
+            "feasibility": task.feasibility,
+            "vectors": task.vectors,
+            "counts": task.counts,
+        }
+        files = {
+            WEIGHTS: weights,
+            PAIRS: {name: torch.tensor(values) for name, values in pairs.items() if values is not None},
+            PHOTOS: index_tensors(plan.photos),
+            CALIBRATION: _sample_scores(head, plan, held_out).tensors() | held_out.novelty.tensors(),
+        }
+        self.run.finish(
+            files,
+            history=state.history,
+            best_epoch=state.best_epoch,
+            start=state.start,
+            failure=state.failure,
+            **outcome,
+        )
+
+    def _resume(self) -> bool:
+        checkpoint = self.run.resume(self.plan.key)
+        if checkpoint is None:
+            return False
+        try:
+            self.state.restore(checkpoint, self.plan.steps)
+        except PairspaceError as error:
+            log.warning(f"{self.run.path}: {error}")
+            return False
+        if not checkpoint.notes.get("paused"):
+            log.info(f"Resuming {self.run.path.name} in epoch {self.state.epoch + 1}.")
+        return True
+
+    def _warn_if_at_chance(self) -> None:
+        """Chance is always naming the commonest class, give or take two standard errors."""
+        findings = []
+        for kind, labels in zip(("state", "object"), self.plan.dataset.labels("val"), strict=True):
+            best = max(entry[f"{kind}_accuracy"] for entry in self.state.history)
+            share = np.bincount(labels).max() / len(labels)
+            if best > share + 2 * math.sqrt(share * (1 - share) / len(labels)):
+                return
+            findings.append(f"{kind} accuracy {best:.1%}, against {share:.1%} for the commonest {kind}")
+        when = "at chance"
+        remedy = "Check that the labels belong to the photos"
+        if self.head.learns:
+            when = f"still at chance after epoch {self.state.epoch}"
+            remedy += ", or try more --epochs or another --lr"
+        if self.head.uses_text:
+            remedy += ", or extract at the backbone's own size, and give obscure names --aliases"
+        log.warning(f"{self.run.path.name}: validation is {when} ({'; '.join(findings)}). {remedy}.")
+
+
+def validate(head: Head, plan: Plan, features: Features | ProductScores) -> Figures:
+    """The figures of an epoch's history, with the bias to deploy. Scores may stand for the features."""
+    dataset = plan.dataset
+    labels = dataset.labels("val")
+    scores = features if isinstance(features, ProductScores) else score_images(head, features)
+    candidates = plan.mask.kept(dataset.seen) if plan.mask else None
+    ranking = scores.rank(labels, dataset.seen, candidates)
+    found = figures(ranking.outcomes, plan.criterion)
+    found["state_accuracy"] = ranking.state_accuracy
+    found["object_accuracy"] = ranking.object_accuracy
+    if plan.settings.select == "closed":
+        closed = dataset.closed_world("val")
+        if candidates is not None:
+            closed = closed & candidates
+        found["closed_auc"] = scores.rank(labels, dataset.seen, closed).outcomes.published().auc
+    found["bias"] = ranking.outcomes.best_bias() if plan.criterion == "auc" else 0.0
+    return found
+
+
+def _tune(head: Head, plan: Plan, features: Features) -> Figures:
+    """The head's figures after its `choose_on_validation`, or none if that did not use validation."""
+    trials: list[float] = []
+
+    def score() -> float:
+        trials.append(validate(head, plan, features)[plan.selected_by])
+        return trials[-1]
+
+    head.choose_on_validation(score)
+    return validate(head, plan, features) if trials else {}
+
+
+def _sample_scores(head: Head, plan: Plan, held_out: HeldOut) -> ScoreSample:
+    features, truth = held_out.sample, held_out.truth
+    seen = plan.dataset.seen.ravel()
+    candidates = plan.mask.kept(plan.dataset.seen).ravel() if plan.mask else np.ones_like(seen)
+    possible = candidates[truth]
+    if possible.any() and not possible.all():  # a masked pair says nothing of the others
+        features, truth = features[possible], truth[possible]
+    samples = []
+    with torch.no_grad(), true_float32(), seeded(plan.settings.seed, features.device):
+        for block in blocks(len(truth), len(seen)):
+            scores = all_scores(head.eval(), features[block]).cpu().numpy()
+            samples.append(ScoreSample.of(scores, truth[block], seen, candidates))
+    return ScoreSample.joined(samples)
+
+
+def _spread(count: int, most: int) -> np.ndarray:
+    """At most this many places, evenly spread over `count`."""
+    return np.linspace(0, count - 1, min(max(most, _LEAST_PHOTOS), count)).astype(int)

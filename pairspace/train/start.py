@@ -1,0 +1,173 @@
+"""What fine-tuning begins from: a backbone, the way that photos are shown to it, and a head."""
+
+import hashlib
+import json
+import logging
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pairspace.backbones.load import Backbone, load_backbone
+from pairspace.data import Dataset
+from pairspace.errors import PairspaceError
+from pairspace.extract.differences import feature_differences
+from pairspace.extract.extractor import Extractor, recorded_backbone
+from pairspace.extract.recipes import describe_features, parse_size
+from pairspace.extract.update import readable_part, update_cache
+from pairspace.features import FeatureSpec
+from pairspace.features.layers import ALL
+from pairspace.features.record import cache_identity
+from pairspace.heads import Head, find_head
+from pairspace.runs import Run
+from pairspace.runs.record import OWN_CACHE
+from pairspace.runs.writer import RunWriter
+from pairspace.settings import Settings, Trait, parse_setting, settings_with
+from pairspace.train.plan import PhotoSource, Plan, Planner
+from pairspace.train.recipes import recipe_settings
+from pairspace.train.train import train
+
+log = logging.getLogger(__name__)
+
+_PATIENCE = 1_200_000  # photos, or 53 epochs of UT-Zappos: some published recipes have thousands
+
+
+class Choices(NamedTuple):
+    """The choices of fine-tuning that are no settings. A run records them, so that its run.json can train it again."""
+
+    recipe: str
+    backbone: str | None
+    weights: str | None
+    view: str | None
+    size: str | int | None
+
+    def filled_from(self, run: Run) -> "Choices":
+        """Fill each choice that was left out from the run's record."""
+        recorded = run.record.environment
+        filled: Any = {name: value or recorded.get(name) for name, value in self._asdict().items()}
+        return Choices(**filled | {"recipe": recorded.get("recipe", self.recipe)})
+
+    def as_json(self) -> dict[str, Any]:
+        choices = self._replace(weights=self.weights and str(Path(self.weights).resolve()))
+        return {name: value for name, value in choices._asdict().items() if value}
+
+
+def plan_finetuning(
+    dataset: Dataset,
+    run: RunWriter,
+    choices: Choices,
+    start: Run | None,
+    given: Mapping[str, Any],
+    skip_unreadable: bool,
+) -> tuple[Plan, Backbone]:
+    """The plan, and the backbone as it is before training."""
+    if start:
+        start.require_trained("Its head has no loss to fine-tune with. Start from a run of `train`, or from none.")
+        if start.settings.folds:
+            raise PairspaceError(
+                f"{start.path} and this run differ in folds. Start from a run on the whole training split."
+            )
+        given = _inherited(start, given) | dict(given)
+    if start and not choices.backbone:
+        backbone = recorded_backbone(start.spec, choices.weights or start.own_backbone)
+    else:
+        backbone = load_backbone(choices.backbone, choices.weights)
+    spec = _describe(backbone, dataset, choices, start, given)
+    readable, fingerprints = readable_part(dataset, skip_unreadable)
+
+    def identity_with(weights_sha256: str) -> str:
+        features = {"weights_sha256": weights_sha256, "preprocessing": spec.as_json()["preprocessing"]}
+        origin = [cache_identity(readable, fingerprints, features), start and start.record.checksums]
+        return hashlib.sha256(json.dumps(origin).encode()).hexdigest()
+
+    identity = run.source_among(map(identity_with, backbone.hashes()))
+    extractor = Extractor(spec, "cpu", backbone=backbone)
+    source = PhotoSource(run.path / OWN_CACHE, identity, extractor.spec, readable, fingerprints, extractor.shapes)
+    plan = Planner(source, choices.recipe).plan(given)
+    if not find_head(plan.settings.head).learns:
+        raise PairspaceError(f"The head {plan.settings.head} has no loss to fine-tune with. Choose another --head.")
+    if plan.settings.standardise and not start and not plan.settings.warm_start:
+        raise PairspaceError("Standardising takes its means from frozen features. Add --warm-start, or --start RUN.")
+    return plan, backbone
+
+
+def frozen_head(plan: Plan, backbone: Backbone, recipe: str, device: str) -> Head:
+    """The head that `extract` and `train` would give. Nothing else of them is kept."""
+    log.info("First the head is trained on frozen features. To use a run that you have, pass --start RUN.")
+    dataset = plan.source.dataset
+    of_the_tuning = settings_with(Trait.OPTIMISER | Trait.CACHE_ONLY | Trait.FINETUNE_ONLY)
+    settings = {name: value for name, value in plan.settings.as_dict().items() if name not in of_the_tuning}
+    head = find_head(plan.settings.head)
+    settings["epochs"] = recipe_settings(recipe, head, dataset)["epochs"]  # or `train` would advise --epochs
+    settings["patience"] = -(-_PATIENCE // len(dataset.rows("train")))
+    spec = describe_features(backbone, layers=plan.settings.layers, preprocessing=plan.source.spec.preprocessing)
+    extractor = Extractor(spec, device, plan.settings.precision, backbone=backbone, widens=True)
+    with tempfile.TemporaryDirectory(prefix="pairspace-") as scratch:
+        cache = update_cache(dataset, Path(scratch, "cache"), extractor)
+        return train(cache, Path(scratch, "frozen"), recipe=recipe, device=device, **settings).head()
+
+
+def starting_head(start: Run, plan: Plan) -> Head:
+    """The head of another run. It must have the plan's shape, and must not have learnt what the plan hides."""
+    differences = [name for name in settings_with(Trait.MODEL) if start.key[name] != plan.key[name]]
+    if start.key["vectors"] != plan.key["vectors"]:
+        differences.append("word vectors")
+    if "weights_sha256" in feature_differences(plan.source.spec, start.spec):
+        differences.append("backbone")
+    if start.vocabulary != plan.dataset.vocabulary:
+        differences.append("vocabulary")
+    elif (start.seen & ~plan.dataset.seen).any():
+        differences.append("seen pairs")
+    if plan.dataset.is_partial and not start.is_partial:
+        differences.append("labels (it saw both of each image)")
+    elif plan.dataset.is_partial and start.key["partial"] != plan.key["partial"]:
+        differences.append("which labels are hidden")
+    head = start.head()
+    if not differences and _shapes(head) != _shapes(plan.build_head()):
+        differences = [name for name in plan.settings.options if start.key[name] != plan.key[name]] or ["shape"]
+    if differences:
+        raise PairspaceError(
+            f"The heads of {start.path} cannot be started from: they differ in {' and '.join(differences)}. "
+            "Start from a run that was trained as this one will be."
+        )
+    start.warn_of_changed_code()
+    return head
+
+
+def _shapes(head: Head) -> dict[str, tuple[int, ...]]:
+    return {name: weight.shape for name, weight in head.named_parameters()}
+
+
+def _inherited(start: Run, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that make the start's head what it is."""
+    if given.get("head", start.settings.head) != start.settings.head:
+        return {}
+    inherited = {name: getattr(start.settings, name) for name in settings_with(Trait.MODEL)} | dict(
+        start.settings.options
+    )
+    if "cutoff" in given:
+        inherited.pop("tune_cutoff", None)
+    return inherited
+
+
+def _describe(
+    backbone: Backbone, dataset: Dataset, choices: Choices, start: Run | None, given: Mapping[str, Any]
+) -> FeatureSpec:
+    """The features that the head will read. A start decides how photos are shown."""
+    preprocessing = start.spec.preprocessing if start else None
+    if start and preprocessing:
+        view = "whole" if preprocessing.whole else "crop"
+        size = preprocessing.size if choices.size is None else parse_size(choices.size)
+        if choices.view not in (None, view) or size != preprocessing.size:
+            raise PairspaceError(
+                f"{start.path} saw photos with --view {view} --size {'x'.join(map(str, preprocessing.size))}. "
+                "Leave out --view and --size, or leave out --start."
+            )
+    head = find_head(parse_setting("head", given.get("head", Settings.head)))
+    usual = recipe_settings(choices.recipe, head, dataset, finetuning=True).get("layers", ())
+    layers = parse_setting("layers", given.get("layers", usual))
+    if layers == (ALL,):
+        layers = start.spec.layers if start else ()
+    return describe_features(
+        backbone, choices.recipe, view=choices.view, size=choices.size, layers=layers, preprocessing=preprocessing
+    )

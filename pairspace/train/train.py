@@ -1,0 +1,50 @@
+"""Training one head on a cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pairspace.features import Cache, open_cache
+from pairspace.runs import Run, open_run
+from pairspace.runs.writer import RunWriter
+from pairspace.runtime.hardware import choose_device, memory_limit
+from pairspace.runtime.progress import progress
+from pairspace.storage.files import PathLike
+from pairspace.train.batches import load_features
+from pairspace.train.config import given_settings, recorded_run, warn_of_other_inputs
+from pairspace.train.learner import Epoch, Learner
+from pairspace.train.loop import Training
+from pairspace.train.plan import Planner
+
+
+def train(
+    cache: PathLike | Cache,
+    out: PathLike,
+    *,
+    recipe: str = "default",
+    config: PathLike | None = None,
+    device: str = "auto",
+    cuda_graph: bool = True,
+    overwrite: bool = False,
+    tensorboard: bool = False,
+    callback: Callable[[Epoch], object] | None = None,
+    **settings: Any,
+) -> Run:
+    """Train a head into the folder `out`, keeping the epoch with the best validation AUC (HM with partial labels).
+
+    `settings` are fields of `Settings` and the head's own options. They beat the file `config`, which beats the recipe.
+    The same call resumes an unfinished run, and leaves a finished one as it is. `callback` is given each `Epoch`.
+    A run's run.json, as `config` or in place of `cache`, trains that run again.
+    """
+    if earlier := recorded_run(cache):
+        config = config or str(cache)
+        cache = earlier.cache()
+    cache = open_cache(cache)
+    place = choose_device(device)
+    plan = Planner(cache, recipe, memory=memory_limit(place)).plan(given_settings(config, settings))
+    warn_of_other_inputs(config, plan.inputs)
+    with RunWriter(out, overwrite, [cache.path], tensorboard) as run:
+        if not run.holds(plan.key):
+            features = load_features(cache, plan, place)
+            with progress("Training", plan.settings.epochs, "epoch") as bar:
+                Training([Learner(plan, run, place, callback)], features, bar, cuda_graph).run()
+    return open_run(run.path)
