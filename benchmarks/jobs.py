@@ -23,18 +23,19 @@ from pairspace.runs import open_run, open_sweep
 
 _PLAIN = Path(__file__).with_name("plain_script.py")
 _GRID = ("--lr", "2e-4,5e-4,1e-3,3e-3", "--dropout", "0.1,0.3,0.5", "--weight-decay", "5e-5,1e-3")
-_UNTUNED = ("--lr", "1e-3", "--epochs", "12")  # the default recipe's, for every depth
+_WIDE = ("--config", str(Path(__file__).parents[1] / "examples/wide.toml"))  # the head that the plain script trains
+_WIDE_FLAGS = ("--widths", "768+1024", "--balance", "0", "--lr", "1e-3", "--epochs", "12")  # the same, at any depth
 
 
 def training(bench: Bench) -> None:
     cache = _zappos(bench)
     jobs = {
-        "train": partial(_pairspace, bench, "default", "train", cache.path),
+        "train, the wide head": partial(_pairspace, bench, "wide", "train", cache.path, *_WIDE),
         "train --recipe quick": partial(_pairspace, bench, "quick", "train", cache.path, "--recipe", "quick"),
-        "a plain script for the default recipe": partial(_plain, bench, "train", cache.path),
+        "a plain script for the wide head": partial(_plain, bench, "train", cache.path),
     }
     _race(bench, "Train KG-SP on UT-Zappos", jobs, min(bench.repeats, 3))
-    for name in ("default", "quick"):
+    for name in ("wide", "quick"):
         print(f"- {name}: validation AUC {100 * open_run(bench.scratch / name).validation['auc']:.1f}")
 
 
@@ -42,8 +43,8 @@ def halving(bench: Bench) -> None:
     """Each takes minutes, and is timed once."""
     cache = _zappos(bench)
     sweeps = {
-        "sweep": (),
-        "sweep --halving": ("--halving",),
+        "sweep, the wide head": _WIDE,
+        "sweep --halving, the wide head": ("--halving", *_WIDE),
         "sweep --halving --recipe quick": ("--halving", "--recipe", "quick"),
     }
     jobs = {
@@ -59,9 +60,9 @@ def halving(bench: Bench) -> None:
 
 
 def ablations(bench: Bench) -> None:
-    """Against the default recipe with one rate and 12 epochs for every depth, as the first release ran them."""
+    """Against the wide head, with one rate and 12 epochs for every depth."""
     cache, scores = _zappos(bench), ("--feasibility", SHARED / "knowledge/zappos_conceptnet.npy")
-    for kind, slow, both in (("depth", _UNTUNED, ()), ("masking", (), scores)):
+    for kind, slow, both in (("depth", _WIDE_FLAGS, ()), ("masking", (), scores)):
         ways = {f"ablate {kind} {' '.join(slow)}": slow, f"ablate {kind} --recipe quick": ("--recipe", "quick")}
         jobs = {
             name: partial(_pairspace, bench, f"{kind}{place}", "ablate", kind, cache.path, *both, *flags)
@@ -98,7 +99,7 @@ def ablations_at_scale(bench: Bench) -> None:
 def cold_start(bench: Bench) -> None:
     cache, run = _zappos(bench), bench.scratch / "run"
     photo = cache.dataset.root / cache.dataset.images[-1]
-    _pairspace(bench, run.name, "train", cache.path)
+    _pairspace(bench, run.name, "train", cache.path, *_WIDE)
     _plain(bench, "train", cache.path)
     jobs = {
         'python -c "import torch"': partial(_python, "-c", "import torch"),

@@ -44,6 +44,8 @@ class Option(NamedTuple):
         return str(self.metadata.get("help", ""))
 
     def parse(self, value: Any) -> Any:
+        if isinstance(value, str) and value == self.default == "":
+            return value
         try:
             return _parse(self.kind, value, self.metadata)
         except ValueError:

@@ -109,6 +109,14 @@ class Settings:
         least=1,
     )
     epochs: int = setting(50, "Passes over the training photos.", "Training", _RATE | Trait.BY_RECIPE, least=1)
+    most_epochs: int | None = setting(
+        None,
+        "Go on past --epochs while validation still rises, up to this many.",
+        "Training",
+        _RATE | Trait.BY_RECIPE | Trait.CACHE_ONLY,
+        least=1,
+        needs=("schedule", "constant"),
+    )
     patience: int | None = setting(
         None, "Stop after this many epochs with no gain on validation.", "Training", _RATE, least=1
     )
@@ -146,7 +154,9 @@ class Settings:
         least=2,
     )
     fold: int = setting(0, "Which of the folds a run is, from 0.", "Training", Trait.FEATURES, least=0)
-    allow_leaks: bool = setting(False, "Train although a training photo is in another split too.", "Options")
+    allow_leaks: bool = setting(
+        False, "Validate and test on photos that training has too, and say so.", "Options", Trait.FEATURES
+    )
     backbone_lr: float = setting(
         5e-6, "The backbone's learning rate.", "Fine-tuning", _TUNING | Trait.BY_RECIPE, above=0
     )
@@ -190,6 +200,11 @@ class Settings:
         options: Any = {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
         general = {name: options.pop(name) for name in FIELDS if name in options}
         return cls(**general, options=options)
+
+    @property
+    def last_epoch(self) -> int:
+        """The epoch after which training ends, however validation goes."""
+        return max(self.epochs, self.most_epochs or 0)
 
     def as_dict(self) -> dict[str, Any]:
         """Every setting by name, with the head's options after the head."""

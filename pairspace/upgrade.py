@@ -119,7 +119,7 @@ def upgrade_checkpoint(notes: Record, steps: int, parameters: int) -> Record:
     step = notes.get("step", 0)
     counts = [len(notes["history"]) * steps + step] * parameters
     losses = {"loss": notes["loss_sum"]} if "loss_sum" in notes else {}
-    return {"step": step, "start": None, "counts": counts, "losses": losses} | notes
+    return {"step": step, "start": None, "earlier_epochs": 0, "counts": counts, "losses": losses} | notes
 
 
 def earlier_namings(published: Mapping[str, Value]) -> Iterator[dict[str, Value]]:

@@ -91,7 +91,7 @@ def extract(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) ->
 )
 @click.option("--stratified", is_flag=True, help="Hold out a share of every pair's photos, and no whole pair.")
 @click.option("--keep", type=options.FILE, help="An earlier split, whose photos stay where they are.  [that at --out]")
-@click.option("--anew", is_flag=True, help="Keep no earlier split.")
+@click.option("--anew", is_flag=True, help="Draw again, and keep no earlier split.")
 @click.option("--no-photos", is_flag=True, help="The names need no files, since their features will be imported.")
 @options.overwrite
 def split(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -> None:

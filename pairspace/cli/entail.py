@@ -161,9 +161,19 @@ def predict(run: Path, photos: tuple[Path, ...], as_json: bool, **choices: Any) 
     \b
     Example: pairspace entail predict runs/claims shoe.jpg --state Suede --object Boots.Ankle
     """
+    from pairspace.cli.photos import echo_answers
     from pairspace.entail import predict
 
-    findings = predict(run, photos, **choices)
+    echo_answers(lambda: predict(run, photos, **choices), lambda found: _echo_findings(found, as_json))
+
+
+def _echo_findings(found: Any, as_json: bool) -> None:
+    from pairspace.entail.prediction import Finding
+
+    findings = [
+        each if isinstance(each, Finding) else Finding(each.image, f"cannot be read: {each.reason}", [])
+        for each in found
+    ]
     if as_json:
         records = []
         for finding in findings:

@@ -12,9 +12,7 @@ from pairspace.cli.help import command
 @command()
 @click.argument("cache", type=options.CACHE, metavar="CACHE_OR_RUN")
 @click.option("--out", required=True, type=options.PATH, metavar="FILE", help="A .npz for a cache, a .onnx for a run.")
-@click.option(
-    "--with-unsure", is_flag=True, default=None, help="Give a run's model a second output, which marks unsure photos."
-)
+@click.option("--with-unsure", is_flag=True, expose_value=False, help="Changes nothing: every model has that output.")
 @options.naming
 @options.weights
 @options.overwrite

@@ -18,11 +18,12 @@ _REMEDIES = {
     errno.EROFS: "Choose a folder that can be written.",
 }
 _TO_SAVE_MEMORY = {
-    "extract": "Lower --size or --views, choose a smaller --backbone",
-    "finetune": "Lower --batch-size, train fewer stages with --unfreeze",
+    "extract": "Lower --size or --views, or choose a smaller --backbone",
+    "finetune": "Lower --batch-size or --size, or train fewer stages with --unfreeze",
+    "fit": "Lower --size, choose a smaller --backbone, or use `extract` and then `train`, which needs less than `fit`",
     **dict.fromkeys(
         ("train", "sweep", "ablate", "baselines"),
-        "Lower --batch-size or --widths, pass --window 65536 or --no-cuda-graph (or --no-stack to a sweep)",
+        "Lower --batch-size or --widths, or pass --window 65536 or --no-cuda-graph (or --no-stack to a sweep)",
     ),
 }
 
@@ -79,7 +80,9 @@ class Commands(click.Group):
                 ) from error
             if isinstance(error, MemoryError) or re.search("out of memory|allocate memory|bad_alloc", str(error)):
                 remedy = _TO_SAVE_MEMORY.get(ctx.invoked_subcommand or "", "Close other programs")
-                raise click.ClickException(f"Out of memory. {remedy}, or use another --device.") from error
+                if re.search("CUDA|MPS", str(error)):
+                    raise click.ClickException(f"The GPU is out of memory. {remedy}. Or pass --device cpu.") from error
+                raise click.ClickException(f"Out of memory. {remedy}.") from error
             if mistake := blame(error, users_modules()):
                 raise click.ClickException(
                     f"Your head failed. {mistake}\nMend that, and run the same command again."

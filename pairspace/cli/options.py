@@ -78,9 +78,8 @@ device = click.option(
 )
 recipe = click.option(
     "--recipe",
-    default="default",
     metavar="NAME",
-    help="A set of defaults: default; quick, for a smaller head; best, for the most accurate; or paper, as published.",
+    help="A set of defaults: default, quick, best, or paper as published.  [default, or a cache's]",
 )
 overwrite = click.option("--overwrite", is_flag=True, help="Replace what pairspace wrote at --out before.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -114,8 +113,11 @@ masking = together(
     click.option("--threshold", type=float, metavar="X", help="Mask pairs that score this or less.  [the run's, or 0]"),
     click.option("--mask-seen/--no-mask-seen", default=None, help="Let the mask remove seen pairs too."),
 )
+bias = click.option(
+    "--bias", metavar="X", help="Added to the score of each unseen pair; or validation, for the best there.  [0]"
+)
 naming = together(
-    click.option("--bias", type=float, metavar="X", help="Added to the score of each unseen pair.  [the run's]"),
+    bias,
     click.option(
         "--world",
         type=click.Choice(["open", "closed", "seen"]),

@@ -1,7 +1,7 @@
 """Commands that learn from your own photos, and answer questions about new ones."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,22 +71,33 @@ def fit(dataset: Path, out: Path, layout: dict[str, Any], as_json: bool, **choic
 def predict(
     run: Path, photos: tuple[Path, ...], as_json: bool, as_csv: bool, topk: int, skip_unreadable: bool, **choices: Any
 ) -> None:
-    """Name the state and the object in photos, or in folders of them.
+    """Name the state and the object in photos, or in folders or tables of them.
 
-    Each pair has a probability. A photo is unsure if it is unlike the training photos, or too close to call.
+    Each pair has a probability. A photo is unsure if it is unlike the training photos, too close to call, or likelier
+    named wrongly than rightly. One that cannot be read gets a row with the reason, and makes the exit status 1.
 
     \b
     Example: pairspace predict runs/kgsp shoe.jpg more-shoes/ --csv
     """
+    from pairspace.extract.encoder import Unread
     from pairspace.runs import Predictor
+    from pairspace.runs.prediction import Prediction
 
     predictor = Predictor(run, **options.given(choices))
-    results = [prediction.as_dict() for prediction in predictor(photos, topk, skip_unreadable)]
-    _echo(results, "pairs", predictor.classifier.caption(), as_json, as_csv)
+
+    def echo(predictions: Sequence[Prediction | Unread]) -> None:
+        results = []
+        for prediction in predictions:
+            if isinstance(prediction, Unread):
+                prediction = Prediction(prediction.image, [], f"cannot be read: {prediction.reason}")
+            results.append(prediction.as_dict())
+        _echo(results, "pairs", predictor.classifier.caption(), as_json, as_csv)
+
+    echo_answers(lambda: predictor(photos, topk, skip_unreadable), echo)
 
 
 @command()
-@click.argument("cache", type=options.CACHE)
+@click.argument("cache", type=options.CACHE, metavar="CACHE_OR_RUN")
 @click.argument("photos", nargs=-1, type=options.PATH, metavar="[PHOTO]...")
 @click.option("--text", "phrases", multiple=True, metavar="PHRASE", help="In place of a photo. Repeatable.")
 @_shared
@@ -103,19 +114,46 @@ def neighbors(
     Example: pairspace neighbors caches/siglip.zarr --text 'red rain boots'
     """
     from pairspace.extract import neighbors, neighbors_of_text
+    from pairspace.extract.encoder import Unread
+    from pairspace.runs.record import MANIFEST
+    from pairspace.runs.run import open_run
 
     if bool(photos) == bool(phrases):
         raise click.UsageError("Give either photos or --text PHRASE.")
+    searched: Any = cache
+    if Path(cache, MANIFEST).is_file():
+        run = open_run(cache)
+        searched = run.cache()
+        choices["weights"] = choices["weights"] or run.own_backbone
+    subject = "image" if photos else "text"
+    caption = "The nearest training photos." if photos else "The nearest photos, of every split."
+
+    def echo(found: Sequence[Any]) -> None:
+        results = []
+        for entry in found:
+            if isinstance(entry, Unread):
+                results.append({subject: entry.image, "neighbors": [], "error": f"cannot be read: {entry.reason}"})
+            else:
+                name, nearest = entry
+                results.append({subject: name, "neighbors": [neighbor._asdict() for neighbor in nearest]})
+        _echo(results, "neighbors", caption, as_json, as_csv)
+
     if photos:
-        found = neighbors(cache, photos, **choices)
-        subject = "image"
-        caption = "The nearest training photos."
+        echo_answers(lambda: neighbors(searched, photos, **choices), echo)
     else:
-        found = neighbors_of_text(cache, phrases, choices["topk"], device=choices["device"])
-        subject = "text"
-        caption = "The nearest photos, of every split."
-    results = [{subject: name, "neighbors": [neighbor._asdict() for neighbor in nearest]} for name, nearest in found]
-    _echo(results, "neighbors", caption, as_json, as_csv)
+        echo(neighbors_of_text(searched, phrases, choices["topk"], device=choices["device"]))
+
+
+def echo_answers(ask: Callable[[], Sequence[Any]], echo: Callable[[Sequence[Any]], None]) -> None:
+    """Print an answer for every photo. Any that cannot be read are among the answers, and then fail the command."""
+    from pairspace.extract.encoder import UnreadPhotos
+
+    try:
+        answers = ask()
+    except UnreadPhotos as error:
+        echo(error.results)
+        raise
+    echo(answers)
 
 
 def _echo(results: Sequence[dict[str, Any]], key: str, caption: str, as_json: bool, as_csv: bool) -> None:
@@ -131,10 +169,14 @@ def _echo(results: Sequence[dict[str, Any]], key: str, caption: str, as_json: bo
     for result in results:
         subject = next(iter(result))
         about_subject = {name: value for name, value in result.items() if name != key}
-        for rank, item in enumerate(result[key], 1):
-            rows.append({subject: result[subject], "rank": rank} | item | about_subject)
+        ranked = [{"rank": rank} | item for rank, item in enumerate(result[key], 1)]
+        for item in ranked or [{}]:  # an unreadable photo has a row too
+            rows.append({subject: result[subject]} | item | about_subject)
+    widest_first = sorted(rows, key=len, reverse=True)
+    columns = list(dict.fromkeys(name for row in widest_first for name in row))
+    rows = [{name: row.get(name, "") for name in columns} for row in rows]
     if as_csv:
-        click.echo(csv_text(list(rows[0]), (list(row.values()) for row in rows)), nl=False)
+        click.echo(csv_text(columns, (list(row.values()) for row in rows)), nl=False)
     else:
         click.echo(table_text(Table("", caption, [_cells(row) for row in rows])))
 
@@ -142,7 +184,7 @@ def _echo(results: Sequence[dict[str, Any]], key: str, caption: str, as_json: bo
 def _cells(row: dict[str, Any]) -> dict[str, Any]:
     """A row as a terminal shows it. What is said of the photo as a whole stands on its first row alone."""
     cells = {name.replace("_", " "): _cell(value) for name, value in row.items() if name != "reason"}
-    is_first = row["rank"] == 1
+    is_first = row.get("rank") in (1, "", None)
     if "reason" in row:
         cells["unsure"] = (row["reason"] or "no") if is_first else ""
     if not is_first:

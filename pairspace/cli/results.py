@@ -45,6 +45,7 @@ allow_leaks = click.option(
     "--photos", type=options.CACHE, metavar="DATASET", help="Labelled folders, a table or a cache to score the run on."
 )
 @options.layout
+@options.bias
 @options.weights
 @options.skip_unreadable
 @options.as_json
@@ -61,11 +62,13 @@ def evaluate(run: Path, as_json: bool, per_class: bool, layout: dict[str, Any], 
     Example: pairspace evaluate scores.npy --data data/ut-zappos
     """
     reading = {name: choices.pop(name) for name in ("photos", "weights", "skip_unreadable")}
+    bias = choices.pop("bias")
     if not reading["photos"]:
         _refuse("describes the photos of --photos", "pattern", "column", "images", "missing", *reading)
     if reading["photos"] or _is_fitted(run):
-        _echo_accuracy(run, as_json, per_class, **layout, **reading, **choices)
+        _echo_accuracy(run, as_json, per_class, bias=bias, **layout, **reading, **choices)
     else:
+        _refuse("is for --photos or a fitted run: the seen/unseen protocol tries every bias", "bias")
         _echo_protocol(run, as_json, per_class, **choices)
 
 

@@ -13,6 +13,7 @@ from pairspace.storage.inputs import require_within
 
 SPLITS = ("train", "val", "test")
 TRAIN, VAL, TEST = range(len(SPLITS))
+LEFT_OUT = len(SPLITS)  # in place of the split of a held-out photo that is not scored. It is never stored
 UNKNOWN = -1  # in place of a state or an object that was not labelled
 
 
@@ -83,6 +84,16 @@ class Dataset:
         """Whether some training image lacks its state or its object. Other splits have both."""
         return bool((self.states == UNKNOWN).any() or (self.objects == UNKNOWN).any())
 
+    @property
+    def is_mostly_partial(self) -> bool:
+        """Whether so many training images lack a label that the others do not tell the seen pairs."""
+        return 2 * int((~self.has_both_labels).sum()) > len(self.rows("train"))
+
+    @property
+    def has_both_labels(self) -> np.ndarray:
+        """[images] bool."""
+        return (self.states != UNKNOWN) & (self.objects != UNKNOWN)
+
     def labels(self, split: str) -> tuple[np.ndarray, np.ndarray]:
         """The states and the objects of a split's images."""
         rows = self.rows(split)
@@ -94,8 +105,9 @@ class Dataset:
         return states.astype(np.int64) * len(self.vocabulary.objects) + objects
 
     def pair_counts(self, split: str) -> np.ndarray:
-        """[states, objects]: how many images of a fully labelled split each pair has."""
-        return np.bincount(self.true_pairs(split), minlength=self.seen.size).reshape(self.seen.shape)
+        """[states, objects]: how many fully labelled images of a split each pair has."""
+        pairs = self.true_pairs(split)[self.has_both_labels[self.rows(split)]]
+        return np.bincount(pairs, minlength=self.seen.size).reshape(self.seen.shape)
 
     def closed_world(self, split: str) -> np.ndarray:
         """[states, objects] bool: the training pairs and those of `split`."""
@@ -119,6 +131,12 @@ class Dataset:
         """Give the images these splits, and list the pairs that then occur in each."""
         pairs = listed_pairs(self.vocabulary, self.states, self.objects, splits)
         return replace(self, splits=splits, pairs=pairs, default_split=False, blank_splits={})
+
+    def leaving_out(self, marked: np.ndarray) -> "Dataset":
+        """Take the photos of an [images] bool out of their splits. Rows keep their numbers, and splits their pairs."""
+        if not marked.any():
+            return self
+        return replace(self, splits=np.where(marked, LEFT_OUT, self.splits).astype(np.int8))
 
     def digest(self) -> str:
         """A hash of the names, labels and splits, wherever the photos lie."""

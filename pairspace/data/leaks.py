@@ -1,17 +1,16 @@
 """One index of photos, which answers every question about overlap: between splits, and with what a run has learnt."""
 
 import hashlib
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from pairspace.data.dataset import SPLITS, TRAIN, VAL, Dataset
+from pairspace.data.benchmarks import recognise
+from pairspace.data.dataset import SPLITS, TEST, TRAIN, VAL, Dataset
 from pairspace.errors import PairspaceError, some
-
-log = logging.getLogger(__name__)
 
 _SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 _SAME_FEATURES = 0.1  # of a typical sketch's length: far above rounding, and far below another model
@@ -24,7 +23,12 @@ class Overlap(NamedTuple):
     trained: np.ndarray
     copied: np.ndarray  # it was held out, but has a copy that was trained on
     grouped: np.ndarray  # others of its group were trained on
-    validated: np.ndarray
+    validated: np.ndarray  # it, a copy or one of its group chose the run's epoch
+
+    @property
+    def learnt(self) -> np.ndarray:
+        """[images] bool: whether training had the photo in any of the three ways."""
+        return self.trained | self.copied | self.grouped
 
 
 class PhotoIndex(NamedTuple):
@@ -109,9 +113,17 @@ class PhotoIndex(NamedTuple):
         copied = _among(other_contents, contents[training])
         was_held_out = _among(other_files, files[~training])
         trained = _among(other_files, files[training]) | (copied & ~was_held_out)
-        grouped = _among(other.groups, self.groups[training]) & ~trained & ~copied
+        copied &= ~trained
+        # Groups may have been named since, so those that the other side gives the same photos count too.
+        grouped = _among(other.groups, np.concatenate([self.groups[training], other.groups[trained]]))
+        grouped &= ~trained & ~copied
         validated = _among(other_files, files[validation]) | _among(other_contents, contents[validation])
-        return Overlap(trained, copied & ~trained, grouped, validated & ~trained & ~copied & ~grouped)
+        validated |= _among(other.groups, np.concatenate([self.groups[validation], other.groups[validated]]))
+        return Overlap(trained, copied, grouped, validated & ~trained & ~copied & ~grouped)
+
+    def own_overlap(self, dataset: Dataset, fingerprints: Sequence[str]) -> Overlap:
+        """The overlap with the data set that this index was made of, and whose rows it begins with."""
+        return self.overlap(self.of(dataset, fingerprints, self.sketches[: len(dataset)]))
 
     def with_training_of(self, earlier: Self) -> Self:
         """The index of a run that began from another's weights, and so has learnt from its photos too."""
@@ -164,47 +176,89 @@ class SplitLeaks(NamedTuple):
         )
 
 
-def guard_against_leaks(dataset: Dataset, fingerprints: Sequence[str], allowed: bool) -> None:
-    leaks = SplitLeaks.of(dataset, fingerprints)
-    if leaks.trained_on and not allowed:
+def refuse_shared_paths(dataset: Dataset) -> None:
+    """Refuse a table that lists a training photo in another split too. Only its author knows which row is wrong."""
+    leaks = SplitLeaks.of(dataset)
+    if leaks.trained_on:
         raise PairspaceError(
             f"{leaks.paths} The figures would flatter. Keep each photo in one split, or pass --allow-leaks."
         )
-    for message in filter(None, (leaks.paths, leaks.copies, leaks.groups)):
-        log.warning(message)
+
+
+def leaves_out_leaks(dataset: Dataset, allowed: bool) -> bool:
+    """Whether leaks go unscored. A benchmark keeps its published split, so that figures compare with others'."""
+    return not allowed and not recognise(dataset)
 
 
 @dataclass(frozen=True, eq=False)
 class Leaks:
-    """The photos of a data set that a run has learnt from."""
+    """The held-out photos of a data set that a run has learnt from, and the test photos that chose its epoch."""
 
     run: object  # what a message calls it
     dataset: Dataset
     overlap: Overlap | None  # None if the run cannot tell
+    left_out: bool = False  # whether they go unscored
+
+    @cached_property
+    def marked(self) -> np.ndarray:
+        """[images] bool: the leaks."""
+        if not self.overlap:
+            return np.zeros(len(self.dataset), bool)
+        splits = self.dataset.splits
+        return (self.overlap.learnt & (splits != TRAIN)) | (self.overlap.validated & (splits == TEST))
+
+    @cached_property
+    def scored(self) -> Dataset:
+        """The data set as the run is validated and tested on it."""
+        return self.dataset.leaving_out(self.marked) if self.left_out else self.dataset
 
     def count(self, split: str) -> int | None:
-        """How many of a split's photos were trained on."""
-        return int(self.overlap.trained[self.dataset.rows(split)].sum()) if self.overlap else None
+        """How many of a split's photos are leaks."""
+        return int(self.marked[self.dataset.rows(split)].sum()) if self.overlap else None
 
     def refuse(self, *splits: str) -> None:
-        count = sum(self.count(split) or 0 for split in splits)
-        if self.overlap and count:
+        """Refuse another split of the run's own photos: one that holds out some that it was trained on."""
+        if not self.overlap:
+            return
+        count = sum(self.overlap.trained[self.dataset.rows(split)].sum() for split in splits)
+        if count:
             raise PairspaceError(
                 f"{self.run} was trained on {count:,} photos that are now held out: "
                 f"{self._describe(self.overlap.trained, splits[::-1])}. The figures would flatter. "
                 "Use the split that it was trained with, or pass --allow-leaks."
             )
 
+    def require_rest(self, split: str) -> None:
+        """Refuse a split that has no seen photo left without its leaks, or no unseen one."""
+        if not self.left_out or not self.count(split):
+            return
+        before = self.dataset.seen.take(self.dataset.true_pairs(split))
+        after = self.dataset.seen.take(self.scored.true_pairs(split))
+        for kind, is_seen in (("seen", True), ("unseen", False)):
+            if is_seen in before and is_seen not in after:
+                raise PairspaceError(
+                    f"No {_SPLIT_NAMES[split]} photo of the {kind} pairs is left to score. "
+                    f"{' '.join(self._findings(split))} Make a split that keeps copies and groups together, as "
+                    "`pairspace split --anew` does, or pass --allow-leaks."
+                )
+
     def warnings(self, split: str) -> list[str]:
         if not self.overlap:
             return [UNRECORDED]
+        is_left_out = self.left_out and split != "train"
+        outcome = "They are left out." if is_left_out else "They are scored, and flatter the figures."
+        return [f"{finding} {outcome}" for finding in self._findings(split)]
+
+    def _findings(self, split: str) -> list[str]:
+        """A sentence on each kind of leak that a split has."""
+        assert self.overlap
         findings = [
-            (self.overlap.trained, "The run was trained on {}, so these figures flatter it."),
-            (self.overlap.copied, "The run was trained on identical copies of {}."),
-            (self.overlap.grouped, "The run was trained on other photos from the groups of {}."),
+            (self.overlap.trained, "The run was trained on {}."),
+            (self.overlap.copied, "Training has identical copies of {}."),
+            (self.overlap.grouped, "Training has other photos from the groups of {}."),
         ]
         if split == "test":
-            findings.append((self.overlap.validated, "The run had its epoch chosen on {}."))
+            findings.append((self.overlap.validated, "The run had its epoch chosen on {}, or on their groups."))
         rows = self.dataset.rows(split)
         return [text.format(self._describe(marked, [split])) for marked, text in findings if marked[rows].any()]
 

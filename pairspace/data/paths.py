@@ -13,15 +13,22 @@ from urllib.parse import unquote
 
 from pairspace.data.images import PHOTO_ENDING
 from pairspace.errors import PairspaceError, some
+from pairspace.storage.ownership import is_record
 
 log = logging.getLogger(__name__)
 
 _CLUTTER = re.compile(r"(?i)__macosx|@eadir|thumbs\.db|desktop\.ini|\.(_.*|ds_store|git.*|dvc.*|datalad)")
 _DEEPEST = 100  # folders in a path that is matched loosely, since each takes a recursive call
+_RECORDS = {"run": "run", "sweep": "sweep", "report": "report", "claims": "cache"}  # and the kind of folder each marks
 
 
 def find_photos(root: Path) -> list[str]:
-    """The photos under a folder, as sorted relative paths. Hidden files and a system's own are no photos."""
+    """The photos under a folder, as sorted relative paths.
+
+    Hidden files and a system's own are no photos, and neither is anything in a run, a sweep, a cache or a report.
+    """
+    if kind := _kind_of_output(root):
+        raise PairspaceError(f"{root} is a {kind}, and no folder of photos. Give the folder that has the photos.")
     photos: list[str] = []
     others: list[str] = []
 
@@ -32,7 +39,9 @@ def find_photos(root: Path) -> list[str]:
             path = Path(item.path)
             hidden = item.name.startswith(".")
             if not hidden and item.is_dir():
-                if path.resolve() not in above:  # a link may lead back up
+                if kind := _kind_of_output(path):
+                    log.info(f"{path} is a {kind}, so no photo is read from it.")
+                elif path.resolve() not in above:  # a link may lead back up
                     visit(path, above | {path.resolve()})
             elif not hidden and PHOTO_ENDING.search(item.name):
                 photos.append(path.relative_to(root).as_posix())
@@ -45,6 +54,16 @@ def find_photos(root: Path) -> list[str]:
     if not photos:
         raise PairspaceError(f"There are no photos in {root}. Check the path, or fetch them, as `dvc pull` does.")
     return sorted(photos)
+
+
+def _kind_of_output(folder: Path) -> str | None:
+    """What a folder is, if a command wrote it."""
+    if (folder / "zarr.json").is_file():
+        return "cache"
+    for record, kind in _RECORDS.items():
+        if is_record(folder / f"{record}.json", record):
+            return kind
+    return None
 
 
 def photo_root(table: Path, images: list[str]) -> Path:

@@ -2,6 +2,8 @@
 
 import logging
 from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,13 +16,17 @@ log = logging.getLogger(__name__)
 
 UNPLACED = -1  # in place of the split of a photo that has none yet
 _ATTEMPTS = 50
+# How many partners in training a state, and an object, must keep. A label with one partner cannot be told from that
+# partner, so the later demands are for data that cannot meet the earlier ones.
+_LEAST_PARTNERS = ((2, 2), (2, 0), (0, 2), (0, 0))
 
 Pair = tuple[int, int]  # state, object
 
 
-def _groups(dataset: Dataset) -> np.ndarray:
+def _groups(dataset: Dataset, fingerprints: Sequence[str] | None) -> np.ndarray:
     """[images]: each photo's group, where copies of one file count as a group."""
-    fingerprints, _ = fingerprint_all(dataset)
+    if fingerprints is None:
+        fingerprints, _ = fingerprint_all(dataset)
     return group_numbers(dataset, fingerprints)
 
 
@@ -28,44 +34,68 @@ def _pairs(dataset: Dataset) -> list[Pair]:
     return list(zip(dataset.states.tolist(), dataset.objects.tolist(), strict=True))
 
 
-def split_dataset(dataset: Dataset, seed: int = 0, unseen: float = 0.3, held_out: float = 0.3) -> Dataset:
+def split_dataset(
+    dataset: Dataset,
+    seed: int = 0,
+    unseen: float = 0.3,
+    held_out: float = 0.3,
+    *,
+    fingerprints: Sequence[str] | None = None,
+) -> Dataset:
     """Split anew, with unseen pairs in val and test, every state and object in train, and no group divided.
 
     `unseen` is the share of pairs, and `held_out` that of each other pair's photos, which val and test share.
-    Copies of one file count as a group. A photo that lacks a label stays in training.
+    Wherever the data allows, every state and object keeps two partners in training. A photo that lacks a label stays
+    there. Copies of one file count as a group, and `fingerprints` are the files' hashes, if they are at hand.
     """
     if not (0 < unseen < 1 and 0 < held_out < 1):
         raise PairspaceError(f"unseen is {unseen} and held_out {held_out}. Give each a share between 0 and 1.")
-    groups = _groups(dataset)
+    groups = _groups(dataset, fingerprints)
     contents: list[Counter[Pair]] = [Counter() for _ in range(groups.max() + 1)]  # each group's photos, by pair
     for group, pair in zip(groups.tolist(), _pairs(dataset), strict=True):
         contents[group][pair] += 1
 
-    rng = np.random.default_rng(seed)
-    for attempt in range(_ATTEMPTS):
-        draw = _Draw(contents, rng)
-        target = max(2, round(unseen * len(draw.pairs)))
-        # Holding out fewer pairs leaves more room for the rest, so later attempts ask for less.
-        taken = draw.hold_out_pairs(max(2, target * (_ATTEMPTS - attempt) // _ATTEMPTS))
-        if not taken:
-            raise PairspaceError(f"No pair can be held out. {_obstacle(dataset, draw)}")
-        if len(taken) == 1:
-            # Validation and test share one unseen pair only as a last resort, and only if it has two groups.
-            if attempt < _ATTEMPTS // 2 or len(draw.groups_of[taken[0]]) < 2:
-                continue
-            draw.share_with_test(taken[0])
-        draw.hold_out_photos(held_out)
-        result = dataset.with_splits(draw.splits[groups])
-        if _can_be_scored(result, "val") and _can_be_scored(result, "test"):
-            if len(taken) < target:
-                sharing = ", which validation and test have to share" if len(taken) == 1 else ""
-                log.warning(f"Of the {target} unseen pairs aimed at, {len(taken)} could be held out{sharing}.")
-            return result
+    for least_partners in _LEAST_PARTNERS:
+        is_last_resort = not any(least_partners)
+        rng = np.random.default_rng(seed)
+        for attempt in range(_ATTEMPTS):
+            draw = _Draw(contents, rng, least_partners)
+            target = max(2, round(unseen * len(draw.pairs)))
+            # Holding out fewer pairs leaves more room for the rest, so later attempts ask for less.
+            taken = draw.hold_out_pairs(max(2, target * (_ATTEMPTS - attempt) // _ATTEMPTS))
+            if not taken and is_last_resort:
+                raise PairspaceError(f"No pair can be held out. {_obstacle(dataset, draw)}")
+            if not taken:
+                break
+            if len(taken) == 1:
+                # Validation and test share one unseen pair only when all else has failed, and if it has two groups.
+                if not is_last_resort or attempt < _ATTEMPTS // 2 or len(draw.groups_of[taken[0]]) < 2:
+                    continue
+                draw.share_with_test(taken[0])
+            draw.hold_out_photos(held_out)
+            result = dataset.with_splits(draw.splits[groups])
+            if _can_be_scored(result, "val") and _can_be_scored(result, "test"):
+                if len(taken) < target:
+                    sharing = ", which validation and test have to share" if len(taken) == 1 else ""
+                    log.warning(f"Of the {target} unseen pairs aimed at, {len(taken)} could be held out{sharing}.")
+                return result
     raise PairspaceError(
         f"{_ATTEMPTS} tries found no split in which validation and test each have seen and unseen photos: "
         f"{len(dataset):,} photos in {len(contents):,} groups are too few for {len(draw.pairs):,} pairs. "
         "Add photos, or use smaller groups. Identical files count as one group."
     )
+
+
+def with_stored_split(dataset: Dataset, stored: Dataset) -> Dataset:
+    """Replace a split that was drawn for want of one by a cache's, if that has the same photos and labels."""
+    if not dataset.default_split or len(stored) != len(dataset):
+        return dataset
+    if not _can_be_scored(stored, "val") or not _can_be_scored(stored, "test"):
+        return dataset
+    relabelled = replace(stored, splits=dataset.splits, pairs=dataset.pairs)
+    if relabelled.digest() != dataset.digest() or stored.groups != dataset.groups:
+        return dataset
+    return replace(dataset, splits=stored.splits, pairs=stored.pairs)
 
 
 def _can_be_scored(dataset: Dataset, split: str) -> bool:
@@ -79,8 +109,11 @@ def _can_be_scored(dataset: Dataset, split: str) -> bool:
 class _Draw:
     """One random attempt. Groups leave training one at a time, as long as what must stay there does."""
 
-    def __init__(self, contents: list[Counter[Pair]], rng: np.random.Generator) -> None:
+    def __init__(
+        self, contents: list[Counter[Pair]], rng: np.random.Generator, least_partners: tuple[int, int]
+    ) -> None:
         self.contents = contents
+        self.least_partners = least_partners  # of a state, and of an object
         self.rng = rng
         self.splits = np.full(len(contents), TRAIN, np.int8)  # [groups]
         self.groups_of: dict[Pair, list[int]] = defaultdict(list)
@@ -90,6 +123,7 @@ class _Draw:
             for pair in contents[group]:
                 self.groups_of[pair].append(group)
         self.pairs = sorted(pair for pair in self.groups_of if UNKNOWN not in pair)
+        self.partners = _with_margins(Counter(self.pairs))  # in training, under the margin of each state and object
 
     def hold_out_pairs(self, count: int) -> list[Pair]:
         """Move up to `count` whole pairs to val and test in turn. Beyond two, a third of the photos must stay."""
@@ -136,7 +170,7 @@ class _Draw:
                 moves += 1
 
     def _can_leave(self, groups: list[int], whole_pairs: bool) -> bool:
-        """Whether training keeps every state and object, and unless `whole_pairs` every pair, without these groups."""
+        """Whether training keeps every label and enough partners, and unless `whole_pairs` every pair, without them."""
         leaving: Counter[Pair] = Counter()
         for group in groups:
             if any(UNKNOWN in pair for pair in self.contents[group]):
@@ -146,12 +180,24 @@ class _Draw:
             must_stay = UNKNOWN in key or not whole_pairs
             if must_stay and count >= self.in_training[key]:
                 return False
+        of_state, of_object = self.least_partners
+        for (state, object_), lost in self._lost_partners(leaving).items():
+            least = of_state if object_ == UNKNOWN else of_object
+            if UNKNOWN in (state, object_) and self.partners[state, object_] - lost < least:
+                return False
         return True
+
+    def _lost_partners(self, leaving: Counter[Pair]) -> Counter[Pair]:
+        """The pairs that training loses with these photos, with the margins."""
+        emptied = [pair for pair, count in leaving.items() if UNKNOWN not in pair and count >= self.in_training[pair]]
+        return _with_margins(Counter(emptied))
 
     def _move(self, groups: list[int], split: int) -> None:
         self.splits[groups] = split
         for group in groups:
-            self.in_training.subtract(_with_margins(self.contents[group]))
+            leaving = _with_margins(self.contents[group])
+            self.partners.subtract(self._lost_partners(leaving))
+            self.in_training.subtract(leaving)
 
 
 def _with_margins(counts: Counter[Pair]) -> Counter[Pair]:
@@ -187,7 +233,14 @@ def stratified_split(dataset: Dataset, seed: int = 0, held_out: float = 0.3) -> 
     return extend_split(dataset, np.full(len(dataset), UNPLACED), seed, held_out)
 
 
-def extend_split(dataset: Dataset, splits: np.ndarray, seed: int = 0, held_out: float = 0.3) -> Dataset:
+def extend_split(
+    dataset: Dataset,
+    splits: np.ndarray,
+    seed: int = 0,
+    held_out: float = 0.3,
+    *,
+    fingerprints: Sequence[str] | None = None,
+) -> Dataset:
     """Keep `splits`, and place the rows that are UNPLACED there.
 
     A new photo goes with the old ones of its group. An unseen pair's stays out of training. Any other goes where its
@@ -196,7 +249,7 @@ def extend_split(dataset: Dataset, splits: np.ndarray, seed: int = 0, held_out: 
     if not 0 < held_out < 1:
         raise PairspaceError(f"held_out is {held_out}. Give a share between 0 and 1.")
     rows_of = defaultdict(list)
-    for row, group in enumerate(_groups(dataset).tolist()):
+    for row, group in enumerate(_groups(dataset, fingerprints).tolist()):
         rows_of[group].append(row)
     groups = [rows_of[group] for group in np.random.default_rng(seed).permutation(len(rows_of)).tolist()]
     groups.sort(key=lambda rows: splits[rows].max() == UNPLACED)  # those with an old photo have no choice, so go first

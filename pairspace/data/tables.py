@@ -96,7 +96,7 @@ def _find_headers(
 ) -> tuple[list[_Header], list[_PassedRow]]:
     """Advance each grid to just past its header. Return the headers that are found, and the rows passed on the way."""
     headers = []
-    passed = []
+    passed: list[_PassedRow] = []
     errors = []
     for grid_name, grid in grids.items():
         try:
@@ -105,6 +105,8 @@ def _find_headers(
                 absent = [name for name in required if name not in meanings]
                 if not absent or (len(absent) == 1 and absent[0] in either):
                     headers.append(_Header(grid_name, cells, meanings))
+                    if len(cells) == 1 and "separator" in grid_name:  # one column is the same under every separator
+                        return headers, passed
                     break
                 passed.append(_PassedRow(grid_name, number, [cell for cell in cells if cell.strip()]))
         except PairspaceError as error:  # under a wrong separator, quotes may only seem open

@@ -1,5 +1,6 @@
 """A folder of all that training on claims needs: the claims, a cache of regions and a cache of words."""
 
+import copy
 import hashlib
 import json
 import os
@@ -14,7 +15,7 @@ from torch import Tensor
 from pairspace.backbones.load import load_backbone
 from pairspace.backbones.pooling import pool, usual_layers
 from pairspace.data import SPLITS, Dataset, Vocabulary
-from pairspace.data.leaks import PhotoIndex
+from pairspace.data.leaks import Leaks, PhotoIndex
 from pairspace.entail.claims import Claim, read_claims
 from pairspace.entail.elements import Element
 from pairspace.entail.graphs import Graphs, pack, words_of
@@ -58,6 +59,15 @@ class ClaimCache:
         if claims := [claim for claim in self._claims if claim.split == split]:
             return claims
         raise PairspaceError(f"{self.path} has no {split} claims. Mark some as {split}, and extract again.")
+
+    def without(self, leaks: Leaks, split: str) -> "ClaimCache":
+        """The same cache, less the claims about those of a split's photos that are left out as leaks."""
+        leaks.require_rest(split)
+        images = self.photos.dataset.images
+        scored = {images[row] for row in leaks.scored.rows(split)}
+        rest = copy.copy(self)
+        rest._claims = [claim for claim in self._claims if claim.split != split or claim.image in scored]
+        return rest
 
     def tensors(self, split: str, device: torch.device) -> tuple[Tensor, Tensor, Graphs]:
         """[photos, regions, width] features, each claim's row among those, and the claims' graphs."""

@@ -56,18 +56,20 @@ def predict(
     opened.require_same_encoder(lambda _: vectors[-1])
 
     encoder = PhotoEncoder(opened.spec, weights, device)
-    names, features = encoder(photos, opened.spec.layers, skip_unreadable)
     edges = np.cumsum([encoder.shapes[layer][-1] for layer in opened.spec.layers])[:-1]
-    regions = regions_of(np.split(features, edges, axis=1), opened.spec, opened.grid)
-    graphs = pack([elements] * len(names), {word: row for row, word in enumerate(words)})
-    logits, _ = head(regions, graphs, vectors)
 
-    findings = []
-    for name, photo_logits in zip(names, logits, strict=True):
-        best, labels = photo_logits.max(1)
-        verdicts = [
-            Verdict(element.name, LABELS[label], confidence)
-            for element, label, confidence in zip(elements, labels.tolist(), best.sigmoid().tolist(), strict=True)
-        ]
-        findings.append(Finding(name, LABELS[labels.max()], verdicts))
-    return findings
+    def judge(names: list[str], features: np.ndarray) -> list[Finding]:
+        regions = regions_of(np.split(features, edges, axis=1), opened.spec, opened.grid)
+        graphs = pack([elements] * len(names), {word: row for row, word in enumerate(words)})
+        logits, _ = head(regions, graphs, vectors)
+        findings = []
+        for name, photo_logits in zip(names, logits, strict=True):
+            best, labels = photo_logits.max(1)
+            verdicts = [
+                Verdict(element.name, LABELS[label], confidence)
+                for element, label, confidence in zip(elements, labels.tolist(), best.sigmoid().tolist(), strict=True)
+            ]
+            findings.append(Finding(name, LABELS[labels.max()], verdicts))
+        return findings
+
+    return encoder.answer(photos, opened.spec.layers, judge, skip_unreadable)

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from pairspace.data import SPLITS, Dataset, read_dataset
-from pairspace.data.tables import write_csv
+from pairspace.data.tables import csv_text
 from pairspace.entail.claims import CONTRADICTED, ENTAILED, LABELS
 from pairspace.entail.elements import pair_elements
 from pairspace.errors import PairspaceError
 from pairspace.storage.files import PathLike, relative_path
-from pairspace.storage.ownership import has_header, require_apart, require_replaceable
+from pairspace.storage.ownership import has_header, lone_file, require_apart
 
 _HEADER = ("image", "split", "state", "object", "label", "elements")
 
@@ -27,13 +27,13 @@ def write_pair_claims(
     A wrong word is drawn uniformly, or `by_frequency` in its split, which is harder: a rare word then tells nothing.
     """
     require_apart(Path(out), [] if isinstance(dataset, Dataset) else [dataset])
-    require_replaceable(Path(out), overwrite, "a table of claims", has_header(_HEADER))
     dataset = read_dataset(dataset)
     if dataset.is_partial:
         raise PairspaceError("A photo that lacks its state or its object has no true claim. Label every photo in full.")
     root = relative_path(dataset.root.resolve(), Path(out).parent)
     rows = _rows(dataset, root, np.random.default_rng(seed), by_frequency)
-    write_csv(Path(out), _HEADER, rows)
+    with lone_file(Path(out), overwrite, "a table of claims", has_header(_HEADER)) as temporary:
+        temporary.write_text(csv_text(_HEADER, rows), encoding="utf-8", newline="")
     return 4 * len(dataset)
 
 

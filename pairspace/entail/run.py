@@ -207,13 +207,13 @@ def evaluate(
     place = choose_device(device)
     head = opened.head().to(place)
     claims = opened.cache(cache)
-    inputs = Inputs(claims, split, opened.settings, place)
-    vectors = dict(zip(claims.words.dataset.images, inputs.words.cpu(), strict=True))
-    opened.require_same_encoder(vectors.get)
     known = opened.photos(claims)
-    leaks = Leaks(run, claims.photos.dataset, known and known.overlap(claims.photo_index()))
+    leaks = Leaks(run, claims.photos.dataset, known and known.overlap(claims.photo_index()), left_out=not allow_leaks)
     if not allow_leaks and split != "train":
         leaks.refuse(split)
+    inputs = Inputs(claims.without(leaks, split), split, opened.settings, place)
+    vectors = dict(zip(claims.words.dataset.images, inputs.words.cpu(), strict=True))
+    opened.require_same_encoder(vectors.get)
     warnings = leaks.warnings(split)
     for warning in warnings:
         log.warning(warning)

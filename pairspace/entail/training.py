@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pairspace.data.leaks import Leaks
 from pairspace.entail.cache import ClaimCache
 from pairspace.entail.claims import CONTRADICTED, ENTAILED, NEUTRAL
 from pairspace.entail.graphs import ABSENT, Graphs
 from pairspace.entail.run import TASK, AnyHead, ClaimRun, ClaimSettings, Inputs, new_head
-from pairspace.errors import PairspaceError
 from pairspace.runs.provenance import index_tensors
 from pairspace.runs.record import PHOTOS, PROBE, WEIGHTS, CacheReference, RunRecord
 from pairspace.runs.writer import RunWriter
@@ -42,7 +42,9 @@ def train(
     with RunWriter(out, overwrite) as run:
         if not run.holds(asdict(settings) | {"source": cache.identity}, TASK):
             training = Inputs(cache, "train", settings, place)
-            validation = Inputs(cache, "val", settings, place)
+            photos = cache.photo_index()
+            leaks = Leaks(out, cache.photos.dataset, photos.overlap(photos), left_out=True)
+            validation = Inputs(cache.without(leaks, "val"), "val", settings, place)
             record = RunRecord(
                 task=TASK,
                 settings=asdict(settings),
@@ -56,12 +58,15 @@ def train(
             with seeded(settings.seed, place):
                 head = new_head(cache.spec, record.shape, settings).to(place)
                 state = _train_head(head, training, validation, settings)
-            files = {
-                WEIGHTS: state.best_weights(),
-                PROBE: {cache.words.dataset.images[-1]: training.words[-1]},
-                PHOTOS: index_tensors(cache.photo_index()),
-            }
-            run.finish(files, history=state.history, best_epoch=state.best_epoch)
+            if state.failure:
+                run.finish({}, status="failed", history=state.history, failure=state.failure)
+            else:
+                files = {
+                    WEIGHTS: state.best_weights(),
+                    PROBE: {cache.words.dataset.images[-1]: training.words[-1]},
+                    PHOTOS: index_tensors(photos),
+                }
+                run.finish(files, history=state.history, best_epoch=state.best_epoch)
     return ClaimRun(run.path)
 
 
@@ -139,7 +144,8 @@ def _train_head(head: AnyHead, training: Inputs, validation: Inputs, settings: C
         while not state.done:
             (losses,) = trainer.train_epoch(bar.update)
             if not math.isfinite(losses["loss"]):
-                raise PairspaceError(f"Training diverged in epoch {state.epoch + 1}. Lower --lr.")
+                state.failure = f"it diverged in epoch {state.epoch + 1}"
+                break
             verdicts, classified = validation.judge(head)
             labels = classified if settings.claim_weight else [max(elements) for elements in verdicts]
             accuracy = float(np.mean(np.equal(labels, validation.labels.cpu().numpy())))

@@ -110,6 +110,24 @@ def evaluate_embeddings(
     offsets: [pairs]. To rank by Euclidean distance, give −‖pair‖² and double the image embeddings.
     The rest is as in `evaluate`.
     """
+    stream = stream_embeddings(
+        image_embeddings, pair_embeddings, states, objects, seen, candidates, topk, pairs, offsets
+    )
+    return stream.result()
+
+
+def stream_embeddings(
+    image_embeddings: Any,
+    pair_embeddings: Any,
+    states: Any,
+    objects: Any,
+    seen: Any,
+    candidates: Any,
+    topk: int,
+    pairs: Any,
+    offsets: Any,
+) -> Stream:
+    """A stream that has taken in all the scores of `evaluate_embeddings`."""
     stream = Stream(seen, candidates, topk, pairs)
     image_embeddings = inputs.as_embeddings(image_embeddings, "image_embeddings")
     pair_embeddings = inputs.as_embeddings(pair_embeddings, "pair_embeddings")
@@ -134,7 +152,7 @@ def evaluate_embeddings(
         if offsets is not None:
             scores += offsets
         stream.update(scores, states[rows], objects[rows])
-    return stream.result()
+    return stream
 
 
 def _pair_matrices(seen: Any, candidates: Any, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray | None]:

@@ -13,8 +13,8 @@ import numpy as np
 
 from pairspace.errors import PairspaceError, located
 from pairspace.eval import inputs
-from pairspace.eval.evaluate import evaluate, evaluate_embeddings
-from pairspace.eval.result import Result
+from pairspace.eval.evaluate import rank, stream_embeddings, top_pairs
+from pairspace.eval.result import Ranking
 from pairspace.eval.stream import Stream
 from pairspace.storage.inputs import reading, zip_members
 from pairspace.storage.unpickle import REMEDY, load_npz
@@ -44,29 +44,34 @@ def read_arrays(path: Path) -> dict[str, Any]:
     return arrays
 
 
-def evaluate_arrays(path: Path, arrays: Mapping[str, Any], candidates: np.ndarray | None, topk: int) -> Result:
-    """Evaluate a file, given the arrays that `read_arrays` found in it and any of LABELS that it lacks."""
+def rank_arrays(
+    path: Path, arrays: Mapping[str, Any], candidates: np.ndarray | None, topk: int
+) -> tuple[Ranking, np.ndarray]:
+    """Rank a file's scores, given the arrays that `read_arrays` found in it and any of LABELS that it lacks.
+
+    With the ranking comes the first pair of each image at zero bias, or −1 if it has none.
+    """
     states = arrays["states"]
     objects = arrays["objects"]
     seen = arrays["seen"]
+    pairs = arrays.get("pairs")
     with reading(path, remedy=REMEDY), located(path):
-        if "scores" in arrays:
-            stream = Stream(seen, candidates, topk, arrays.get("pairs"))
-            _stream_scores(path, stream, states, objects, np.shape(seen))
-            return stream.result()
         if set(_PROBABILITIES) <= arrays.keys():
-            return evaluate(arrays["state_probs"], arrays["object_probs"], states, objects, seen, candidates, topk)
-        return evaluate_embeddings(
-            arrays["image_embeddings"],
-            arrays["pair_embeddings"],
-            states,
-            objects,
-            seen,
-            candidates,
-            topk,
-            pairs=arrays.get("pairs"),
-            offsets=arrays.get("offsets"),
-        )
+            probabilities = arrays["state_probs"], arrays["object_probs"]
+            ranking = rank(*probabilities, states, objects, seen, candidates, topk)
+            best = top_pairs(*probabilities, seen, candidates)
+        else:
+            if "scores" in arrays:
+                stream = Stream(seen, candidates, topk, pairs)
+                _stream_scores(path, stream, states, objects, np.shape(seen))
+            else:
+                embeddings = arrays["image_embeddings"], arrays["pair_embeddings"]
+                offsets = arrays.get("offsets")
+                stream = stream_embeddings(*embeddings, states, objects, seen, candidates, topk, pairs, offsets)
+            ranking = stream.ranking()
+            best = stream.top_pairs()
+        inputs.require_both_kinds(ranking.outcomes.is_seen)
+    return ranking, best[:, 0]
 
 
 def _stream_scores(path: Path, stream: Stream, states: Any, objects: Any, class_counts: tuple[int, ...]) -> None:

@@ -17,8 +17,8 @@ from pairspace.errors import PairspaceError, first_line
 from pairspace.export.pipeline import Pipeline
 from pairspace.runs import Predictor, Run
 from pairspace.runtime.extras import import_extra
-from pairspace.storage.files import PathLike, atomic, local_path
-from pairspace.storage.ownership import require_replaceable
+from pairspace.storage.files import PathLike, local_path
+from pairspace.storage.ownership import lone_file
 
 _PRODUCER = "pairspace"
 _MOST_BYTES = 2 * 10**9  # of one protobuf message, less room for the graph
@@ -30,26 +30,27 @@ def export_model(
     run: PathLike | Run,
     out: PathLike,
     *,
-    with_unsure: bool = False,
     weights: PathLike | None = None,
     overwrite: bool = False,
     **choices: Any,
 ) -> Path:
     """Write one .onnx file that holds the run's preprocessing, backbone, head, calibration and labels.
 
-    It maps uint8 RGB [photos, height, width, 3] to the probabilities of [photos, states × objects]. `with_unsure`
-    adds a second output, of [photos] bool. `choices` are those of `Predictor`, such as `world`.
+    It maps uint8 RGB [photos, height, width, 3] to the probabilities of [photos, states × objects], and to [photos]
+    bool for those that are unsure. `choices` are those of `Predictor`, such as `world`.
     """
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx", "Exporting a run")
     path = local_path(out)
-    require_replaceable(path, overwrite, "an ONNX model", _is_ours)
-    predictor = Predictor(run, weights=weights, device="cpu", **choices)
-    run = predictor.run
-    if with_unsure and predictor.classifier.novelty is None:
-        raise PairspaceError(f"{run.path} cannot tell when it is unsure. Train it again, or leave out --with-unsure.")
-    pipeline = Pipeline(predictor, with_unsure)
+    with lone_file(path, overwrite, "an ONNX model", _is_ours) as temporary:
+        predictor = Predictor(run, weights=weights, device="cpu", **choices)
+        temporary.write_bytes(_serialised(predictor))
+    return path
 
+
+def _serialised(predictor: Predictor) -> bytes:
+    run = predictor.run
+    pipeline = Pipeline(predictor)
     model = _traced(pipeline, run)
     model.producer_name = _PRODUCER
     model.producer_version = __version__
@@ -58,9 +59,7 @@ def export_model(
         model.metadata_props.add(key=key, value=json.dumps(names))
     content = model.SerializeToString()
     _check(content, pipeline, run)
-    with atomic(path) as temporary:
-        temporary.write_bytes(content)
-    return path
+    return content
 
 
 def _traced(pipeline: Pipeline, run: Run) -> Any:
@@ -77,7 +76,7 @@ def _traced(pipeline: Pipeline, run: Run) -> Any:
                 exported,
                 opset_version=_OPSET,
                 input_names=["photos"],
-                output_names=["probabilities", "unsure"] if pipeline.with_unsure else ["probabilities"],
+                output_names=["probabilities", "unsure"],
                 optimize=False,  # it would drop the tiny terms that keep logarithms finite
                 verbose=False,
             )

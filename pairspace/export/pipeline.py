@@ -15,14 +15,13 @@ from pairspace.runs import Predictor
 
 
 class Pipeline(nn.Module):
-    """[photos, height, width, 3] uint8 -> [photos, pairs] probabilities, and if asked [photos] bool for unsure."""
+    """[photos, height, width, 3] uint8 -> [photos, pairs] probabilities, and [photos] bool for unsure."""
 
-    def __init__(self, predictor: Predictor, with_unsure: bool) -> None:
+    def __init__(self, predictor: Predictor) -> None:
         super().__init__()
         extractors = predictor.encoder.extractors
         self.backbones = nn.ModuleList(map(_Backbone, extractors))
         self.classifier = predictor.classifier
-        self.with_unsure = with_unsure
         names = [
             part_name(layer, part) if len(extractors) > 1 else layer
             for part, extractor in enumerate(extractors, 1)
@@ -34,12 +33,10 @@ class Pipeline(nn.Module):
         if task.text:  # its prompts are fetched at first use, which cannot be traced
             self.classifier(torch.ones(1, *task.shape))
 
-    def forward(self, photos: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, photos: Tensor) -> tuple[Tensor, Tensor]:
         layers = [layer for backbone in self.backbones for layer in backbone(photos)]
         features = torch.cat([layers[place] for place in self.places], dim=-1)
         probabilities = self.classifier(features)
-        if not self.with_unsure:
-            return (probabilities,)
         unlike, close = self.classifier.doubts(features, probabilities)
         return probabilities, unlike | close
 

@@ -1,24 +1,27 @@
 """New photos through the very backbones and preprocessing that made a cache.
 
-They may be files, folders, PIL images, arrays, tensors or encoded bytes.
+They may be files, folders, tables of files, PIL images, arrays, tensors or encoded bytes.
 """
 
 import io
 import logging
 import os
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
 from pairspace.data.images import UnreadablePhoto, photo_format, unreadable
-from pairspace.data.paths import find_photos
+from pairspace.data.paths import find_photos, locate_photos, photo_root
+from pairspace.data.readers import PHOTO_COLUMNS
+from pairspace.data.tables import read_table
 from pairspace.errors import PairspaceError, some
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.images import Photo, Problems
@@ -34,7 +37,25 @@ log = logging.getLogger(__name__)
 GivenPhoto = PathLike | Image.Image | np.ndarray | Tensor | bytes
 Photos = GivenPhoto | Iterable[GivenPhoto]
 
+Answer = TypeVar("Answer")
+
 _CHANNELS = (1, 3, 4)
+_TABLE_ENDING = re.compile(r"(?i)\.(csv|tsv|txt|xlsx?|jsonl?|ndjson|parquet|feather|arrow)(\.(gz|bz2|xz|zip))?$")
+
+
+class Unread(NamedTuple):
+    """A photo that cannot be read, which stands among the answers for the others."""
+
+    image: str
+    reason: str
+
+
+class UnreadPhotos(PairspaceError):
+    """Some photos cannot be read. `results` has, in order, an `Unread` for each and an answer for each other photo."""
+
+    def __init__(self, message: str, results: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.results = results
 
 
 class PhotoEncoder:
@@ -61,13 +82,36 @@ class PhotoEncoder:
         self, photos: Photos, layers: Sequence[str], skip_unreadable: bool = False
     ) -> tuple[list[str], np.ndarray]:
         """Return the photos' names, and [photos, ..., channels] float32: the layers side by side, rounded as stored."""
+        names, features, unread = self._read(photos, layers)
+        _report_unreadable(unread, names, skip_unreadable)
+        return names, features
+
+    def answer(
+        self,
+        photos: Photos,
+        layers: Sequence[str],
+        answers_for: Callable[[list[str], np.ndarray], list[Answer]],
+        skip_unreadable: bool = False,
+    ) -> list[Answer]:
+        """Return an answer for each photo, from names and features. An unreadable photo costs the others nothing."""
+        names, features, unread = self._read(photos, layers)
+        answers = answers_for(names, features) if names else []
+        _report_unreadable(unread, answers, skip_unreadable)
+        return answers
+
+    def _read(self, photos: Photos, layers: Sequence[str]) -> tuple[list[str], np.ndarray, dict[int, Unread]]:
+        """Return the names and the features of the readable photos, and the others by their places."""
         joined_shape(self.shapes, layers)  # refuses layers that cannot be joined, before any photo is read
-        names, listed = list_photos(photos)
+        listed, bad_tables = _list_photos(photos)
+        if not listed:
+            raise PairspaceError("No photo was given.")
+        names = [str(photo) if isinstance(photo, Path) else f"image {place}" for place, photo in enumerate(listed)]
         features, problems = self._extract(listed, layers)
-        _report_unreadable(names, problems, skip_unreadable)
-        kept = [place for place in range(len(listed)) if place not in problems]
+        problems |= bad_tables
+        unread = {place: Unread(names[place], problems[place]) for place in sorted(problems)}
+        kept = [place for place in range(len(listed)) if place not in unread]
         columns = [np.concatenate(features[layer])[kept] for layer in layers]
-        return [names[place] for place in kept], np.concatenate(columns, axis=-1, dtype=np.float32)
+        return [names[place] for place in kept], np.concatenate(columns, axis=-1, dtype=np.float32), unread
 
     def _cache_name(self, layer: str, source: int) -> str:
         return part_name(layer, source) if self.spec.parts else layer
@@ -93,35 +137,56 @@ class PhotoEncoder:
         return features, problems
 
 
-def _report_unreadable(names: Sequence[str], problems: Problems, skip_unreadable: bool) -> None:
-    if not names:
-        raise PairspaceError("No photo was given.")
-    if not problems:
+def _report_unreadable(unread: dict[int, Unread], answers: Sequence[Any], skip_unreadable: bool) -> None:
+    """Raise for the unreadable photos, with the `answers` for the others, unless those may stand alone."""
+    if not unread:
         return
-    lines = [f"{names[place]}: {reason}" for place, reason in problems.items()]
-    listing = "These cannot be read:\n  " + some(lines, 50, "\n  ")
-    if len(problems) == len(names):
-        raise PairspaceError(f"{listing}\nCheck the paths.")
-    if not skip_unreadable:
-        raise PairspaceError(f"{listing}\nMend them, or pass --skip-unreadable to leave them out.")
-    log.warning(listing)
+    listing = "These cannot be read:\n  " + some(
+        (f"{image}: {reason}" for image, reason in unread.values()), 50, "\n  "
+    )
+    if skip_unreadable and answers:
+        log.warning(listing)
+        return
+    results = list(answers)
+    for place, photo in unread.items():
+        results.insert(place, photo)
+    remedy = "Mend them, or pass --skip-unreadable to leave them out." if answers else "Check the paths."
+    raise UnreadPhotos(f"{listing}\n{remedy}", results)
 
 
-def list_photos(photos: Photos) -> tuple[list[str], list[Photo]]:
-    """Return a name for each photo, which is its path or else its place, and each as a path or a PIL image."""
+def _list_photos(photos: Photos) -> tuple[list[Photo], Problems]:
+    """Return each photo as a path or a PIL image. A table that names no photos keeps its place, with the reason."""
     listed: list[Photo] = []
+    bad_tables: Problems = {}
     for item in _flatten(photos):
         if not isinstance(item, str | os.PathLike):
             try:
                 listed.append(_to_image(item))
             except UnreadablePhoto as error:
                 raise PairspaceError(f"image {len(listed)} cannot be read: {error}.") from error
-        elif Path(item).is_dir():
-            listed += [Path(item, name) for name in find_photos(Path(item))]
+            continue
+        path = Path(item)
+        if path.is_dir():
+            listed += [path / name for name in find_photos(path)]
+        elif path.is_file() and _TABLE_ENDING.search(path.name):
+            try:
+                listed += _photos_in_table(path)
+            except PairspaceError as error:
+                bad_tables[len(listed)] = f"not a table of photos: {error}"
+                listed.append(path)
         else:
-            listed.append(Path(item))
-    names = [str(photo) if isinstance(photo, Path) else f"image {place}" for place, photo in enumerate(listed)]
-    return names, listed
+            listed.append(path)
+    return listed, bad_tables
+
+
+def _photos_in_table(table: Path) -> list[Path]:
+    """The photo of each row. No other column is read, so the table needs no labels."""
+    rows = read_table(table, {"image": PHOTO_COLUMNS["image"]}, ["image"], "Head the column of photos `image`.")
+    images = [row.cells["image"] for row in rows if row.cells["image"]]
+    if not images:
+        raise PairspaceError(f"{table} has no rows under its header. Add a row for each photo.")
+    root = photo_root(table, images)
+    return [root / image for image in locate_photos(root, images)]
 
 
 def _flatten(photos: Any) -> Iterator[Any]:

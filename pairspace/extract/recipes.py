@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from pairspace.backbones.load import Backbone
-from pairspace.backbones.pooling import Stage, run_stages, usual_layers
+from pairspace.backbones.pooling import Stage, pool, run_stages, usual_layers
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.errors import PairspaceError, first_line, look_up
 from pairspace.features import FeatureSpec
@@ -42,6 +42,8 @@ def describe_features(
     layers = parse_setting("layers", layers)
     if not layers:
         layers = recipe_layers(recipe, backbone, blank_stages(backbone, preprocessing))
+    elif any(layer.endswith(".cov") for layer in layers):
+        _require_positions(layers, backbone, preprocessing)
     return FeatureSpec(
         backbone=backbone.name,
         architecture=backbone.architecture,
@@ -64,17 +66,37 @@ def backbone_revision(backbone: Backbone) -> int:
 def recipe_layers(recipe: str, backbone: Backbone, stages: Sequence[Stage]) -> tuple[str, ...]:
     """List what a recipe stores: four stages, as they are usually pooled and in each of the recipe's pools.
 
+    A pool that does not suit a stage is left out, as is the covariance of a stage that has only one position.
     CLIP and SigLIP store their embedding too, unless their weights are from a file.
     """
     pools = RECIPE_POOLS[recipe]
     layers = []
     if COLOURS in pools:
         layers.append(COLOURS)
-    stage_pools = [pool for pool in pools if pool != COLOURS] if len(stages) > 1 else []
-    layers += usual_layers(len(stages), stage_pools)
+    stage_pools = [name for name in pools if name != COLOURS] if len(stages) > 1 else []
+    layers += [layer for layer in usual_layers(len(stages), stage_pools) if _can_pool(stages, layer)]
     if stages[-1].embed is not None and not backbone.weights_file:
         layers.append(EMBEDDING)
     return tuple(layers)
+
+
+def _can_pool(stages: Sequence[Stage], layer: str) -> bool:
+    try:
+        pool(stages, [layer])
+    except PairspaceError:
+        return False
+    return True
+
+
+def _require_positions(layers: Sequence[str], backbone: Backbone, preprocessing: Preprocessing) -> None:
+    """Refuse the covariance of a stage that this size leaves with one position."""
+    width, height = preprocessing.size
+    for number, stage in enumerate(blank_stages(backbone, preprocessing), 1):
+        if stage.grid == (1, 1) and f"stage{number}.cov" in layers:
+            raise PairspaceError(
+                f"At {width} × {height} pixels, stage{number} of {backbone.name} has one position, and so no "
+                f"covariance. Raise --size, or leave out the layer stage{number}.cov."
+            )
 
 
 def recipe_preprocessing(

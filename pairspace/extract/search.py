@@ -39,10 +39,12 @@ def neighbors(
     if not len(rows):
         raise PairspaceError(f"{cache.path} has no training photos to search. Use a cache that has.")
     index = Index(cache.features(layers, rows), choose_device(device))
-    encoder = PhotoEncoder(cache.spec, weights, device)
-    names, features = encoder(photos, layers, skip_unreadable)
-    cosines, nearest = index.search(features, topk)
-    return _results(cache.dataset, names, rows[nearest], cosines)
+
+    def search(names: list[str], features: np.ndarray) -> list[tuple[str, list[Neighbour]]]:
+        cosines, nearest = index.search(features, topk)
+        return _results(cache.dataset, names, rows[nearest], cosines)
+
+    return PhotoEncoder(cache.spec, weights, device).answer(photos, layers, search, skip_unreadable)
 
 
 def neighbors_of_text(

@@ -11,6 +11,7 @@ import numpy as np
 from pairspace.data import Dataset
 from pairspace.data.images import fingerprint_all
 from pairspace.data.readers import keep_rows
+from pairspace.data.splits import with_stored_split
 from pairspace.errors import PairspaceError, some
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.images import Problems, open_rgb, try_decoding
@@ -64,6 +65,8 @@ def update_cache(
         while True:  # a second round leaves out the photos that proved unreadable in the first
             kept = _readable_rows(dataset, problems, skip_unreadable)
             readable = keep_rows(dataset, kept)
+            if current:
+                readable = with_stored_split(readable, current.dataset)
             lenders = _lenders(folder, spec)
             cache = folder.begin(readable, [fingerprints[row] for row in kept], spec, extractor.layouts)
             missing = MissingRows(cache, [lender for lender in lenders if lender.path != cache.path])

@@ -16,6 +16,7 @@ import numpy as np
 from pairspace.data import SPLITS, Dataset, read_dataset
 from pairspace.data.images import PHOTO_ENDING
 from pairspace.data.paths import loose_name, plain_path
+from pairspace.data.splits import with_stored_split
 from pairspace.errors import PairspaceError, located, some
 from pairspace.features.cache import Cache, open_cache
 from pairspace.features.folder import hold_cache_folder
@@ -28,13 +29,12 @@ from pairspace.features.layers import (
     joined_shape,
     part_name,
     plain_layers,
-    require_float16_range,
     view_name,
 )
 from pairspace.features.spec import FeatureSpec
 from pairspace.features.writer import write_rows
-from pairspace.storage.files import PathLike, atomic
-from pairspace.storage.ownership import require_replaceable
+from pairspace.storage.files import PathLike
+from pairspace.storage.ownership import lone_file
 from pairspace.storage.torch_files import load_torch
 from pairspace.storage.unpickle import load_npz, load_pickle
 
@@ -63,6 +63,8 @@ def write_cache(
     )
     with hold_cache_folder(out, overwrite) as folder:
         folder.require_no_other(spec)
+        if folder.current and not overwrite:
+            dataset = with_stored_split(dataset, folder.current.dataset)
         no_fingerprints = [""] * len(dataset)
         cache = folder.begin(dataset, no_fingerprints, spec, {"features": layout})
         for rows in layout.chunks(np.arange(len(dataset))):
@@ -73,23 +75,38 @@ def write_cache(
 def _check_and_hash(features: np.ndarray, dataset: Dataset, layout: Layout) -> str:
     """Hash the features as float32, and refuse values that the layout's type cannot hold."""
     digest = hashlib.sha256()
+    limits = np.finfo(layout.dtype)
     largest = 0.0
     for rows in layout.chunks(np.arange(len(dataset))):  # `features` may be a file larger than memory
-        with np.errstate(over="ignore"):
-            chunk = np.ascontiguousarray(features[rows], np.float32)
+        chunk = np.asarray(features[rows])
         finite = finite_rows(chunk)
         if not finite.all():
             row = rows[finite.argmin()]
             raise PairspaceError(
                 f"Row {row} of the features ({dataset.images[row]}) has NaN or infinity. Compute it again."
             )
-        if layout.dtype == "float16":
-            require_float16_range(chunk, [f"Row {row} of the features ({dataset.images[row]})" for row in rows])
-            largest = max(largest, float(np.abs(chunk).max()))
-        digest.update(chunk.data)
-    if 0 < largest < float(np.finfo(np.float16).smallest_normal):
-        raise PairspaceError(f"The features reach only {largest:.3g}, too little for float16. Use --dtype float32.")
+        peaks = np.abs(chunk, dtype=np.float64).reshape(len(rows), -1).max(axis=1)
+        largest = max(largest, float(peaks.max()))
+        if largest > float(limits.max):
+            row = rows[peaks.argmax()]
+            raise PairspaceError(
+                f"Row {row} of the features ({dataset.images[row]}) reaches {largest:,.7g}, and {layout.dtype} holds "
+                f"at most {float(limits.max):,.7g}. {_range_remedy(largest)}"
+            )
+        digest.update(np.ascontiguousarray(chunk, np.float32).data)
+    if 0 < largest < float(limits.smallest_normal):
+        raise PairspaceError(
+            f"The features reach only {largest:.3g}, too little for {layout.dtype}. {_range_remedy(largest)}"
+        )
     return digest.hexdigest()
+
+
+def _range_remedy(largest: float) -> str:
+    """What to do with features of this size, which their type cannot hold."""
+    limits = np.finfo(np.float32)
+    if float(limits.smallest_normal) <= largest <= float(limits.max):
+        return "Use --dtype float32."
+    return "Divide all the features by one number, so that they are near 1."
 
 
 def import_features(
@@ -127,7 +144,8 @@ def _read_features(path: Path) -> tuple[Any, list[str] | None]:
         raise PairspaceError(f"{path} lacks `features`, or the images' names in `files` or `image`. Save it with both.")
     features = contents["features"]
     if hasattr(features, "detach"):  # a tensor
-        features = features.detach().float().numpy()
+        is_double = features.element_size() == 8  # its values may lie outside float32's range
+        features = (features if is_double else features.float()).detach().numpy()
     return features, [os.fsdecode(name) if isinstance(name, bytes) else str(name) for name in names]
 
 
@@ -175,7 +193,6 @@ def _matching_rows(names: Sequence[str], images: Sequence[str]) -> list[list[int
 def export_features(cache: PathLike | Cache, out: PathLike, overwrite: bool = False) -> None:
     """Write a `.npz` that needs no pickle: every plain layer, `features` for the last, and the labels."""
     cache = open_cache(cache)
-    require_replaceable(Path(out), overwrite, "a .npz of features", _is_export)
     usual = choose_layers(cache.shapes, (), cache.path)
     last = usual[-1]
     members = {layer: [layer] for layer in plain_layers(cache.shapes) if layer != last}
@@ -194,7 +211,7 @@ def export_features(cache: PathLike | Cache, out: PathLike, overwrite: bool = Fa
     }
     if dataset.groups:
         labels["group"] = dataset.groups
-    with atomic(Path(out)) as temporary:
+    with lone_file(Path(out), overwrite, "a .npz of features", _is_export) as temporary:
         with temporary.open("wb") as file:
             np.savez(file, **labels)
         with zipfile.ZipFile(temporary, "a") as archive:

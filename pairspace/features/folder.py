@@ -3,6 +3,7 @@
 import glob
 import logging
 import re
+import shutil
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -26,7 +27,7 @@ from pairspace.features.record import (
 )
 from pairspace.features.spec import FeatureSpec
 from pairspace.features.writer import amend_record, create_cache, write_column
-from pairspace.storage.files import NewerFormat, PathLike, local_path, write_lock
+from pairspace.storage.files import DRAFT_RUN, NewerFormat, PathLike, local_path, write_lock
 from pairspace.storage.ownership import Ours, is_vacant, not_ours, others, remove, remove_if_vacant, require_free
 
 log = logging.getLogger(__name__)
@@ -59,11 +60,11 @@ class CacheFolder:
             self.damage = error
 
     def caches(self) -> list[Cache]:
-        """Open the current cache, and the drafts that interrupted commands left."""
-        found = [self.current] if self.current else []
-        for draft in drafts(self.path):
+        """Open the caches that may lend rows. In the draft of a run, that of the run which it replaces is one."""
+        found = self._own_caches()
+        if self.path.parent.name == DRAFT_RUN:
             with suppress(PairspaceError):
-                found.append(Cache(draft, "r+"))
+                found.append(Cache(self.path.parent.parent / self.path.name))
         return found
 
     def require_no_other(self, spec: FeatureSpec) -> None:
@@ -93,7 +94,7 @@ class CacheFolder:
             create_cache(self.path, dataset, fingerprints, spec, layouts, identity)
             self.current = Cache(self.path, "r+")
             self.damage = None
-        for cache in self.caches():
+        for cache in self._own_caches():
             if cache.identity == identity:
                 return _with_groups(cache, dataset.groups)
 
@@ -116,27 +117,57 @@ class CacheFolder:
         amend_record(cache, **changes)
         if cache.path != self.path:
             self._install(Path(cache.path))
-        for draft in drafts(self.path):
-            discard_cache(draft, heir=self.path)
+        self._discard_drafts()
         ours = cache_files(self.path)
         for leftover in self.path.glob("*/**/*.partial"):  # of a chunk that zarr was writing when it was killed
             if ours(leftover.relative_to(self.path).as_posix()):
                 leftover.unlink()
         return Cache(self.path)
 
+    def take(self, finished: Path) -> None:
+        """Put a cache that was made elsewhere in this place, unless it is here already."""
+        if finished.exists():
+            self._set_aside()
+            shutil.move(finished, self.path)  # the place may be a link to another disk
+        self._discard_drafts()
+
+    def _own_caches(self) -> list[Cache]:
+        """Open the current cache, and the drafts that interrupted commands left."""
+        found = [self.current] if self.current else []
+        for draft in drafts(self.path):
+            with suppress(PairspaceError):
+                found.append(Cache(draft, "r+"))
+        return found
+
     def _install(self, draft: Path) -> None:
-        """Move a draft into place. What was there becomes a draft in turn, until `finish` discards it."""
+        self._set_aside()
+        draft.rename(self.path)
+
+    def _set_aside(self) -> None:
+        """What is in this place becomes a draft in turn, until the drafts are discarded."""
         if self.path.exists():
             self.path.rename(_draft_path(self.path, uuid.uuid4().hex))
-        draft.rename(self.path)
+
+    def _discard_drafts(self) -> None:
+        for draft in drafts(self.path):
+            discard_cache(draft, heir=self.path)
 
 
 @contextmanager
 def hold_cache_folder(out: PathLike, overwrite: bool) -> Iterator[CacheFolder]:
     """Lock the place of a cache against other writers."""
     path = local_path(out).resolve()
-    with write_lock(path, path.with_name(f".{path.name}.lock")):  # outside, since the folder may be swapped
+    with write_lock(path, _lock_path(path)):
         yield CacheFolder(path, overwrite)
+
+
+def clear_cache_place(path: Path) -> None:
+    """Delete a cache that no command is writing, with its drafts and its lock."""
+    for folder in (*drafts(path), path):
+        if is_cache_folder(folder):
+            discard_cache(folder)
+        remove_if_vacant(folder)
+    _lock_path(path).unlink(missing_ok=True)
 
 
 def is_cache_folder(folder: Path) -> bool:
@@ -192,6 +223,10 @@ def discard_cache(folder: Path, heir: Path | None = None) -> None:
     remove(folder, lambda name: name != MARKER and ours(name))
     (folder / MARKER).unlink(missing_ok=True)  # last, so that what a kill leaves is still known as ours
     remove_if_vacant(folder)
+
+
+def _lock_path(cache: Path) -> Path:
+    return cache.with_name(f".{cache.name}.lock")  # outside, since the folder may be swapped
 
 
 def _draft_path(cache: Path, hexadecimal: str) -> Path:

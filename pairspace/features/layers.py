@@ -49,8 +49,10 @@ def choose_layers(shapes: Mapping[str, Shape], wanted: Sequence[str], where: obj
     """Return the wanted layers, or all, or if none is named the last: in a joined cache, the last of each part.
 
     Where there are other vectors, a layer that keeps its shape is chosen only by name, and so is the embedding,
-    which repeats what the last stage holds.
+    which repeats what the last stage holds. One string is read as --layers is, such as "stage3+stage4".
     """
+    if isinstance(wanted, str):
+        wanted = wanted.split("+") if wanted else ()
     plain = plain_layers(shapes)
     vectors = [name for name in plain if len(shapes[name]) == 1]
     parts_with_stages = {_part_number(name) for name in vectors if "stage" in name}

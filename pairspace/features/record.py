@@ -31,7 +31,7 @@ class DamagedCache(PairspaceError):
     def __init__(self, cache: PathLike, problem: str) -> None:
         super().__init__(
             f"The cache {cache} is damaged: {problem}. "
-            "Run the same `pairspace extract` command again, which repairs only that."
+            "Repeat the `pairspace extract`, `fit` or `finetune` command that made it, which repairs only that."
         )
         self.problem = problem
 

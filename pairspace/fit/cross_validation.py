@@ -14,10 +14,13 @@ from pairspace.data.leaks import group_numbers
 from pairspace.errors import PairspaceError
 from pairspace.features import Cache
 from pairspace.features.duplicates import nearest_rows, vector_layers
+from pairspace.features.likeness import Likeness
 from pairspace.fit.ensemble import Ensemble, FoldScores, weigh
-from pairspace.fit.examples import Examples, learn_member
+from pairspace.fit.examples import Examples, learn_member, readable_layers
+from pairspace.fit.specimens import BESIDE, group_specimens
 from pairspace.heads.members import MEMBERS
 from pairspace.runs.accuracy import FoldAnswers
+from pairspace.runs.record import array_hash
 from pairspace.runs.writer import Checkpoint, RunWriter
 from pairspace.runtime.progress import progress
 
@@ -26,7 +29,6 @@ log = logging.getLogger(__name__)
 FOLDS = 5
 MANY_PHOTOS = 2500  # from here on a network is tried too, and one fold of held-out pairs is enough
 _COMPARED_PHOTOS = 500  # of each fold, that are compared with those learnt from
-_BESIDE = 3  # places to either side, by name
 
 
 class Fold(NamedTuple):
@@ -59,7 +61,9 @@ def cross_validate(
     resumed: Checkpoint | None = None,
 ) -> Validation:
     """Try the members on `examples`, which are those of the cache's `rows`. `run` takes checkpoints."""
-    groups = group_numbers(cache.dataset, cache.fingerprints)[rows]
+    given_groups = group_numbers(cache.dataset, cache.fingerprints)[rows]
+    images = [cache.dataset.images[row] for row in rows]
+    groups = group_specimens(Likeness(cache, readable_layers(cache), rows), images, given_groups)
     if len(np.unique(groups)) < 2:
         raise PairspaceError(
             "All the photos are of one group, or copies of one file, so none can be held out to judge a model by. "
@@ -73,7 +77,7 @@ def cross_validate(
     if new_pairs and not examples.pair_counts().all():
         by_pair = pair_folds(examples.labels.numpy(), groups, 1 if has_many else FOLDS, rng)
 
-    checkpoint = Checkpoint({}, {"cache": cache.identity})
+    checkpoint = Checkpoint({}, {"cache": cache.identity, "groups": array_hash(groups)})
     if resumed and resumed.notes == checkpoint.notes:
         checkpoint = resumed
         log.info("Resuming cross-validation.")
@@ -163,8 +167,8 @@ def nearest_learnt(cache: Cache, rows: np.ndarray, labels: Tensor, folds: Sequen
         cosines, nearest = nearest_rows(features[compared], features[learnt])
         nearest = learnt[nearest]
         alike = kinds[compared] == kinds[nearest]
-        beside = alike & (np.abs(ranks[compared] - ranks[nearest]) <= _BESIDE)
-        by_chance = alike * 2 * _BESIDE / np.maximum(counts[kinds[compared]] - 1, 2 * _BESIDE)
+        beside = alike & (np.abs(ranks[compared] - ranks[nearest]) <= BESIDE)
+        by_chance = alike * 2 * BESIDE / np.maximum(counts[kinds[compared]] - 1, 2 * BESIDE)
         part = np.full((3, len(held_out)), np.nan, np.float32)
         part[:, ::stride] = cosines, beside, by_chance
         parts.append(part)

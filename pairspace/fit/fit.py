@@ -1,7 +1,7 @@
 """`fit`, from top to bottom: read, cross-validate, choose, learn from every photo, and report."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from pairspace.data import Dataset
 from pairspace.data.dataset import TEST, TRAIN
-from pairspace.data.leaks import PhotoIndex, SplitLeaks, guard_against_leaks
-from pairspace.errors import PairspaceError, look_up
+from pairspace.data.leaks import PhotoIndex, SplitLeaks
+from pairspace.errors import PairspaceError, look_up, some
 from pairspace.features import Cache, open_cache
 from pairspace.features.cache import Data, is_cache
 from pairspace.fit.cross_validation import Fold, cross_validate, nearest_learnt
@@ -66,7 +66,7 @@ def fit(
         look_up(dict.fromkeys(LAYOUT + EXTRACTION), name, "option")
     settings = Settings(head=BLEND, standardise=True, power=POWER, seed=seed)
     choose_device(device)
-    run = RunWriter(out, overwrite, [_path_of(dataset), options.get("weights")])
+    run = RunWriter(out, overwrite, [_path_of(dataset), options.get("backbone"), options.get("weights")])
     require_report_folder(run.path / REPORT_FOLDER)
     source = read_source(dataset, options)
     if source.dataset.seen.size < 2:
@@ -75,22 +75,29 @@ def fit(
     inputs = {"source": run.source_among(source.identities()), "all_photos": all_photos}
     key = {"head": BLEND, "seed": settings.seed, **inputs}
     with run:
-        if not run.holds(key):
-            _require_test_apart(_as_learnt(source.dataset, all_photos))
+        if run.holds(key):
+            source.repair(open_run(run.path), device)
+        else:
+            as_learnt = _as_learnt(source.dataset, all_photos)
+            reference = source.reference(run.path)
+            _require_test_apart(as_learnt)
+            tuned_on = _backbone_photos(reference)
+            _require_new_to_backbone(as_learnt, source.fingerprints, tuned_on)
             checkpoint = run.resume(key)
             if checkpoint is None:
                 has_own_cache = source.cache is None
                 record = RunRecord(
                     settings=settings.as_dict(),
                     inputs=inputs,
-                    cache=source.reference(run.path),
+                    cache=reference,
                     states=source.dataset.vocabulary.states,
                     objects=source.dataset.vocabulary.objects,
-                    labels="partial" if source.dataset.is_partial else "full",
+                    labels="partial" if source.dataset.is_mostly_partial else "full",
                     fit={"own_cache": has_own_cache},
                 )
-                run.begin(record, (*_FILES, OWN_CACHE) if has_own_cache else _FILES, keep_cache=has_own_cache)
-            _fit(source.features(run.path, device), run, settings, all_photos, checkpoint)
+                run.begin(record, (*_FILES, OWN_CACHE) if has_own_cache else _FILES)
+            cache = source.features(run.workplace, device)
+            _fit(cache, run, settings, all_photos, checkpoint, tuned_on.values())
         write_report(run.path, cache=source.cache)
     return open_run(run.path)
 
@@ -113,15 +120,23 @@ def check_labels(cache: Data, *, seed: int = 0, **options: Any) -> Check:
     return replace(result, suspects=suspects, tables=[*result.tables, suspects_table(suspects, _SHOWN_SUSPECTS)])
 
 
-def _fit(cache: Cache, run: RunWriter, settings: Settings, all_photos: bool, checkpoint: Checkpoint | None) -> None:
+def _fit(
+    cache: Cache,
+    run: RunWriter,
+    settings: Settings,
+    all_photos: bool,
+    checkpoint: Checkpoint | None,
+    tuned_on: Iterable[PhotoIndex],
+) -> None:
     dataset = _as_learnt(cache.dataset, all_photos)
     layers = readable_layers(cache)
     rows = dataset.rows("train")
     test_images = len(dataset) - len(rows)
     if test_images:
         log.info(f"The {test_images:,} photos of the test split stay out. --all-photos learns from them too.")
-    guard_against_leaks(dataset, cache.fingerprints, allowed=False)
-    photos, tuned_on = _with_backbone_photos(index_of(cache, layers, dataset), cache)
+    photos = index_of(cache, layers, dataset)
+    for known in tuned_on:
+        photos = photos.with_training_of(known)
 
     examples, standardise = Examples.load(cache, layers, rows)
     validation = cross_validate(cache, rows, examples, settings.seed, run=run, resumed=checkpoint)
@@ -151,7 +166,6 @@ def _fit(cache: Cache, run: RunWriter, settings: Settings, all_photos: bool, che
         "estimate": answers.figures(),
         "trials": trials,
         "test_images": test_images,
-        "backbone_images": int(tuned_on[rows].sum()),
     }
     run.finish(
         files,
@@ -183,17 +197,34 @@ def _require_test_apart(dataset: Dataset) -> None:
         raise PairspaceError(f"{leak} Keep each photo in one split, or pass --all-photos to have no test split.")
 
 
-def _with_backbone_photos(photos: PhotoIndex, cache: Cache) -> tuple[PhotoIndex, np.ndarray]:
-    """Add the photos that a fine-tuned backbone learnt from, and mark those of the cache in an [images] bool."""
-    with_earlier = photos
-    tuned_on = np.zeros(len(cache.dataset), bool)
+def _require_new_to_backbone(
+    dataset: Dataset, fingerprints: Sequence[str], tuned_on: Mapping[Path, PhotoIndex]
+) -> None:
+    """Refuse photos that fine-tuning learnt from or chose its epoch by. No fold could hold those out."""
+    rows = dataset.rows("train")
+    photos = PhotoIndex.of(dataset, fingerprints)
+    for folder, known in tuned_on.items():
+        is_used = np.logical_or.reduce(known.overlap(photos))
+        if used := [dataset.images[row] for row in rows[is_used[rows]]]:
+            raise PairspaceError(
+                f"The backbone of {folder} was fine-tuned on {len(used):,} of these {len(rows):,} photos, or on their "
+                f"copies or groups: {some(used, 2)}. The estimate and the probabilities would flatter. Leave those "
+                f"photos out, choose another --backbone, or predict with {folder} itself."
+            )
+
+
+def _backbone_photos(cache: CacheReference) -> dict[Path, PhotoIndex]:
+    """The photos of each run that fine-tuned a backbone of this cache, by the run's folder."""
+    tuned_on = {}
     for earlier in backbone_runs(cache.spec, cache.path):
-        if known := photos_of(earlier):
-            with_earlier = with_earlier.with_training_of(known)
-            tuned_on |= known.overlap(photos).trained
-        else:
-            log.warning(f"The cache of {earlier.path} is gone. If it had these photos, the estimate flatters.")
-    return with_earlier, tuned_on
+        known = photos_of(earlier)
+        if known is None:
+            raise PairspaceError(
+                f"{earlier.path} does not record its photos, and its cache is gone, so it may have learnt these. "
+                "Repeat the command that made it, which restores the cache, or choose another --backbone."
+            )
+        tuned_on[earlier.path] = known
+    return tuned_on
 
 
 def _learn_blend(examples: Examples, ensemble: Ensemble, seed: int) -> dict[str, Tensor]:

@@ -10,12 +10,14 @@ from pairspace.backbones.load import load_backbone
 from pairspace.data import read_dataset
 from pairspace.errors import PairspaceError
 from pairspace.extract import extract
+from pairspace.extract.extractor import Extractor
 from pairspace.extract.recipes import recipe_preprocessing
-from pairspace.extract.update import readable_part
+from pairspace.extract.update import readable_part, update_cache
 from pairspace.features import Cache, FeatureSpec, open_cache
 from pairspace.features.cache import Data, is_cache
 from pairspace.features.record import cache_identity, groups_hash
-from pairspace.runs.record import OWN_CACHE, CacheReference
+from pairspace.runs import verify
+from pairspace.runs.record import OWN_CACHE, CacheReference, RunFolder
 
 LAYOUT = ("pattern", "columns", "images", "missing")
 EXTRACTION = ("backbone", "weights", "size", "view", "layers", "skip_unreadable")
@@ -25,6 +27,7 @@ class GivenCache:
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
         self.dataset = cache.dataset
+        self.fingerprints = cache.fingerprints
 
     def identities(self) -> Iterator[str]:
         """The hash of all that decides the features, the labels and the groups."""
@@ -35,6 +38,9 @@ class GivenCache:
 
     def features(self, folder: Path, device: str) -> Cache:
         return self.cache
+
+    def repair(self, run: RunFolder, device: str) -> None:
+        """A cache that was given is not the run's to repair."""
 
 
 class GivenPhotos:
@@ -61,13 +67,24 @@ class GivenPhotos:
 
     def reference(self, folder: Path) -> CacheReference:
         """That of a cache which is yet to be made."""
-        return CacheReference(
-            "", str(folder.resolve() / OWN_CACHE), OWN_CACHE, FeatureSpec(backbone=self.backbone.name)
+        file = self.backbone.weights_file
+        spec = FeatureSpec(
+            backbone=self.backbone.name,
+            weights_file=str(file) if file else None,
+            weights_sha256=self.backbone.weights_hash(),
         )
+        return CacheReference("", str(folder.resolve() / OWN_CACHE), OWN_CACHE, spec)
 
     def features(self, folder: Path, device: str) -> Cache:
         """The run's own cache. Photos that it already holds are not read again."""
         return extract(self.dataset, folder / OWN_CACHE, device=device, overwrite=True, **self.extraction)
+
+    def repair(self, run: RunFolder, device: str) -> None:
+        """Restore whatever a finished run's own cache has lost, in the way that it was made."""
+        if verify(run.path):
+            assert run.spec.precision
+            extractor = Extractor(run.spec, device, run.spec.precision, backbone=self.backbone)
+            update_cache(self.dataset, run.path / OWN_CACHE, extractor)
 
 
 def read_source(data: Data, options: Mapping[str, Any]) -> GivenCache | GivenPhotos:

@@ -1,5 +1,6 @@
 """What a head is given, and what it must do."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -133,6 +134,8 @@ class Head(nn.Module):
     stackable: ClassVar[bool] = False  # whether `loss` still works when every tensor gains a first dimension
     capturable: ClassVar[bool] = False  # whether `loss` never waits for the device, as a CUDA graph needs
     stack_options: ClassVar[tuple[str, ...]] = ()  # of a built-in head: those in which a stack's heads may differ
+    first_counted_epoch = 1  # earlier ones are never kept, and try no patience
+    epochs_done = 0  # that it has had, with those of a run that it began from
     factorises = True  # whether a pair's score is the product of `probabilities`; if not, it comes from `scorer`
 
     def __init_subclass__(cls, **named: Any) -> None:
@@ -181,6 +184,10 @@ class Head(nn.Module):
     def choose_on_validation(self, validate: Callable[[], float]) -> None:
         """A chance to choose buffers on validation, once the epoch is chosen. `validate` scores the head as it is."""
 
+    def own_mask(self) -> str | None:
+        """The name of any mask that the head itself puts on pairs, for the captions of its figures."""
+        return None
+
     def take_over(self, trained: "Head") -> None:
         """Learn from a head whose states and objects are the first of this one's, so as to name new ones."""
         raise MissingMethod(self, "take_over")
@@ -192,6 +199,22 @@ class Head(nn.Module):
     def parameter_groups(self) -> list[dict[str, Any]]:
         """As a torch optimiser takes them, with `params` and any of `lr` and `weight_decay`. Others have the run's."""
         return []
+
+
+def on_cached_features(head: Head) -> Head:
+    """A head with the same tensors, whose `probabilities`, `scorer` and `loss` standardise the features themselves."""
+    standardise = head.standardise
+
+    def scorer() -> Callable[[Tensor], Tensor]:
+        score = head.scorer()
+        return lambda features: score(standardise(features))
+
+    def loss(batch: Batch) -> Tensor | Mapping[str, Tensor]:
+        return head.loss(batch._replace(features=standardise(batch.features)))
+
+    outer = copy.copy(head)
+    vars(outer).update(probabilities=head.forward, scorer=scorer, loss=loss, standardise=nn.Identity())
+    return outer
 
 
 def loss_terms(head: Head, batch: Batch) -> dict[str, Tensor]:

@@ -50,6 +50,8 @@ class CompCos(PairHead):
         "margin_epochs": ByBenchmark(15, 100, 15),
     }
     paper: ClassVar[dict[str, Any]] = paper_end_to_end | {"epochs": 300, "tune_cutoff": True}
+    # A cutoff that suits a few validation pairs can rule out every unseen pair of the test split.
+    tuned: ClassVar[dict[str, Any]] = {"tune_cutoff": False, "cutoff": None}
     takes_partial_labels = capturable = True
 
     def __init__(self, task: Task, settings: Settings) -> None:
@@ -88,11 +90,26 @@ class CompCos(PairHead):
         return ((of_states[:, :, None] + of_objects[:, None, :]) * inverse_norms).flatten(1)
 
     def scorer(self) -> Callable[[Tensor], Tensor]:
-        cutoff = self.tuned_cutoff if self.options.tune_cutoff else self.options.cutoff
-        if not self.uses_feasibility or cutoff is None or self.factorises:
+        if self.cutoff is None:
             return self.cosines
-        infeasible = (self.feasibility() < cutoff).index_fill(0, self.seen.indices, False)
+        infeasible = self.infeasible()
         return lambda features: self.cosines(features).masked_fill_(infeasible, -1)
+
+    def own_mask(self) -> str | None:
+        if self.cutoff is None or not self.infeasible().any():
+            return None
+        return f"CompCos's feasibility ≥ {float(self.cutoff):.2g}"
+
+    @property
+    def cutoff(self) -> Any:
+        """The feasibility under which an unseen pair is ruled out, or None."""
+        if not self.uses_feasibility or self.factorises:
+            return None
+        return self.tuned_cutoff if self.options.tune_cutoff else self.options.cutoff
+
+    def infeasible(self) -> Tensor:
+        """[pairs] bool: the unseen pairs under the cutoff."""
+        return (self.feasibility() < self.cutoff).index_fill(0, self.seen.indices, False)
 
     @torch.no_grad()
     def begin_epoch(self, epochs_done: int) -> None:

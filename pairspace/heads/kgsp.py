@@ -1,12 +1,12 @@
 """KG-SP (Karthik, Mancini and Akata, 2022): one MLP for states, and another for objects. VisProd is its linear case."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from pairspace.heads.base import Batch, ByBenchmark, Head, Task
+from pairspace.heads.base import NO_LABEL, Batch, ByBenchmark, Head, Task
 from pairspace.heads.layers import MlpOptions, cross_entropy, mlp, table_rows
 from pairspace.heads.pseudo_labels import PseudoLabels
 from pairspace.options import option
@@ -17,20 +17,28 @@ class KGSP(Head):
     @dataclass(frozen=True)
     class Options(MlpOptions):
         temperature: float = option(1.0, "What logits are divided by when scoring.", above=0)
-        balance: float = option(0.0, "How much of the pairs' frequency in training is discounted.", least=0, most=1)
+        balance: float = field(
+            default=0.0,
+            metadata={
+                "help": "How much of the pairs' frequency in training is discounted.",
+                "least": 0,
+                "most": 1,
+                "needs_seen_pairs": True,
+            },
+        )
 
     title = "KG-SP"
     paper: ClassVar[dict[str, Any]] = {"epochs": ByBenchmark(200, 50, 80)}
     tuned: ClassVar[dict[str, Any]] = {
-        "layers": "all",
-        "standardise": True,
-        "power": 0.5,
+        "depth": 2,
+        "widths": 256,
+        "balance": 0.25,
         "average": True,
         "temperature": 2,
-        "lr": 1e-3,
-        "epochs": 12,
+        "lr": 2e-3,
+        "epochs": 6,
     }
-    quickened: ClassVar[dict[str, Any]] = {"depth": 2, "widths": 256, "lr": 2e-3, "epochs": 6}
+    quickened: ClassVar[dict[str, Any]] = {"balance": 0}
     perfected: ClassVar[dict[str, Any]] = {"balance": 0.25, "epochs": 8}
     takes_partial_labels = stackable = capturable = True
     stack_options = ("dropout", "temperature")
@@ -60,9 +68,15 @@ class VisProd(KGSP):
     reads = ("depth", "temperature", "balance")
     fixed: ClassVar[dict[str, Any]] = {"depth": 1}
     paper: ClassVar[dict[str, Any]] = {"batch_size": 512, "epochs": 800}  # a linear head needs far more steps
-    tuned: ClassVar[dict[str, Any]] = KGSP.tuned | {"batch_size": 256, "epochs": 100}
-    quickened: ClassVar[dict[str, Any]] = {"lr": 3e-3, "epochs": 30}
-    perfected: ClassVar[dict[str, Any]] = {}
+    tuned: ClassVar[dict[str, Any]] = {
+        "balance": 0.25,
+        "average": True,
+        "temperature": 2,
+        "batch_size": 256,
+        "lr": 3e-3,
+        "epochs": 30,
+    }
+    perfected: ClassVar[dict[str, Any]] = {"balance": 0.25}
 
 
 class Balance(nn.Module):
@@ -92,6 +106,6 @@ class Balance(nn.Module):
         if not self.strength:
             return state_logits, object_logits
         return (
-            state_logits + table_rows(self.by_object, batch.objects),
-            object_logits + table_rows(self.by_state, batch.states),
+            state_logits + table_rows(self.by_object, batch.objects) * (batch.objects != NO_LABEL)[..., None],
+            object_logits + table_rows(self.by_state, batch.states) * (batch.states != NO_LABEL)[..., None],
         )

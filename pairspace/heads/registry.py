@@ -24,7 +24,7 @@ from pairspace.heads.tmn import TMN
 from pairspace.heads.zero_shot import ZeroShot
 from pairspace.options import Option
 from pairspace.runtime.seeding import seeded
-from pairspace.settings import FIELDS, Settings
+from pairspace.settings import FIELDS, Settings, Trait, settings_with
 
 ENTRY_POINTS = "pairspace.heads"
 HEADS: dict[str, type[Head]] = {
@@ -86,7 +86,7 @@ def unused_settings(head: type[Head]) -> dict[str, Option]:
     for other in reversed(BUILT_IN):
         unused |= {name: option for name, option in head_options(other).items() if name not in head.reads}
     if not head.learns:
-        unused |= {name: FIELDS[name] for name in ("epochs", "patience")}
+        unused |= {name: FIELDS[name] for name in settings_with(Trait.OPTIMISER)}
     return unused
 
 

@@ -27,7 +27,7 @@ from pairspace.runs.comparison import Setting, paired_differences, rank_settings
 from pairspace.runs.evaluation import SPLIT_NAMES, caption_of
 from pairspace.runs.scorer import Scorer, ThresholdScan, scan_thresholds
 from pairspace.runs.sweep import Sweep, ablation_masks, read_ablation
-from pairspace.runs.titles import head_title, method_title, used_settings, users_options
+from pairspace.runs.titles import FOOTING, head_title, method_title, used_settings, users_options
 from pairspace.settings import FILE_SETTINGS, STRATEGIES
 from pairspace.train import published
 
@@ -123,7 +123,7 @@ def _baselines_section(sweep: Sweep, scorer: Scorer, splits: Sequence[str]) -> S
     ranked = rank_settings(sweep.runs, scorer)
     methods = _in_sweep_order(ranked, sweep)
     for method in methods:
-        method.values = {"Method": method_title(method.first)}
+        method.values = {"Method": method_title(method.first), **_footing_cells(method)}
     finished = [method for method in methods if method.runs]
     blocks = _figures_tables("baselines", "Methods", methods, splits)
     if "test" in splits:
@@ -132,6 +132,11 @@ def _baselines_section(sweep: Sweep, scorer: Scorer, splits: Sequence[str]) -> S
     by_title = {method.values["Method"]: method for method in finished}
     blocks.append(_arms_plot("baselines", "", ranked[0], by_title, splits))
     return Section("Baselines", blocks)
+
+
+def _footing_cells(method: Setting) -> dict[str, str]:
+    """The parts of a method's input and of its choice of epoch that are not the same in all the methods."""
+    return {name: value for name, value in method.values.items() if name in FOOTING}
 
 
 def _training_table(methods: Sequence[Setting], given: Sequence[str]) -> Table:
@@ -241,7 +246,7 @@ def _masking_table(variants: Sequence[_Variant], split: str) -> Table:
             gain = Difference(*intervals[head.first.criterion])
         elif mask:
             gain = "removes nothing"
-        row: dict[str, Cell] = {"Head": head_title(head.first.settings.head), "Mask": label}
+        row: dict[str, Cell] = {"Head": head_title(head.first.settings.head), **_footing_cells(head), "Mask": label}
         row |= removal_cells(seeds[0])
         row |= evaluation_cells(seeds)
         row[f"{criterion_title(head)} gain"] = gain
@@ -250,7 +255,7 @@ def _masking_table(variants: Sequence[_Variant], split: str) -> Table:
     totals = evaluations[0].removed()
     seed_lists = " and ".join(dict.fromkeys(variant.head.seeds for variant in variants))
     caption = (
-        f"Feasibility masks: {caption_of(evaluations)}. {protocol_text(evaluations[0].conditions.labels)}, "
+        f"Feasibility masks: {caption_of(evaluations)}. {protocol_text(evaluations[0])}, "
         f"in percent, mean ± sd over seeds {seed_lists}. "
         f"Removed counts pairs, of {totals['of_pairs']:,} candidates and {totals['of_true_pairs']:,} true pairs. "
         "The oracle keeps just the pairs that occur in any split, and shows what perfect knowledge would give. "

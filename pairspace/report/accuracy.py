@@ -28,12 +28,21 @@ def photo_evaluation_text(evaluation: PhotoEvaluation, per_class: bool = False) 
 
 
 def accuracy_table(name: str, caption: str, answers: Answers, vocabulary: Vocabulary) -> Table:
-    """How often the pair, the state and the object were right."""
+    """How often the pair, the state and the object were right, beside the yardsticks of each."""
     rows = []
     for kind in told_apart(vocabulary):
-        if share := answers.accuracy(kind):
-            rows.append({"Named rightly": f"the {kind}", **_share_cells(share)})
-    return Table(name, f"{caption} In percent, with a 95% interval.", rows)
+        share = answers.accuracy(kind)
+        yardsticks = answers.yardsticks(kind)
+        if share and yardsticks:
+            row: dict[str, Cell] = {"Named rightly": f"the {kind}", **_share_cells(share)}
+            row["Mean over labels"] = Percent([yardsticks.balanced])
+            row["Always the commonest"] = Percent([yardsticks.commonest])
+            rows.append(row)
+    caption += (
+        " In percent, with a 95% interval. Beside it are the mean of each label's accuracy, and the accuracy of "
+        "always naming the commonest label."
+    )
+    return Table(name, caption, rows)
 
 
 def class_accuracy_tables(answers: Answers, vocabulary: Vocabulary) -> list[Table]:
@@ -72,16 +81,14 @@ def confusions_tables(answers: Answers, vocabulary: Vocabulary) -> list[Table]:
 
 
 def unsure_notes(answers: Answers, unsure: np.ndarray, description: str) -> list[Note]:
-    """A note that compares the unsure photos with the others, or none unless there are both."""
+    """A note on the unsure photos, which compares them with any others. There is none if no photo is unsure."""
     among_unsure = answers.accuracy("pair", unsure)
-    among_others = answers.accuracy("pair", ~unsure)
-    if not among_unsure or not among_others:
+    if not among_unsure:
         return []
-    text = (
-        f"{unsure.mean():.1%} of the photos were {description}. It named {among_unsure.value:.1%} of those rightly, "
-        f"and {among_others.value:.1%} of the others."
-    )
-    return [Note(text)]
+    text = f"{unsure.mean():.1%} of the photos were {description}. It named {among_unsure.value:.1%} of those rightly"
+    if among_others := answers.accuracy("pair", ~unsure):
+        text += f", and {among_others.value:.1%} of the others"
+    return [Note(f"{text}.")]
 
 
 def suspects_table(suspects: Sequence[Suspect], shown: int) -> Table:

@@ -13,7 +13,7 @@ from pairspace.report.ablations import ablation_sections
 from pairspace.report.details import details_section, provenance_section
 from pairspace.report.document import Block, Note, Section
 from pairspace.report.fitted import fitted_sections, summary
-from pairspace.report.lineup import Column, ScoreFiles, line_up, runs_of
+from pairspace.report.lineup import Column, ScoreFiles, line_up, runs_of, stopped_of
 from pairspace.report.main_table import MAIN_TABLE, main_sections
 from pairspace.report.runs import folds_section, ranking_section, stopped_table
 from pairspace.report.writer import require_report_folder, write_sections
@@ -145,7 +145,8 @@ def _runs_report(
         sections = [folds]
         headline = [folds]
     else:
-        ranked = rank_settings(runs, scorer)
+        scorer.choose_figures(runs)
+        ranked = rank_settings(runs, scorer, [run for sweep in sweeps for run in stopped_of(sweep)])
         winner = ranked[0]
         if not len(scorer.cache(winner.first).dataset.rows("test")):
             test = "none"

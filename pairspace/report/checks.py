@@ -10,7 +10,7 @@ import numpy as np
 
 from pairspace.data import SPLITS, UNKNOWN, Dataset, Vocabulary, read_dataset
 from pairspace.data.images import fingerprint_all
-from pairspace.data.leaks import SplitLeaks
+from pairspace.data.leaks import SplitLeaks, leaves_out_leaks
 from pairspace.data.readers import MISSING
 from pairspace.errors import PairspaceError, some
 from pairspace.extract.images import try_decoding
@@ -194,11 +194,13 @@ def _check_leaks(dataset: Dataset, fingerprints: Sequence[str], result: Check) -
     leaks = SplitLeaks.of(dataset, fingerprints)
     if leaks.paths and leaks.trained_on:
         result.errors.append(leaks.paths)
-    elif leaks.paths:
-        result.warnings.append(leaks.paths)
-    for warning in (leaks.copies, leaks.groups):
-        if warning:
-            result.warnings.append(warning)
+    if leaves_out_leaks(dataset, allowed=False):
+        outcome = "Those in the later split are not scored."
+    else:
+        outcome = "The benchmark's published split keeps them."
+    for finding in (None if leaks.trained_on else leaks.paths, leaks.copies, leaks.groups):
+        if finding:
+            result.warnings.append(f"{finding} {outcome}")
 
 
 def _check_curves(dataset: Dataset, result: Check) -> None:
@@ -209,7 +211,7 @@ def _check_curves(dataset: Dataset, result: Check) -> None:
         if lacking:
             result.warnings.append(
                 f"The {split} split has no {' and no '.join(lacking)} photos, so it has no seen/unseen curve. "
-                f"`fit` needs none. For {needs}, make a split with `pairspace split`."
+                f"`fit` needs none. For {needs}, make a split with `pairspace split --anew`."
             )
 
 
@@ -225,7 +227,7 @@ def _check_cache(cache: Cache, near: float, result: Check) -> None:
         return
     try:
         matches = near_duplicates(cache, near)
-    except PairspaceError as error:  # faiss is absent, or no layer is a vector
+    except PairspaceError as error:  # no layer is a vector
         result.warnings.append(f"Near-duplicates were not looked for. {error}")
         return
 
@@ -237,7 +239,7 @@ def _check_cache(cache: Cache, near: float, result: Check) -> None:
         result.warnings.append(
             f"Held-out photos with a near-duplicate in another split (cosine ≥ {near}): {len(matches):,} of "
             f"{held_out:,}, such as {some(examples, 3, '; ')}. If they show one specimen, "
-            "give them one group and split again."
+            "give them one group, and `split` with --anew."
         )
     else:
         result.notes.append(f"No held-out photo has a near-duplicate in another split (cosine ≥ {near}).")

@@ -96,8 +96,9 @@ def _confusions_table(confusions: Confusions, tally: PairAccuracy, at_bias: str)
 
 def _gallery(setting: Setting, split: str, truth: np.ndarray, mistakes: np.ndarray, confusions: Confusions) -> Block:
     """A photo for each of the commonest confusions, from the first seed's `mistakes`."""
-    cache = setting.scorer.predictions(setting.first).cache
-    rows = cache.dataset.rows(split)
+    predictions = setting.scorer.predictions(setting.first)
+    cache = predictions.cache
+    rows = predictions.dataset.rows(split)
     examples: dict[tuple[int, int], int] = {}  # a confusion -> the row of its first photo
     for image in np.flatnonzero(mistakes >= 0):
         examples.setdefault((int(truth[image]), int(mistakes[image])), int(rows[image]))

@@ -90,7 +90,8 @@ def _probability_blocks(estimate: Estimate) -> list[Block]:
         "points. Bars are 95% intervals."
     )
     plot = Plot("reliability", caption, plots.reliability(answers.reliability()))
-    return [plot, *unsure_notes(answers, estimate.too_close, "too close to call, which `predict` marks as unsure")]
+    in_doubt = "too close to call or likelier wrong than right, which `predict` marks as unsure"
+    return [plot, *unsure_notes(answers, estimate.in_doubt, in_doubt)]
 
 
 def _new_pair_blocks(estimate: Estimate) -> list[Block]:

@@ -1,6 +1,7 @@
 """Sorting runs and files of scores into the methods and data sets of a main table, and naming both."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ from pairspace.data import Dataset
 from pairspace.data.benchmarks import recognise
 from pairspace.errors import PairspaceError, some
 from pairspace.features.cache import Data, read_either
+from pairspace.runs.comparison import count_settings
 from pairspace.runs.run import Run
 from pairspace.runs.scorer import Scorer
 from pairspace.runs.sweep import Sweep
@@ -50,6 +52,12 @@ class Column:
     places: list[Path] = field(default_factory=list)  # of its caches and folders
     runs: dict[str, list[Run]] = field(default_factory=dict)  # by method
     files: dict[str, list[Path]] = field(default_factory=dict)  # by method
+    stopped: dict[str, list[Run]] = field(default_factory=dict)  # by method: the runs that halving stopped
+    deleted: Counter[str] = field(default_factory=Counter)  # by method: the stopped settings whose folders are gone
+
+    def settings_tried(self, method: str) -> int:
+        """How many settings validation chose a method's best from."""
+        return count_settings([*self.runs[method], *self.stopped.get(method, ())]) + self.deleted[method]
 
     @property
     def stem(self) -> str:
@@ -119,6 +127,13 @@ def line_up(
             method = source_name or _method_name(run, names)
             by_cache[identity].runs.setdefault(method, []).append(run)
             methods.append(method)
+        if isinstance(source, Sweep):
+            column = by_cache[source.runs[0].record.cache.identity]
+            for run in stopped_of(source):
+                method = source_name or _method_name(run, names)
+                column.stopped.setdefault(method, []).append(run)
+                methods.append(method)
+            column.deleted[source_name or _method_name(source.runs[0], names)] += _deleted_settings(source)
     for entry in scores:
         dataset, cache = read_either(entry.data)
         if cache:
@@ -131,12 +146,26 @@ def line_up(
         column.files.setdefault(method, []).extend(entry.paths())
         methods.append(method)
     columns = _by_title(list(by_digest.values()), names)
+    for column in columns.values():
+        column.scorer.choose_figures([run for runs in column.runs.values() for run in runs])
     names.require_all_used()
     return list(dict.fromkeys(methods)), columns
 
 
 def runs_of(source: Run | Sweep) -> list[Run]:
     return source.runs if isinstance(source, Sweep) else [source]
+
+
+def stopped_of(source: Run | Sweep) -> list[Run]:
+    return [stopped.run for stopped in source.stopped] if isinstance(source, Sweep) else []
+
+
+def _deleted_settings(sweep: Sweep) -> int:
+    """How many of a sweep's settings have no folder left. Each setting of a grid has the same number of runs."""
+    if sweep.tried == len(sweep.runs) + len(sweep.stopped):
+        return 0
+    runs_of_each = len(sweep.runs) // count_settings(sweep.runs)
+    return sweep.tried // runs_of_each - count_settings([*sweep.runs, *stopped_of(sweep)])
 
 
 def _method_name(run: Run, names: Names) -> str:

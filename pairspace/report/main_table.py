@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
+
 from pairspace.errors import PairspaceError
 from pairspace.eval.curves import Curve
 from pairspace.eval.result import PerClass
@@ -18,7 +20,7 @@ from pairspace.runs.comparison import rank_settings, require_one_criterion, requ
 from pairspace.runs.evaluation import SPLIT_NAMES, Evaluation, leak_phrase
 from pairspace.runs.file_predictions import evaluate_file
 from pairspace.runs.run import Run
-from pairspace.runs.titles import setting_label, users_options
+from pairspace.runs.titles import footing_phrases, setting_label, users_options
 from pairspace.settings import FIELDS, FILE_SETTINGS
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ MAIN_TABLE = "Main table"  # the title of its section
 _CLASSES = 20
 _MARK = "†"
 _SAID_ELSEWHERE = ("head", "seed", "threshold", "mask_seen", *FILE_SETTINGS)
+_SAID_IF_UNEQUAL = ("input", "epoch")  # the conditions that a caption leaves out where a data set's entries share them
 
 
 @dataclass
@@ -34,6 +37,7 @@ class Entry:
     """One method's figures on one data set, from runs or from files of scores."""
 
     origin: str  # the setting, or the files
+    protocol: str = ""  # how its figures were computed, which is alike within a data set
     figures: list[dict[str, float]] = field(default_factory=list)  # for each seed
     classes: list[PerClass] = field(default_factory=list)
     curves: list[Curve] = field(default_factory=list)  # exact
@@ -47,6 +51,7 @@ class Entry:
 
     def add_seed(self, evaluation: Evaluation) -> None:
         """Keep what the report shows of an evaluation, and not its scores, which may be large."""
+        self.protocol = protocol_text(evaluation)
         self.figures.append(evaluation.figures())
         self.classes.append(evaluation.per_class())
         if evaluation.has_curve:
@@ -70,8 +75,7 @@ def main_sections(methods: Sequence[str], columns: Mapping[str, Column], split: 
     if not shown:
         require_some_finished(runs)
 
-    protocol = protocol_text(runs[0].labels if runs else None)
-    opening = f"{protocol}, in percent. {SPLIT_NAMES[split].capitalize()} split, top-{scorer.topk}"
+    opening = f"{_protocols_text(shown)}, in percent. {SPLIT_NAMES[split].capitalize()} split, top-{scorer.topk}"
     tables: list[Block] = []
     for world, entries in by_world.items():
         name = "main" if world == scorer.world else f"main-{world}"
@@ -113,12 +117,11 @@ def _entries(methods: Sequence[str], columns: Mapping[str, Column], split: str, 
 
 def _entry_of_runs(column: Column, method: str, split: str, world: str) -> Entry:
     """The entry of the method's setting that is best on validation. No other is scored on `split`."""
-    ranked = rank_settings(column.runs[method], column.scorer)
-    best = ranked[0]
+    best = rank_settings(column.runs[method], column.scorer, column.stopped.get(method, ()))[0]
     run = best.first
     entry = Entry(
         origin=setting_label(best.values | users_options(run), run),
-        rivals=len(ranked),
+        rivals=column.settings_tried(method),
         validation=Percent(best.ranking_scores()),
         ranked_by=f"{best.ranking_world}-world validation {TITLES[run.criterion]}",
         settings={name: show_setting(getattr(run.settings, name)) for name in FIELDS if name not in _SAID_ELSEWHERE},
@@ -134,22 +137,28 @@ def _entry_of_runs(column: Column, method: str, split: str, world: str) -> Entry
     entry.conditions["labels"] = labels
     entry.conditions["seeds"] = _seeds_phrase(len(best.runs), len(best.failed))
     entry.conditions["leaks"] = leak_phrase(evaluations)
+    entry.conditions |= footing_phrases(run)
     return entry
 
 
 def _entry_of_files(column: Column, method: str, world: str) -> Entry:
-    files = list({file.resolve(): file for file in column.files[method]}.values())
-    entry = Entry(f"scores from {', '.join(file.name for file in files)}")
+    """The entry of a method's files of scores. Each is a seed, and copies of one count once."""
+    scorer = column.scorer
+    entry = Entry("")
+    thresholds: dict[Path, np.ndarray] = {}  # of the files that count
     phrases = []
-    for file in files:
-        evaluation = evaluate_file(file, column.dataset, world=world, topk=column.scorer.topk, **column.scorer.masking)
+    for file in column.files[method]:
+        evaluation = evaluate_file(
+            file, column.dataset, world=world, topk=scorer.topk, exact=scorer.exact, **scorer.masking
+        )
+        if any(np.array_equal(evaluation.outcomes.thresholds, other, equal_nan=True) for other in thresholds.values()):
+            continue
+        thresholds[file] = evaluation.outcomes.thresholds
         entry.add_seed(evaluation)
         entry.notes += [Note(f"{file}, {world} world: {text}", urgent=True) for text in evaluation.warnings()]
         phrases.append(evaluation.conditions.phrases())
-    if any(entry.figures.count(figures) > 1 for figures in entry.figures):
-        text = f"{files[0]} and the other seeds of its method include files with equal figures."
-        entry.notes.append(Note(text, urgent=True))
-    entry.conditions = _stated(phrases) | {"labels": "full labels", "seeds": _seeds_phrase(len(files)), "leaks": ""}
+    entry.origin = f"scores from {', '.join(file.name for file in thresholds)}"
+    entry.conditions = _stated(phrases) | {"labels": "full labels", "seeds": _seeds_phrase(len(phrases)), "leaks": ""}
     return entry
 
 
@@ -166,8 +175,19 @@ def _seeds_phrase(finished: int, failed: int = 0) -> str:
     return f"{phrase} and {failed} that failed" if failed else phrase
 
 
+def _protocols_text(entries: Entries) -> str:
+    """How the figures were computed, by data set if those differ."""
+    titles: dict[str, dict[str, None]] = defaultdict(dict)  # by protocol
+    for (_, title), entry in entries.items():
+        titles[entry.protocol][title] = None
+    if len(titles) == 1:
+        return next(iter(titles))
+    return capitalised("; ".join(f"{protocol.lower()} on {' and '.join(on)}" for protocol, on in titles.items()))
+
+
 def _main_table(name: str, methods: Sequence[str], titles: Sequence[str], entries: Entries, opening: str) -> Table:
     usual, exceptions = _usual_conditions(entries)
+    shared = [text for text in next(iter(usual.values())) if all(text in texts for texts in usual.values())]
     marked = {method for places in exceptions.values() for method, _ in places}
     rows: list[dict[str, Cell]] = [
         {"Method": f"{method} {_MARK}" if method in marked else method} for method in methods
@@ -183,7 +203,10 @@ def _main_table(name: str, methods: Sequence[str], titles: Sequence[str], entrie
             for row, cell in zip(rows, column, strict=True):
                 row[key] = cell
 
-    sentences = [", ".join([opening, *usual])]
+    sentences = [", ".join([opening, *shared])]
+    for title, texts in usual.items():
+        if own := [text for text in texts if text not in shared]:
+            sentences.append(f"On {title}: {', '.join(own)}")
     if any(len(entry.figures) > 1 for entry in entries.values()):
         sentences.append("Mean ± sd over seeds")
     if any(isinstance(cell, Percent) and cell.best for row in rows for cell in row.values()):
@@ -213,18 +236,24 @@ def _with_best(column: Sequence[Cell]) -> list[Cell]:
     return marked
 
 
-def _usual_conditions(entries: Entries) -> tuple[list[str], dict[str, list[Place]]]:
-    """The commonest value of each condition, and the entries that depart from those, by how they do."""
+def _usual_conditions(entries: Entries) -> tuple[dict[str, list[str]], dict[str, list[Place]]]:
+    """Each data set's commonest conditions, and the entries that depart from their data set's, by how they do."""
+    counts: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))  # by data set and condition
+    for (_, title), entry in entries.items():
+        for name, text in entry.conditions.items():
+            counts[title][name][text] += 1
     usual = {}
-    for name in next(iter(entries.values())).conditions:
-        counts = Counter(entry.conditions[name] for entry in entries.values())
-        usual[name] = counts.most_common(1)[0][0]
-    usual["leaks"] = ""  # a leak is marked, even if every entry has it
+    stated = {}
+    for title, conditions in counts.items():
+        usual[title] = {name: texts.most_common(1)[0][0] for name, texts in conditions.items()}
+        usual[title]["leaks"] = ""  # a leak is marked, even if every entry has it
+        unsaid = [name for name in _SAID_IF_UNEQUAL if len(conditions.get(name, ())) == 1]
+        stated[title] = [text for name, text in usual[title].items() if text and name not in unsaid]
     exceptions = defaultdict(list)
-    for place, entry in entries.items():
-        if departures := [text for name, text in entry.conditions.items() if text != usual[name]]:
-            exceptions[", ".join(departures)].append(place)
-    return [text for text in usual.values() if text], exceptions
+    for (method, title), entry in entries.items():
+        if departures := [text for name, text in entry.conditions.items() if text != usual[title][name]]:
+            exceptions[", ".join(departures)].append((method, title))
+    return stated, exceptions
 
 
 def _places_text(places: Sequence[Place], entries: Entries) -> str:
@@ -247,7 +276,8 @@ def _origins_table(entries: Entries) -> Table:
         others = [other.settings for other in _column_entries(entries, title).values() if other.settings]
         unlike = [name for name, text in entry.settings.items() if any(other[name] != text for other in others)]
         row["Unlike other methods"] = ", ".join(f"{name}={entry.settings[name]}" for name in unlike) or None
-        row["Holds for"] = ", ".join(text for name, text in entry.conditions.items() if text and name != "world")
+        unsaid = ("world", *_SAID_IF_UNEQUAL)
+        row["Holds for"] = ", ".join(text for name, text in entry.conditions.items() if text and name not in unsaid)
         rows.append(row)
     caption = "Where each entry comes from."
     if criteria:
@@ -275,6 +305,11 @@ def _data_set_section(number: int, title: str, column: Column, entries: Entries)
 
 def _warning_notes(runs: Sequence[Run], columns: Mapping[str, Column], worlds: Sequence[Entries]) -> list[Block]:
     warnings = [f"{run.path} failed: {run.failure}." for run in runs if run.status == "failed"]
+    for title, column in columns.items():
+        beaten = [method for method in column.stopped if method not in column.runs]
+        warnings += [
+            f"Halving stopped every setting of {method} on {title}, so it has no figures." for method in beaten
+        ]
     for warning in warnings:
         log.warning(warning)
     for title, column in columns.items():

@@ -38,7 +38,8 @@ def sweep_text(sweep: Sweep, device: str = "auto") -> tuple[str, str]:
     if sweep.runs[0].settings.folds:
         blocks += folds_section(sweep.runs, scorer).blocks
     else:
-        ranked = rank_settings(sweep.runs, scorer)
+        scorer.choose_figures(sweep.runs)
+        ranked = rank_settings(sweep.runs, scorer, [stopped.run for stopped in sweep.stopped])
         blocks += _ranking_blocks(ranked, "none")
         best_runs = "\nThe best setting's runs:\n" + "\n".join(f"  {run.path}" for run in ranked[0].runs)
     scorer.warn()
@@ -109,7 +110,7 @@ def figures_table(name: str, title: str, settings: Sequence[Setting], split: str
             if split == "val" and setting.ranking_world != setting.scorer.world:
                 row[f"Closed-world {criterion_title(setting)}"] = Percent(setting.ranking_scores())
         rows.append(row)
-    return Table(name, f"{title}: {caption_of(evaluations)}. {_method_text(settings)}", rows)
+    return Table(name, f"{title}: {caption_of(evaluations)}. {_method_text(settings, evaluations[0])}", rows)
 
 
 def worlds_tables(name: str, settings: Sequence[Setting], split: str) -> list[Table]:
@@ -125,7 +126,8 @@ def worlds_tables(name: str, settings: Sequence[Setting], split: str) -> list[Ta
             evaluations += seeds
     if len(rows) == len(finished):
         return []
-    caption = f"Side by side, from the same weights: {caption_of(evaluations)}. {_method_text(finished)}"
+    method = _method_text(finished, evaluations[0])
+    caption = f"Side by side, from the same weights: {caption_of(evaluations)}. {method}"
     return [Table(name, caption, rows)]
 
 
@@ -133,8 +135,8 @@ def _setting_cells(setting: Setting) -> dict[str, Cell]:
     return {**(setting.values or {"head": setting.label}), "Seeds": setting.seeds}
 
 
-def _method_text(settings: Sequence[Setting]) -> str:
-    text = f"{protocol_text(settings[0].first.labels)}, in percent"
+def _method_text(settings: Sequence[Setting], evaluation: Evaluation) -> str:
+    text = f"{protocol_text(evaluation)}, in percent"
     if any(len(setting.runs) > 1 for setting in settings):
         text += ", mean ± sd over seeds"
     closed = [setting.first.settings.select == "closed" for setting in settings]

@@ -25,13 +25,14 @@ def evaluation_cells(seeds: Sequence[Evaluation]) -> dict[str, Cell]:
     return figure_cells([evaluation.figures() for evaluation in seeds])
 
 
-def protocol_text(labels: str | None) -> str:
-    """How the figures of a model were computed, given the labels that it was trained with."""
+def protocol_text(evaluation: Evaluation) -> str:
+    """How the headline figures of an evaluation were computed."""
+    labels = evaluation.conditions.labels
     if labels == "partial":
         return "Partial labels, at zero bias"
     if labels == "none":
         return "No seen pairs, at zero bias"
-    return "Published protocol"
+    return "Exact curve" if evaluation.is_exact else "Published protocol"
 
 
 def evaluation_text(evaluation: Evaluation, biased: bool = False) -> str:
@@ -41,11 +42,16 @@ def evaluation_text(evaluation: Evaluation, biased: bool = False) -> str:
     if is_partial:
         figures["at zero bias"] = evaluation.figures()
     if biased or not is_partial:
-        figures["published protocol (best)"] = evaluation.result.published.figures()
-        figures["exact curve (best)"] = evaluation.result.exact.figures()
+        curves = [("published protocol", evaluation.result.published), ("exact curve", evaluation.result.exact)]
+        for name, curve in reversed(curves) if evaluation.is_exact else curves:
+            figures[f"{name} (best)"] = curve.figures()
     if evaluation.run and not is_partial:
-        bias, seen, unseen, hm = evaluation.deployed
-        figures[f"at validation's bias, {bias:.3g}"] = {"seen": seen, "unseen": unseen, "hm": hm}
+        points = {
+            f"at validation's bias, {evaluation.bias:.3g}": evaluation.deployed,
+            "at zero bias, as `predict`": evaluation.result.at(0.0),
+        }
+        for name, (_, seen, unseen, hm) in points.items():
+            figures[name] = {"seen": seen, "unseen": unseen, "hm": hm}
     rows: list[dict[str, Cell]] = [{"": name, **figure_cells([values])} for name, values in figures.items()]
 
     ranking = evaluation.ranking
@@ -79,7 +85,7 @@ def worlds_text(evaluations: Sequence[Evaluation]) -> str:
     first = evaluations[0]
     caption = (
         f"{first.predictions.title}: {caption_of(evaluations, without=('world', 'mask'))}. "
-        f"{protocol_text(first.conditions.labels)}, with state and object accuracy, in percent."
+        f"{protocol_text(first)}, with state and object accuracy, in percent."
     )
     return table_text(Table("", caption, rows))
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pairspace.data.dataset import UNKNOWN, Dataset, Vocabulary
 from pairspace.errors import PairspaceError, some
+from pairspace.runs.calibration import EVEN_ODDS
 from pairspace.runs.record import ANSWERS, CALIBRATION
 from pairspace.runs.run import Run, open_run
 from pairspace.storage.files import PathLike
@@ -31,6 +32,13 @@ class Share(NamedTuple):
     low: float
     high: float
     photos: int
+
+
+class Yardsticks(NamedTuple):
+    """What an accuracy stands beside, since one common label can make it high."""
+
+    balanced: float  # the mean of each label's accuracy
+    commonest: float  # the accuracy of always naming the commonest label
 
 
 class Bin(NamedTuple):
@@ -91,6 +99,16 @@ class Answers:
             return None
         return share_of(self.hits(kind)[counted], self.groups[counted])
 
+    def yardsticks(self, kind: str = "pair") -> Yardsticks | None:
+        """Those of the "pair", the "state" or the "object", or None if no photo has that kind of label."""
+        known = self.known(kind)
+        if not known.any():
+            return None
+        labels = self.labels[known][:, _COLUMNS[kind]]
+        _, label_of_photo, photos = np.unique(labels, axis=0, return_inverse=True, return_counts=True)
+        hits = np.bincount(label_of_photo.ravel(), self.hits(kind)[known])  # [labels]
+        return Yardsticks(float(np.mean(hits / photos)), float(photos.max() / photos.sum()))
+
     def reliability(self) -> list[Bin]:
         """The fully labelled photos, in ten bins of equal width by the probability of their first pair."""
         numbers = np.minimum((self.probabilities * _BINS).astype(int), _BINS - 1)
@@ -140,7 +158,7 @@ class Answers:
         pair = self.accuracy("pair")
         state = self.accuracy("state")
         object_ = self.accuracy("object")
-        return {
+        figures = {
             "accuracy": pair.value if pair else None,
             "accuracy_interval": [pair.low, pair.high] if pair else None,
             "state_accuracy": state.value if state else None,
@@ -148,6 +166,10 @@ class Answers:
             "calibration_error": self.calibration_error(),
             "images": len(self),
         }
+        for kind, suffix in (("pair", "accuracy"), ("state", "state_accuracy"), ("object", "object_accuracy")):
+            balanced, commonest = self.yardsticks(kind) or (None, None)
+            figures |= {f"balanced_{suffix}": balanced, f"commonest_{suffix}": commonest}
+        return figures
 
     def tensors(self, prefix: str) -> dict[str, Tensor]:
         return {f"{prefix}.{name}": torch.tensor(values) for name, values in vars(self).items()}
@@ -194,7 +216,8 @@ class Estimate:
         tensors = self.run.tensors(ANSWERS)
         self.answers = FoldAnswers.stored(tensors, "photos")
         self.new_pairs = FoldAnswers.stored(tensors, "pairs") if "pairs.rows" in tensors else None
-        self.too_close = self.answers.gaps < float(self.run.tensors(CALIBRATION)["close_gap"])
+        too_close = self.answers.gaps < float(self.run.tensors(CALIBRATION)["close_gap"])
+        self.in_doubt = too_close | (self.answers.probabilities < EVEN_ODDS)
         # These describe each photo's nearest among those learnt from, and are NaN where that was not measured.
         self._cosines = tensors["nearest.cosine"].numpy()
         self._beside = tensors["nearest.beside"].numpy()
@@ -211,7 +234,7 @@ class Estimate:
     def warnings(self) -> list[str]:
         """Every reason to doubt the estimate."""
         warnings = self._near_duplicate_warnings()
-        if count := self.findings["backbone_images"]:
+        if count := self.findings.get("backbone_images"):
             warnings.append(
                 f"The estimate flatters: the backbone was fine-tuned on {count:,} of these photos. "
                 "Judge the model on other photos, with `pairspace evaluate`."

@@ -15,6 +15,7 @@ _RANKS = 40  # kept of a photo's seen pairs, and of its unseen ones
 _TINY = 1e-30
 _CLOSE_SHARE = 0.07  # of held-out photos that may be too close to call, at most
 _CLOSE_GAP = 0.2  # a larger lead over the second pair is never too close
+EVEN_ODDS = 0.5  # a first pair with less probability is likelier wrong than right
 _DIRECTIONS = 64
 _UNLIKE_SHARE = 0.03  # of a data set's own new photos that count as unlike it
 _SEARCH_STEPS = 40
@@ -24,7 +25,11 @@ def all_scores(head: Head, features: Tensor) -> Tensor:
     """[photos, pairs]: the scores by which the head ranks pairs, before any bias."""
     if not head.factorises:
         return head.scorer()(head.standardise(features)).float()
-    states, objects = head(features)
+    return pair_products(*head(features))
+
+
+def pair_products(states: Tensor, objects: Tensor) -> Tensor:
+    """[photos, states] and [photos, objects] -> [photos, pairs]."""
     return (states[:, :, None] * objects[:, None]).flatten(1).float()
 
 

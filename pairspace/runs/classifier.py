@@ -2,17 +2,22 @@
 
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pairspace.errors import PairspaceError, look_up
+from pairspace.eval import Stream, top_pairs
 from pairspace.feasibility import Mask, read_feasibility
 from pairspace.feasibility.mask import partial_label_mask
+from pairspace.heads.base import checked_probabilities
 from pairspace.runs.calibration import (
+    EVEN_ODDS,
     Novelty,
     ScoreSample,
     all_scores,
@@ -20,15 +25,15 @@ from pairspace.runs.calibration import (
     close_gap,
     curve_logits,
     fit_curve,
+    pair_products,
     plain_curve,
 )
 from pairspace.runs.evaluation import refuse_idle_mask_options
 from pairspace.runs.provenance import photos_of
 from pairspace.runs.record import CALIBRATION
 from pairspace.runs.run import Run, open_run
-from pairspace.runs.scores import ProductScores, probabilities, score_images
 from pairspace.runtime.hardware import choose_device, true_float32
-from pairspace.runtime.seeding import seeded
+from pairspace.runtime.seeding import GENERATORS, random_states, seeded
 from pairspace.settings import parse_setting
 from pairspace.storage.files import PathLike
 
@@ -36,6 +41,7 @@ log = logging.getLogger(__name__)
 
 UNLIKE = "unlike the training photos"
 CLOSE = "too close to call"
+UNLIKELY = "likelier wrong than right"
 
 
 class TopPairs(NamedTuple):
@@ -51,8 +57,8 @@ class TopPairs(NamedTuple):
 class Classifier(nn.Module):
     """Maps [photos, *shape] features, as a cache has them, to [photos, states × objects] float32 probabilities.
 
-    Each of these replaces the run's own:
-    bias: what is added to the score of each pair that was not in training.
+    bias: what is added to the score of each pair that was not in training. With "validation" a trained run answers as
+        its figures do: with the bias that was best there, and with its head's own probabilities of states and objects.
     world: "open" for every pair, "closed" for those of the run's data set, or "seen" for those of its training.
     feasibility, threshold, mask_seen: the mask, as `evaluate_run` takes it.
     """
@@ -66,7 +72,7 @@ class Classifier(nn.Module):
         self,
         run: PathLike | Run,
         *,
-        bias: float | None = None,
+        bias: float | Literal["validation"] | None = None,
         world: str = "open",
         feasibility: PathLike | None = None,
         threshold: float | None = None,
@@ -79,44 +85,39 @@ class Classifier(nn.Module):
         self.device = choose_device(device)
         self.mask = choose_mask(run, feasibility, threshold, mask_seen)
         self.candidates = _candidates(run, world, self.mask)
-        self.bias = run.bias if bias is None else float(bias)
-        if not math.isfinite(self.bias):
-            raise PairspaceError(f"The bias is {bias}. Give a finite number.")
-        self.head = run.head()
+        self.as_validated = bias == "validation" and not run.is_fitted
+        self.bias = _choose_bias(run, bias)
+        self.head = run.load_head()
+        self.draws = bool(run.record.head_code) and self._draws_as_it_scores()
         self.unseen = nn.Buffer(torch.tensor(~run.seen).flatten())
         self.allowed = nn.Buffer(torch.tensor(self.candidates).flatten())
         self._calibrate()
         self.eval().requires_grad_(False).to(self.device)
 
     def forward(self, features: Tensor) -> Tensor:
-        scores = all_scores(self.head, features)
-        logits = curve_logits(scores, self.unseen, self.bias, self.curve, self.head.factorises)
-        return logits.masked_fill(~self.allowed, -math.inf).softmax(1) * (1 - self.floor_share) + self.floor
+        return self._calibrated(all_scores(self.head, features))
 
     def doubts(self, features: Tensor, probabilities: Tensor) -> tuple[Tensor, Tensor]:
-        """Two [photos] bool: whether each is unlike the training photos, and whether it is too close to call."""
-        best = probabilities.topk(min(2, probabilities.shape[1])).values
-        close = best[:, 0] - best[:, 1:].sum(1) < self.close_gap
+        """Two [photos] bool: whether each is unlike the training photos, and whether its first pair is in doubt."""
+        in_doubt = self._is_close(probabilities) | (probabilities.amax(1) < EVEN_ODDS)
         if self.novelty is None:
-            return torch.zeros_like(close), close
-        return self.novelty(features) > self.novelty.limit, close
+            return torch.zeros_like(in_doubt), in_doubt
+        return self.novelty(features) > self.novelty.limit, in_doubt
 
     @torch.no_grad()
     def top_pairs(self, features: Tensor, topk: int) -> TopPairs:
         """Each photo's best pairs, ranked by the evaluator's kernels so that ties fall as in a run's figures."""
         features = features.to(self.device)
-        scores = score_images(self.head, features)
-        pairs = scores.top_pairs(self.run.seen, self.candidates, self.bias, topk)
-        parts = [self._describe(features[rows], pairs[rows]) for rows in blocks(len(pairs), self.candidates.size)]
+        with true_float32(), self._repeatably():
+            parts = [self._describe(features[rows], topk) for rows in blocks(len(features), self.candidates.size)]
         columns = [torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)]
-        of_pairs, states, objects, unlike, close = columns
-        if not self.run.is_fitted:  # a trained run gives its head's own
-            states, objects = scores if isinstance(scores, ProductScores) else probabilities(self.head, features)
+        pairs, of_pairs, states, objects, *doubts = columns
         of_pairs = np.minimum.accumulate(of_pairs, axis=1)  # rounding must not put them out of order
-        return TopPairs(pairs, of_pairs, states, objects, list(map(_reason, unlike, close)))
+        return TopPairs(pairs, of_pairs, states, objects, list(map(_reason, *doubts)))
 
     def caption(self) -> str:
-        mask = f"mask {self.mask}" if self.mask else "no mask"
+        masks = " and ".join(str(mask) for mask in (self.mask, self.run.own_mask) if mask)
+        mask = f"mask {masks}" if masks else "no mask"
         text = f"{self.world.capitalize()} world, {mask}, backbone {self.run.spec.backbone}."
         if self.bias:
             text += f" Pairs are ranked by the head's score, plus {self.bias:.3g} if unseen."
@@ -127,8 +128,8 @@ class Classifier(nn.Module):
         stored = run.tensors(CALIBRATION) if CALIBRATION in run.record.checksums else {}
         if not stored:
             log.warning(
-                f"{run.path} holds no calibration, so its probabilities may be too high or too low, and no photo is "
-                "marked as unsure. Train it again with --overwrite, or use `pairspace fit`."
+                f"{run.path} holds no calibration, so its probabilities may be too high or too low, and it cannot "
+                "tell an unusual photo. Train it again with --overwrite, or use `pairspace fit`."
             )
         self.novelty = Novelty.stored(stored) if stored else None
         if "sample.scores" in stored:
@@ -141,13 +142,62 @@ class Classifier(nn.Module):
         self.floor_share = float(stored.get("floor", 0))
         self.floor = nn.Buffer(self.floor_share * self.allowed / self.allowed.sum())
 
-    def _describe(self, features: Tensor, pairs: np.ndarray) -> tuple[Tensor, ...]:
-        """For one block: the probabilities of these pairs, of states and of objects, and the two doubts."""
-        with true_float32(), seeded(self.run.settings.seed, self.device):
-            of_all = self(features)
+    def _calibrated(self, scores: Tensor) -> Tensor:
+        logits = curve_logits(scores, self.unseen, self.bias, self.curve, self.head.factorises)
+        return logits.masked_fill(~self.allowed, -math.inf).softmax(1) * (1 - self.floor_share) + self.floor
+
+    def _is_close(self, probabilities: Tensor) -> Tensor:
+        best = probabilities.topk(min(2, probabilities.shape[1])).values
+        return best[:, 0] - best[:, 1:].sum(1) < self.close_gap
+
+    def _describe(self, features: Tensor, topk: int) -> tuple[Tensor, ...]:
+        """For one block: its best pairs, their probabilities, those of states and of objects, and three doubts."""
+        scores, pairs = self._ranked(features, topk)
+        of_all = self._calibrated(scores)
+        of_pairs = of_all.gather(1, pairs.clamp(min=0).to(self.device))
         table = of_all.unflatten(1, self.candidates.shape)
-        of_pairs = of_all.gather(1, torch.from_numpy(pairs).clamp(min=0).to(self.device))
-        return of_pairs, table.sum(2), table.sum(1), *self.doubts(features, of_all)
+        states, objects = self.head(features) if self.as_validated else (table.sum(2), table.sum(1))
+        return pairs, of_pairs, states, objects, *self.doubts(features, of_all), self._is_close(of_all)
+
+    def _ranked(self, features: Tensor, topk: int) -> tuple[Tensor, Tensor]:
+        """The head's [photos, pairs] scores, and the [photos, topk] best pairs."""
+        if self.head.factorises:
+            states, objects = checked_probabilities(self.head, features)
+            scores = pair_products(states, objects)
+            pairs = top_pairs(states, objects, self.run.seen, self.candidates, self.bias, topk)
+        else:
+            scores = all_scores(self.head, features)
+            pairs = Stream(self.run.seen, self.candidates, topk).shortlist(scores).top(self.bias)
+        return scores, torch.from_numpy(pairs)
+
+    @torch.no_grad()
+    def _draws_as_it_scores(self) -> bool:
+        """Whether a user's own head draws from the global generators even in evaluation."""
+        with GENERATORS, seeded(0):
+            before = random_states()
+            all_scores(self.head, torch.ones(2, *self.head.task.shape))
+            return random_states() != before
+
+    @contextmanager
+    def _repeatably(self) -> Iterator[None]:
+        """Lend the caller's generators to a head that draws, one thread at a time. For any other, leave them alone."""
+        if not self.draws:
+            yield
+            return
+        with GENERATORS, seeded(self.run.settings.seed, self.device):
+            yield
+
+
+def _choose_bias(run: Run, bias: float | str | None) -> float:
+    if bias == "validation":
+        return run.bias
+    try:
+        value = float(bias or 0)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise PairspaceError(f"The bias is {bias}. Give a finite number, or validation.")
+    return value
 
 
 def choose_mask(
@@ -185,7 +235,9 @@ def _candidates(run: Run, world: str, mask: Mask | None) -> np.ndarray:
     return candidates
 
 
-def _reason(is_unlike: bool, is_close: bool) -> str | None:
+def _reason(is_unlike: bool, in_doubt: bool, is_close: bool) -> str | None:
     if is_unlike:
         return UNLIKE
-    return CLOSE if is_close else None
+    if not in_doubt:
+        return None
+    return CLOSE if is_close else UNLIKELY

@@ -13,11 +13,11 @@ from pairspace.eval.curves import FIGURES
 from pairspace.feasibility import Mask
 from pairspace.heads import find_head
 from pairspace.heads.options import parse_for
-from pairspace.runs.criteria import figures
 from pairspace.runs.evaluation import Evaluation
 from pairspace.runs.run import Run
 from pairspace.runs.scorer import Scorer
-from pairspace.runs.titles import distinguishing_values, is_built_in, setting_label, used_settings
+from pairspace.runs.titles import distinguishing_values, setting_label, used_settings
+from pairspace.settings import FIELDS
 
 Intervals = dict[str, tuple[float, float, float]]  # figure -> a difference, and the ends of its 95% interval
 
@@ -54,23 +54,24 @@ class Setting:
         return [self.scorer.evaluate(run, split, mask, world) for run in self.runs]
 
     def scores(self, split: str, world: str | None = None) -> list[float]:
-        """Each seed's value of the figure that runs are chosen by."""
-        return [evaluation.score for evaluation in self.evaluations(split, world)]
+        """Each seed's value of the figure that settings are ranked by."""
+        return [evaluation.headline for evaluation in self.evaluations(split, world)]
 
     def ranking_scores(self) -> list[float]:
         return self.scores("val", self.ranking_world)
 
 
-def rank_settings(runs: Sequence[Run], scorer: Scorer) -> list[Setting]:
+def rank_settings(runs: Sequence[Run], scorer: Scorer, stopped: Sequence[Run] = ()) -> list[Setting]:
     """The settings, best on validation first. One with a failed seed comes after all that have none.
 
-    Runs whose epochs were all chosen in the closed world are ranked there, whichever world is shown.
+    Runs whose epochs were all chosen in the closed world are ranked there, whichever world is shown. The runs that
+    halving `stopped` are not ranked, but each setting says how it differs from them too.
     """
     require_some_finished(runs)
     require_one_criterion({run.criterion for run in runs})
     world = "closed" if selected_in_closed_world(runs) else scorer.world
     settings = []
-    for values, group in _group(runs):
+    for values, group in _group(runs, stopped):
         finished = [run for run in group if run.status == "finished"]
         failed = [run for run in group if run.status == "failed"]
         settings.append(Setting(values, finished, failed, scorer, world))
@@ -93,14 +94,26 @@ def require_one_criterion(criteria: set[str]) -> None:
         )
 
 
-def _group(runs: Sequence[Run]) -> list[tuple[dict[str, str], list[Run]]]:
-    """For each setting, what tells it from the others, and its runs by fold and seed. A repeated run counts once."""
+def count_settings(runs: Sequence[Run]) -> int:
+    return len(set(map(_setting_key, runs)))
+
+
+def _setting_key(run: Run) -> tuple[Any, ...]:
+    key = run.key | {"seed": None, "fold": None, "code": run.record.head_code}
+    return tuple(sorted(key.items()))
+
+
+def _group(runs: Sequence[Run], others: Sequence[Run] = ()) -> list[tuple[dict[str, str], list[Run]]]:
+    """For each setting, what tells it from the rest and from `others`, and its runs by fold and seed.
+
+    A repeated run counts once.
+    """
     by_key: dict[tuple[Any, ...], dict[tuple[int, int], Run]] = defaultdict(dict)
     for run in runs:
-        key = run.key | {"seed": None, "fold": None, "code": run.record.head_code}
-        by_key[tuple(sorted(key.items()))].setdefault((run.settings.fold, run.settings.seed), run)
+        by_key[_setting_key(run)].setdefault((run.settings.fold, run.settings.seed), run)
     groups = [[group[place] for place in sorted(group)] for group in by_key.values()]
-    return list(zip(distinguishing_values([group[0] for group in groups]), groups, strict=True))
+    values = distinguishing_values([*(group[0] for group in groups), *others])
+    return list(zip(values, groups, strict=False))
 
 
 def find_setting(settings: Sequence[Setting], selector: str) -> Setting:
@@ -133,7 +146,7 @@ def _has_value(setting: Setting, name: str, text: str, settings: Sequence[Settin
     try:
         return parse_for(find_head(run.settings.head), name, text) == getattr(run.settings, name)
     except PairspaceError:
-        if len(heads) > 1 and not is_built_in(name):
+        if len(heads) > 1 and name not in FIELDS:
             return False  # heads may give one name different types
         raise
 
@@ -150,11 +163,10 @@ def differences(first: Setting, second: Setting, split: str) -> Intervals:
 
 def paired_differences(first: Sequence[Evaluation], second: Sequence[Evaluation]) -> Intervals:
     """The first evaluations minus the second in each figure. Both are of the same seeds, in the same order."""
-    criterion = first[0].predictions.criterion
     return paired_intervals(
         [evaluation.outcomes for evaluation in first],
         [evaluation.outcomes for evaluation in second],
-        lambda outcomes: figures(outcomes, criterion),
+        first[0].figures_of,
     )
 
 

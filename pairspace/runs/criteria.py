@@ -2,7 +2,7 @@
 
 It is one of these:
 auc: for full labels. It is the published protocol's, with a bias on unseen pairs.
-hm: for partial labels. The seen pairs are unknown to the model, so there is no bias.
+hm: where most training photos lack a label. The seen pairs are unknown to the model, so there is no bias.
 accuracy: where not even the data set can tell seen images from unseen ones, or no pair is seen.
 """
 
@@ -25,7 +25,7 @@ def choose_criterion(dataset: Dataset, needs_training: bool = True) -> str:
         raise PairspaceError(
             "The data set has no val images, which set a run's bias and probabilities. Mark some as val."
         )
-    if dataset.is_partial or not dataset.seen.any():
+    if dataset.is_mostly_partial or not dataset.seen.any():
         return "hm" if 0 < is_seen.sum() < len(is_seen) else "accuracy"
     require_both_kinds(dataset, "val")
     return "auc"

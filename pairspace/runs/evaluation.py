@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pairspace.data.benchmarks import BENCHMARKS
 from pairspace.errors import PairspaceError
 from pairspace.eval import Outcomes, Point, Result
 from pairspace.eval.result import PerClass, Ranking, per_class, per_class_json
@@ -34,13 +35,15 @@ class Conditions:
     topk: int
     backbone: str | None  # None for a file of scores
     labels: str | None  # what the training photos had: "full", "partial" or "none". A file does not say.
+    head_mask: str | None = None  # one that the head itself puts on pairs
 
     def phrases(self) -> dict[str, str]:
         """Each condition that a caption states, in words."""
+        masks = " and ".join(filter(None, (self.mask, self.head_mask)))
         return {
             "split": f"{SPLIT_NAMES[self.split]} split" if self.split else "the file's own images",
             "world": f"{self.world} world",
-            "mask": f"mask {self.mask}" if self.mask else "no mask",
+            "mask": f"mask {masks}" if masks else "no mask",
             "k": f"top-{self.topk}",
             "backbone": f"backbone {self.backbone or 'unknown'}",
         }
@@ -59,6 +62,8 @@ class Conditions:
         values = asdict(self)
         if self.labels is None:
             del values["labels"]
+        if self.head_mask is None:
+            del values["head_mask"]
         return values
 
 
@@ -69,6 +74,7 @@ class Predictions(ABC):
     seen: np.ndarray  # [states, objects] bool
     names: tuple[Sequence[str], Sequence[str]]  # of the states, and of the objects
     criterion = "auc"
+    leaves_out_leaks = False
     run: "Run | None" = None
 
     @abstractmethod
@@ -97,7 +103,7 @@ class Predictions(ABC):
         return pairs & mask.kept(self.seen) if mask else pairs
 
     def recorded_bias(self, world: str, mask: Mask | None, topk: int) -> float | None:
-        """The bias to deploy, or None if it has to be chosen on the validation split."""
+        """Validation's bias, or None if it has to be chosen again on that split."""
         return 0.0
 
     def first_pairs(self, split: str, candidates: np.ndarray, bias: float) -> np.ndarray:
@@ -126,6 +132,7 @@ class Evaluation:
     world: str = "open"
     mask: Mask | None = None
     topk: int = 1
+    exact: bool | None = None  # whether the exact curve's figures lead, where a table decides that for all its rows
 
     @property
     def run(self) -> "Run | None":
@@ -165,18 +172,36 @@ class Evaluation:
         """The curves over the bias. For a run on partial labels they assume what it was not told: the seen pairs."""
         return self.ranking.result(warn=False)
 
+    @cached_property
+    def is_exact(self) -> bool:
+        """Whether the headline figures are the exact curve's."""
+        if self.predictions.criterion != "auc":
+            return False
+        if self.exact is not None:
+            return self.exact
+        return leads_with_exact(self.predictions.seen, [self.run] if self.run else [])
+
     def figures(self) -> dict[str, float]:
-        """The headline figures, as fractions: the published four, or with partial labels those at zero bias."""
-        return figures(self.outcomes, self.predictions.criterion)
+        """The headline figures, as fractions: the exact or published four, or with partial labels those at no bias."""
+        return self.figures_of(self.outcomes)
+
+    def figures_of(self, outcomes: Outcomes) -> dict[str, float]:
+        """The same figures of other outcomes, such as a resample."""
+        return outcomes.exact().figures() if self.is_exact else figures(outcomes, self.predictions.criterion)
 
     @property
     def score(self) -> float:
-        """The figure that runs are chosen by."""
+        """The figure that chooses a run's epoch, as its history has it. An AUC is the published protocol's."""
+        return figures(self.outcomes, self.predictions.criterion)[self.predictions.criterion]
+
+    @property
+    def headline(self) -> float:
+        """The headline figure that tables rank by."""
         return self.figures()[self.predictions.criterion]
 
     @cached_property
     def bias(self) -> float:
-        """The bias to deploy: that of the best harmonic mean on validation, or zero with partial labels."""
+        """Validation's bias: that of the best harmonic mean there, or zero with partial labels."""
         recorded = self.predictions.recorded_bias(self.world, self.mask, self.topk)
         if recorded is not None:
             return recorded
@@ -188,7 +213,7 @@ class Evaluation:
         return self.result.at(self.bias)
 
     def predicted_pairs(self) -> np.ndarray:
-        """[images] the first pair predicted for each image of the split, at the deployed bias."""
+        """[images] the first pair predicted for each image of the split, at validation's bias."""
         return self.predictions.first_pairs(self.split, self.candidates, self.bias)
 
     def true_pairs(self) -> np.ndarray:
@@ -210,9 +235,11 @@ class Evaluation:
         return self.predictions.leaked(self.split)
 
     def warnings(self) -> list[str]:
-        """Every reason to doubt these figures."""
-        of_curve = self.result.warnings() if self.predictions.criterion == "auc" else []
-        return self.predictions.warnings(self.split) + of_curve
+        """Every reason to doubt the headline figures."""
+        return self.predictions.warnings(self.split) + ([] if self.is_exact else self._sampling_warnings())
+
+    def _sampling_warnings(self) -> list[str]:
+        return self.result.warnings() if self.predictions.criterion == "auc" else []
 
     def both_worlds(self) -> dict[str, "Evaluation"]:
         """The same predictions in each world, and without the mask too if there is one. Logs any further warnings."""
@@ -226,11 +253,13 @@ class Evaluation:
         return variants
 
     def as_dict(self) -> dict[str, Any]:
+        """For JSON. Whichever figures lead, the published four have the plain keys, and the exact ones `exact`."""
         curves: dict[str, Any] = {}
         if self.has_curve:
             curves = {**self.result.published.figures(), "exact": self.result.exact.figures()}
             if self.run:  # a file has no validation split on which to choose a bias
                 curves["deployed"] = self.deployed._asdict()
+                curves["unbiased"] = self.result.at(0.0)._asdict()
         return {
             **self.figures(),
             **curves,
@@ -241,9 +270,20 @@ class Evaluation:
             "seen_images": int(self.outcomes.is_seen.sum()),
             "unseen_images": int((~self.outcomes.is_seen).sum()),
             **self.predictions.origin(self.split),
-            "warnings": self.warnings(),
+            "warnings": self.predictions.warnings(self.split) + self._sampling_warnings(),
             **per_class_json(self.per_class()),
         }
+
+
+def leads_with_exact(seen: np.ndarray, runs: Sequence["Run"]) -> bool:
+    """Whether a table of these runs, or of files alone, leads with the exact curve's figures.
+
+    The published protocol leads only where figures are set beside a paper's: on a benchmark, or if every run has the
+    paper recipe. A run that records no recipe counts as one of those.
+    """
+    if any(seen.shape == benchmark.shape and seen.sum() == benchmark.seen_pairs for benchmark in BENCHMARKS.values()):
+        return False
+    return not runs or any(run.record.recipe not in ("paper", None) for run in runs)
 
 
 def caption_of(evaluations: Sequence[Evaluation], without: Sequence[str] = ()) -> str:
@@ -257,8 +297,13 @@ def caption_of(evaluations: Sequence[Evaluation], without: Sequence[str] = ()) -
 
 def leak_phrase(evaluations: Iterable[Evaluation]) -> str:
     """The largest leak among some evaluations in words, or nothing."""
-    most = max(evaluation.leaked or 0 for evaluation in evaluations)
-    return f"a LEAK of {most:,} photos that were trained on" if most else ""
+    leaky = [evaluation for evaluation in evaluations if evaluation.leaked]
+    if not leaky:
+        return ""
+    most = max(evaluation.leaked or 0 for evaluation in leaky)
+    if all(evaluation.predictions.leaves_out_leaks for evaluation in leaky):
+        return f"{most:,} leaked photos left out"
+    return f"a LEAK of {most:,} photos that were trained or validated on"
 
 
 def refuse_idle_mask_options(threshold: float | None, mask_seen: bool | None) -> None:

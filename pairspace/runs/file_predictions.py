@@ -1,19 +1,17 @@
 """Evaluating a file of scores that any program saved. This needs no torch."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pairspace.data.dataset import Dataset
-from pairspace.errors import PairspaceError, look_up
+from pairspace.errors import PairspaceError, located, look_up
 from pairspace.eval.inputs import as_pair_matrix
+from pairspace.eval.order import refuse_chance, refuse_objects_first
 from pairspace.eval.result import Ranking
-from pairspace.eval.result import log as evaluator_log
-from pairspace.eval.score_files import LABELS, evaluate_arrays, read_arrays
+from pairspace.eval.score_files import LABELS, rank_arrays, read_arrays
 from pairspace.feasibility import Mask, read_feasibility
 from pairspace.feasibility.mask import world_variants
 from pairspace.features.cache import Data, read_either
@@ -33,11 +31,15 @@ def evaluate_file(
     feasibility: PathLike | None = None,
     threshold: float | None = None,
     mask_seen: bool | None = None,
+    exact: bool | None = None,
 ) -> Evaluation:
-    """Score a .npz or .npy from any model. The labels are the file's, or those of `split` in a data set or cache."""
+    """Score a .npz or .npy from any model. The labels are the file's, or those of `split` in a data set or cache.
+
+    `exact` says whether the exact curve's figures lead. By default they do, but on a benchmark.
+    """
     predictions = FilePredictions(Path(file), data, split)
     mask = predictions.read_mask(feasibility, threshold, mask_seen)
-    return _evaluate(predictions, split, world, mask, topk)
+    return _scored(Evaluation(predictions, split, world, mask, topk, exact))
 
 
 def evaluate_file_worlds(
@@ -46,13 +48,13 @@ def evaluate_file_worlds(
     """`evaluate_file` in each world, and also without the mask if `masking` has a `feasibility`."""
     predictions = FilePredictions(Path(file), data, split)
     variants = world_variants(predictions.read_mask(**masking))
-    return {name: _evaluate(predictions, split, world, mask, topk) for name, world, mask in variants}
+    return {name: _scored(Evaluation(predictions, split, world, mask, topk)) for name, world, mask in variants}
 
 
-def _evaluate(predictions: Predictions, split: str, world: str, mask: Mask | None, topk: int) -> Evaluation:
-    evaluation = Evaluation(predictions, split, world, mask, topk)
-    for warning in evaluation.warnings():  # this scores the file, so a bad one fails here
-        log.warning(f"{predictions.title}, {world} world: {warning}")
+def _scored(evaluation: Evaluation) -> Evaluation:
+    evaluation.figures()  # so that a bad file fails here, and not at first use
+    for warning in evaluation.warnings():
+        log.warning(f"{evaluation.predictions.title}, {evaluation.world} world: {warning}")
     return evaluation
 
 
@@ -63,6 +65,7 @@ class FilePredictions(Predictions):
         self.path = path
         self.title = str(path)
         self._arrays = read_arrays(path)
+        self._has_own_labels = "states" in self._arrays and "objects" in self._arrays
         self._dataset = None if data is None else read_either(data)[0]
         if self._dataset:
             self._take_labels(self._dataset, split)
@@ -115,9 +118,14 @@ class FilePredictions(Predictions):
         return candidates & self._pair_matrix("candidates") if "candidates" in self._arrays else candidates
 
     def rank(self, split: str, candidates: np.ndarray, topk: int) -> Ranking:
-        with _quiet_evaluator():
-            result = evaluate_arrays(self.path, self._arrays, candidates, topk)
-        return Ranking(result.outcomes, result.state_accuracy, result.object_accuracy)
+        ranking, first_pairs = rank_arrays(self.path, self._arrays, candidates, topk)
+        states, objects = self.labels(split)
+        with located(self.path):
+            if "pairs" not in self._arrays:
+                refuse_objects_first(first_pairs, states, objects, self.seen.shape)
+            if not self._has_own_labels:
+                refuse_chance(first_pairs, states, objects, self.seen.shape)
+        return ranking
 
     def conditions(self, split: str, world: str, mask: Mask | None, topk: int) -> Conditions:
         pairs = None if "state_probs" in self._arrays else self._arrays.get("pairs")
@@ -136,17 +144,3 @@ class FilePredictions(Predictions):
     def _pair_matrix(self, name: str) -> np.ndarray:
         states, objects = self.seen.shape
         return as_pair_matrix(self._arrays[name], f"`{name}` in {self.path}", (states, objects))
-
-
-@contextmanager
-def _quiet_evaluator() -> Iterator[None]:
-    """Drop the evaluator's own warnings, which cannot say whose scores they are about."""
-
-    def drop(record: logging.LogRecord) -> bool:
-        return False
-
-    evaluator_log.addFilter(drop)
-    try:
-        yield
-    finally:
-        evaluator_log.removeFilter(drop)

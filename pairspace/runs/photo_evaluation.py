@@ -19,6 +19,7 @@ from pairspace.extract.encoder import PhotoEncoder
 from pairspace.extract.update import readable_part
 from pairspace.features import Cache, open_cache
 from pairspace.features.cache import Data, is_cache
+from pairspace.features.likeness import Likeness
 from pairspace.runs.accuracy import Answers
 from pairspace.runs.classifier import Classifier
 from pairspace.runs.provenance import check_cache, photos_of
@@ -29,6 +30,9 @@ log = logging.getLogger(__name__)
 
 _LAYOUT = ("pattern", "columns", "images", "missing")
 _BLOCK = 4096  # photos whose features are held at a time
+_NEAR_COPIES = "has learnt from near-copies of"
+
+_Leaks = dict[str, np.ndarray]  # what the run had of some photos, in words, and their rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +44,7 @@ class PhotoEvaluation:
     vocabulary: Vocabulary  # the run's, and after its names those that it does not know
     answers: Answers
     unsure: np.ndarray  # [photos] bool
-    trained_on: list[str]  # the photos that the run learnt from, which are not scored unless that was allowed
+    trained_on: list[str]  # the photos that the run had in any way, which are not scored unless that was allowed
     unknown: dict[str, dict[str, int]]  # by kind, each name that the run lacks and its number of photos
     warnings: list[str]
 
@@ -69,8 +73,9 @@ def evaluate_photos(
 ) -> PhotoEvaluation:
     """How often the first pair of `predict` is right, on folders, a table or a cache, or on one `split` of them.
 
-    With no `photos` it is the test split of the run's own cache. Photos that the run was trained on are left out,
-    unless `allow_leaks`. A label that the run does not know counts as a miss.
+    With no `photos` it is the test split of the run's own cache. Unless `allow_leaks`, photos that the run was trained
+    or validated on are left out, with their copies and groups, and outside its own cache their near-copies.
+    A label that the run does not know counts as a miss.
     `choices` are the `pattern`, `columns`, `images` and `missing` of `read_dataset`, and those of `Predictor`.
     """
     run = open_run(run)
@@ -89,8 +94,9 @@ def evaluate_photos(
     else:
         dataset = read_dataset(photos, split=False, one_kind=True, **layout)  # type: ignore[arg-type]
         found = _from_files(run, dataset, split, skip_unreadable)
-    rows, trained_on, leak_warnings = _without_leaks(run, found, allow_leaks)
-    warnings = found.warnings + leak_warnings
+    leaks = _known_leaks(found)
+    rows = _rows_to_score(run, found, leaks, allow_leaks)
+    warnings = found.warnings
 
     dataset = found.dataset
     states, unknown_states = _translate(
@@ -106,21 +112,39 @@ def evaluate_photos(
             names = some(f"{name} ({count:,})" for name, count in counts.items())
             warnings.append(f"The run does not know these {kind}s, whose photos count as misses: {names}.")
 
-    blocks = _feature_blocks(run, found, rows, weights, str(classifier.device))
-    guesses = [classifier.top_pairs(torch.from_numpy(features), 1) for features in blocks]
-    pairs = np.concatenate([block.pairs[:, 0] for block in guesses])
+    # The run's own split has only the leaks that the protocol finds in it, so that both score the same photos.
+    is_own_split = found.cache and found.cache.identity == run.record.cache.identity
+    known = None if is_own_split else _likeness_of(run)
+    if found.overlap and not known and not is_own_split:
+        warnings.append("The run's own cache is gone, so near-copies of its photos cannot be told from new ones.")
+    guesses = []
+    near_copies = []
+    for features in _feature_blocks(run, found, rows, weights, str(classifier.device)):
+        guesses.append(classifier.top_pairs(torch.from_numpy(features), 1))
+        near_copies.append(known.has_near_copies(features) if known else np.zeros(len(features), bool))
+    is_new = ~np.isin(rows, _leaked_rows(leaks))
+    leaks[_NEAR_COPIES] = rows[np.concatenate(near_copies) & is_new]
+    scored = np.isin(rows, _rows_to_score(run, found, leaks, allow_leaks))
+
+    pairs = np.concatenate([block.pairs[:, 0] for block in guesses])[scored]
     answers = Answers(
-        rows=rows,
-        groups=group_numbers(dataset, found.fingerprints)[rows],
-        labels=np.stack([states, objects], 1),
+        rows=rows[scored],
+        groups=group_numbers(dataset, found.fingerprints)[rows[scored]],
+        labels=np.stack([states, objects], 1)[scored],
         named=np.stack(np.divmod(pairs, len(run.vocabulary.objects)), 1),
-        probabilities=np.concatenate([block.probabilities[:, 0] for block in guesses]),
+        probabilities=np.concatenate([block.probabilities[:, 0] for block in guesses])[scored],
     )
-    unsure = np.array([reason is not None for block in guesses for reason in block.reasons])
+    unsure = np.array([reason is not None for block in guesses for reason in block.reasons])[scored]
+    outcome = "They flatter these figures" if allow_leaks else "They are left out; --allow-leaks scores them too"
+    warnings += [f"{finding} {outcome}." for finding in _findings(dataset, leaks)]
     warnings += run.code_warnings()
     for warning in warnings:
         log.warning(warning)
-    return PhotoEvaluation(run, classifier.caption(), vocabulary, answers, unsure, trained_on, unknown, warnings)
+    trained_on = [dataset.images[row] for row in _leaked_rows(leaks)]
+    conditions = classifier.caption()
+    if trained_on:
+        conditions += f" Leaked photos that are {'scored' if allow_leaks else 'left out'}: {len(trained_on):,}."
+    return PhotoEvaluation(run, conditions, vocabulary, answers, unsure, trained_on, unknown, warnings)
 
 
 class _Photos(NamedTuple):
@@ -136,19 +160,22 @@ class _Photos(NamedTuple):
 
 def _from_cache(run: Run, cache: Cache, split: str | None) -> _Photos:
     rows = _rows_of(cache.dataset, split)
-    leaks, doubts = check_cache(run, cache, cache.dataset)
-    # The first doubt says only that this is another cache.
-    return _Photos(cache.dataset, rows, cache.fingerprints, cache, leaks.overlap, doubts[1:])
+    overlap, doubts = check_cache(run, cache, cache.dataset)
+    warnings = doubts[1:]  # the first says only that this is another cache
+    if not overlap:
+        warnings.append(UNRECORDED)
+    return _Photos(cache.dataset, rows, cache.fingerprints, cache, overlap, warnings)
 
 
 def _from_files(run: Run, dataset: Dataset, split: str | None, skip_unreadable: bool) -> _Photos:
-
     rows = _rows_of(dataset, split)
     readable, fingerprints = readable_part(dataset.subset(rows), skip_unreadable)
     warnings = []
     if unreadable := len(rows) - len(readable):
         warnings.append(f"{unreadable:,} photos cannot be read, and are left out.")
     known = photos_of(run)
+    if not known:
+        warnings.append(UNRECORDED)
     overlap = known.overlap(PhotoIndex.of(readable, fingerprints)) if known else None
     return _Photos(readable, np.arange(len(readable)), fingerprints, None, overlap, warnings)
 
@@ -160,30 +187,55 @@ def _rows_of(dataset: Dataset, split: str | None) -> np.ndarray:
     return rows
 
 
-def _without_leaks(run: Run, photos: _Photos, allow_leaks: bool) -> tuple[np.ndarray, list[str], list[str]]:
-    """The rows to score, the names of the photos that the run was trained on, and warnings of any overlap."""
-    rows = photos.rows
+def _likeness_of(run: Run) -> Likeness | None:
+    """The photos that a run was trained or validated on, from its own cache or the one that has taken its place."""
+    try:
+        cache = run.cache(run.find_cache(), any_labels=True)
+        overlap, _ = check_cache(run, cache, cache.dataset)
+    except PairspaceError:
+        return None
+    rows = np.flatnonzero(overlap.trained | overlap.copied | overlap.validated) if overlap else np.empty(0, int)
+    return Likeness(cache, run.settings.layers, rows) if len(rows) else None
+
+
+def _known_leaks(photos: _Photos) -> _Leaks:
+    """The leaks that the run's index tells, before any photo is decoded."""
     overlap = photos.overlap
     if not overlap:
-        return rows, [], [UNRECORDED]
-    learnt = (overlap.trained | overlap.copied)[rows]
-    trained_on = [photos.dataset.images[row] for row in rows[learnt]]
-    if learnt.all() and not allow_leaks:
+        return {}
+    kinds = {
+        "was trained on": overlap.trained | overlap.copied,
+        "was trained on other photos from the groups of": overlap.grouped,
+        "had its epoch chosen on": overlap.validated,
+    }
+    return {kind: photos.rows[marked[photos.rows]] for kind, marked in kinds.items()}
+
+
+def _leaked_rows(leaks: _Leaks) -> np.ndarray:
+    return np.sort(np.concatenate([np.empty(0, int), *leaks.values()]))
+
+
+def _rows_to_score(run: Run, photos: _Photos, leaks: _Leaks, allow_leaks: bool) -> np.ndarray:
+    if allow_leaks:
+        return photos.rows
+    rows = np.setdiff1d(photos.rows, _leaked_rows(leaks))
+    if not len(rows):
+        findings = " ".join(_findings(photos.dataset, leaks, len(photos.rows)))
         raise PairspaceError(
-            f"{run.path} was trained on all {len(rows):,} of these photos, such as {some(trained_on, 2)}. "
-            "The figures would flatter. Give it other photos, or pass --allow-leaks."
+            f"{findings} The figures would flatter. Give {run.path} other photos, or pass --allow-leaks."
         )
-    warnings = []
-    if trained_on:
-        outcome = "They flatter these figures" if allow_leaks else "They are left out; --allow-leaks scores them too"
-        warnings.append(
-            f"The run was trained on {len(trained_on):,} of these photos, such as {some(trained_on, 2)}. {outcome}."
-        )
-    if grouped := overlap.grouped[rows].sum():
-        warnings.append(f"The run was trained on other photos from the groups of {grouped:,} of these.")
-    if validated := overlap.validated[rows].sum():
-        warnings.append(f"The run had its epoch chosen on {validated:,} of these photos.")
-    return rows if allow_leaks else rows[~learnt], trained_on, warnings
+    return rows
+
+
+def _findings(dataset: Dataset, leaks: _Leaks, total: int | None = None) -> list[str]:
+    """A sentence on each kind of leak. One that has the `total` number of photos says that it has all."""
+    findings = []
+    for kind, rows in leaks.items():
+        if len(rows):
+            count = f"all {total:,}" if len(rows) == total else f"{len(rows):,}"
+            examples = some([dataset.images[row] for row in rows], 2)
+            findings.append(f"The run {kind} {count} of these photos, such as {examples}.")
+    return findings
 
 
 def _feature_blocks(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -15,6 +16,7 @@ from pairspace.heads import Head
 from pairspace.heads.registry import build_head
 from pairspace.runs.classifier import Classifier, TopPairs
 from pairspace.runs.run import Run, open_run
+from pairspace.runtime.seeding import GENERATORS
 from pairspace.storage.files import PathLike
 from pairspace.words.names import plain_words
 
@@ -27,7 +29,7 @@ class Guess:
 
     state: str
     object: str
-    state_probability: float
+    state_probability: float  # the sum over all the pairs of that state
     object_probability: float
     seen: bool  # whether the pair was in training
     probability: float  # of the pair, calibrated
@@ -53,10 +55,11 @@ class Prediction:
 class Predictor:
     """Names new photos with a run.
 
-    It loads the run's backbone, preprocessing, head, mask, bias and calibration once, and needs no cache.
+    It loads the run's backbone, preprocessing, head, mask and calibration once, and needs no cache. Threads may share
+    one, and it leaves the program's random generators alone.
 
-    `choices` replace the run's own `bias`, `world`, `feasibility`, `threshold` and `mask_seen`, as the flags of
-    `predict` do. `new_states` and `new_objects` are names that it had no photos of, for a zero-shot or CSP run.
+    `choices` are `bias`, `world`, `feasibility`, `threshold` and `mask_seen`, as the flags of `predict` give them.
+    `new_states` and `new_objects` are names that it had no photos of, for a zero-shot or CSP run.
     """
 
     def __init__(
@@ -71,19 +74,25 @@ class Predictor:
     ) -> None:
         run = open_run(run)
         run.warn_of_changed_code()
-        if new_states or new_objects:
-            if choices.get("world", "open") != "open":
-                raise PairspaceError("Only the open world has the pairs of new names. Leave out --world.")
-            run = _WiderRun(run, new_states, new_objects)
-        self.run = run
-        self.classifier = Classifier(run, device=device, **choices)
-        self.encoder = PhotoEncoder(run.spec, weights or run.own_backbone, device)
+        is_wider = new_states or new_objects
+        if is_wider and choices.get("world", "open") != "open":
+            raise PairspaceError("Only the open world has the pairs of new names. Leave out --world.")
+        with GENERATORS:  # building a network borrows them
+            self.run = _WiderRun(run, new_states, new_objects) if is_wider else run
+            self.classifier = Classifier(self.run, device=device, **choices)
+            self.encoder = PhotoEncoder(run.spec, weights or run.own_backbone, device)
 
     def __call__(self, photos: Photos, topk: int = 3, skip_unreadable: bool = False) -> list[Prediction]:
-        """The top pairs of files, folders, PIL images, RGB arrays or tensors, or the bytes of files."""
-        names, features = self.encoder(photos, self.run.settings.layers, skip_unreadable)
-        top = self.classifier.top_pairs(torch.from_numpy(features), topk)
-        return [Prediction(name, self._guesses(top, row), top.reasons[row]) for row, name in enumerate(names)]
+        """The top pairs of files, folders, tables of files, PIL images, RGB arrays or tensors, or the bytes of files.
+
+        If a photo cannot be read, the error's `results` hold the predictions for the others.
+        """
+
+        def predictions(names: list[str], features: np.ndarray) -> list[Prediction]:
+            top = self.classifier.top_pairs(torch.from_numpy(features), topk)
+            return [Prediction(name, self._guesses(top, row), top.reasons[row]) for row, name in enumerate(names)]
+
+        return self.encoder.answer(photos, self.run.settings.layers, predictions, skip_unreadable)
 
     def _guesses(self, top: TopPairs, row: int) -> list[Guess]:
         vocabulary = self.run.vocabulary
@@ -129,7 +138,7 @@ class _WiderRun(Run):
                 f"The head {run.settings.head} cannot name what it had no photos of. "
                 "Train --head zero-shot or --head csp, on a cache from CLIP or SigLIP."
             )
-        self.trained = run.head()
+        self.trained = run.load_head()
         states = _new_names(states, run.vocabulary.states, text.states)
         objects = _new_names(objects, run.vocabulary.objects, text.objects)
         self.vocabulary = Vocabulary((*run.vocabulary.states, *states), (*run.vocabulary.objects, *objects))
@@ -142,7 +151,7 @@ class _WiderRun(Run):
             for name, table in run._pairs.items()
         }
 
-    def head(self) -> Head:
+    def load_head(self) -> Head:
         head = build_head(self._task(), self.settings).eval()
         head.take_over(self.trained)
         return head

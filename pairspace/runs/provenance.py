@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pairspace.data.dataset import Dataset
 from pairspace.data.folds import fold_dataset
-from pairspace.data.leaks import Leaks, PhotoIndex, group_numbers
+from pairspace.data.leaks import Leaks, Overlap, PhotoIndex, group_numbers
 from pairspace.errors import PairspaceError
 from pairspace.features import Cache, FeatureSpec, open_cache
 from pairspace.features.record import cache_identity
@@ -64,12 +64,12 @@ def dataset_of(run: RunFolder, cache: Cache) -> Dataset:
     return fold_dataset(cache.dataset, settings["folds"], settings["fold"], groups)
 
 
-def check_cache(run: RunFolder, cache: Cache, dataset: Dataset) -> tuple[Leaks, list[str]]:
-    """The leaks into `dataset`, which is the cache's as the run splits it, and any doubts about the features."""
+def check_cache(run: RunFolder, cache: Cache, dataset: Dataset) -> tuple[Overlap | None, list[str]]:
+    """What the run had of `dataset`, which is the cache's as the run splits it, and any doubts about the features."""
     trained_on = run.record.cache
     known = photos_of(run, cache)
     if cache.identity == trained_on.identity:
-        return Leaks(run.path, dataset, known and known.overlap(PhotoIndex.of(dataset, cache.fingerprints))), []
+        return known and known.own_overlap(dataset, cache.fingerprints), []
     photos = index_of(cache, run.record.settings["layers"], dataset)
     same_data = cache_identity(cache.dataset, cache.fingerprints, run.spec.as_json()) == trained_on.identity
     cause = "it was made in another way" if same_data else "its photos, labels or splits differ"
@@ -88,7 +88,7 @@ def check_cache(run: RunFolder, cache: Cache, dataset: Dataset) -> tuple[Leaks, 
             doubts.append(f"{different:,} photos have other features there than the run was trained on.")
         elif not len(same):
             doubts.append("Its features cannot be compared with the run's, and may come from another model.")
-    return Leaks(run.path, dataset, known and known.overlap(photos)), doubts
+    return known and known.overlap(photos), doubts
 
 
 def inherit(photos: PhotoIndex, dataset: Dataset, earlier: RunFolder, held_out: Sequence[str]) -> PhotoIndex:

@@ -14,19 +14,20 @@ from pairspace.errors import PairspaceError, first_line
 from pairspace.features import FeatureSpec
 from pairspace.heads import find_head
 from pairspace.settings import FILE_SETTINGS
-from pairspace.storage.files import PathLike, is_url, read_versioned, relative_path
+from pairspace.storage.files import DRAFT_RUN, PathLike, is_url, read_versioned, relative_path
 from pairspace.storage.tensors import load_tensors
 from pairspace.upgrade import upgrade_run
 
 FORMAT_VERSION = 3
 MANIFEST = "run.json"
+FINISHED = "finished.json"  # in a draft: the record that makes it the folder's run, until its files are in place
 SWEEP_MANIFEST = "sweep.json"
 WEIGHTS = "weights.safetensors"
 PAIRS = "pairs.safetensors"
 PHOTOS = "photos.safetensors"
 CALIBRATION = "calibration.safetensors"
 ANSWERS = "answers.safetensors"  # of a fitted run: what cross-validation said of each photo
-PROBE = "probe.safetensors"  # of a run on claims: a word and its vector, by which to know the text encoder again
+PROBE = "probe.safetensors"  # by which to know an own head, or the text encoder of claims, again
 CHECKPOINT = "checkpoint.safetensors"
 HISTORY = "history.jsonl"  # like the checkpoint, only while it is training
 OWN_CACHE = "cache"  # of a fine-tuned run, or of one that was fitted to photos
@@ -72,11 +73,14 @@ class RunRecord:
     settings: dict[str, Any]
     inputs: dict[str, Any]  # hashes of what was read, so that a moved file is the same input and an edited one is not
     cache: CacheReference
+    earlier_cache: str | None = None  # the identity of a cache that a replaced run left in the folder
     shape: tuple[int, ...] = ()  # of one photo's features
     states: tuple[str, ...] = ()
     objects: tuple[str, ...] = ()
     labels: str = "full"  # what its training photos had: full, partial, or none if there were no such photos
     criterion: str = "accuracy"  # the figure that it is chosen by
+    recipe: str | None = None
+    earlier_epochs: int = 0  # that its head had in a run that this one began from
     head_code: str | None = None  # the hash of a user's own head
     plugin: str | None = None  # and the file that it is in
     text: dict[str, Any] | None = None  # the text encoder and the names in plain words, for a head that uses them
@@ -91,6 +95,10 @@ class RunRecord:
     environment: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     checksums: dict[str, str] = field(default_factory=dict)  # of the other files
+
+    @property
+    def has_own_cache(self) -> bool:
+        return self.finetuned or bool(self.fit and self.fit["own_cache"])
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
@@ -116,6 +124,9 @@ class RunFolder:
                 f"{path} is a sweep, and not one run. Give one of the folders in {self.path / 'runs'}, "
                 f"or score its best setting with `pairspace report {path}`."
             )
+        self._is_moving_in = manifest.name == MANIFEST and (self.path / DRAFT_RUN / FINISHED).exists()
+        if self._is_moving_in:
+            manifest = self.path / DRAFT_RUN / FINISHED
         stored, version = read_versioned(manifest, "run", FORMAT_VERSION)
         try:
             self.record = RunRecord.from_json(upgrade_run(stored, version, _option_names))
@@ -128,10 +139,6 @@ class RunFolder:
             commands = _COMMANDS.get(self.record.task, self.record.task)
             raise PairspaceError(f"{path} is a run of another kind, for the commands {commands}.")
 
-    @property
-    def has_own_cache(self) -> bool:
-        return self.record.finetuned or bool(self.record.fit and self.record.fit["own_cache"])
-
     def require_finished(self) -> None:
         if self.status == "failed":
             raise PairspaceError(
@@ -143,17 +150,28 @@ class RunFolder:
                 message += " If --halving stopped it, leave that out."
             raise PairspaceError(message)
 
+    def file(self, name: str) -> Path:
+        """Where one of its files, or its own cache, lies. A run that has just replaced another may be half moved in."""
+        waiting = self.path / DRAFT_RUN / name
+        return waiting if self._is_moving_in and waiting.exists() else self.path / name
+
     def tensors(self, name: str) -> dict[str, Tensor]:
         """The contents of one of the files in the record's checksums."""
-        remedy = "Restore it, or delete the run's folder and repeat the command that made it."
-        return load_tensors(self.path / name, remedy, self.record.checksums[name])[0]
+        remedy = "Restore it, or repeat the command that made the run, with --overwrite."
+        try:
+            return load_tensors(self.file(name), remedy, self.record.checksums[name])[0]
+        except PairspaceError as error:
+            if (self.path / MANIFEST).exists() and RunFolder(self.path).record.checksums != self.record.checksums:
+                raise PairspaceError(f"The run {self.path} was replaced while it was in use. Open it again.") from error
+            raise
 
     def find_cache(self) -> PathLike:
         """Where its cache is: beside the run as it was, in case both have moved, or else at its old path."""
         cache = self.record.cache
         if cache.relative_path is None:
             return cache.path
-        for place in (self.path / cache.relative_path, Path(cache.path)):
+        beside = self.file(OWN_CACHE) if self.record.has_own_cache else self.path / cache.relative_path
+        for place in (beside, Path(cache.path)):
             if place.resolve().is_dir():
                 return place.resolve()
         raise PairspaceError(f"The cache of {self.path} is no longer at {cache.path}. Say where with --cache.")

@@ -16,11 +16,12 @@ from pairspace.feasibility import Feasibility, Mask
 from pairspace.features import Cache, open_cache
 from pairspace.features.layers import joined_shape
 from pairspace.heads import Head, Task, find_head
-from pairspace.heads.base import Text
+from pairspace.heads.base import Text, on_cached_features
 from pairspace.heads.code_hash import has_changed
 from pairspace.heads.registry import build_head, head_names
 from pairspace.runs.criteria import selected_by
-from pairspace.runs.record import HISTORY, PAIRS, WEIGHTS, Figures, RunFolder, damaged_record, run_key
+from pairspace.runs.probe import gives_same_loss, gives_same_scores
+from pairspace.runs.record import HISTORY, PAIRS, PROBE, WEIGHTS, Figures, RunFolder, damaged_record, run_key
 from pairspace.settings import Settings
 from pairspace.storage.files import FINE_TUNED_FILE, PathLike
 from pairspace.words.text_encoder import TextEncoder
@@ -65,7 +66,7 @@ class Run(RunFolder):
 
     @property
     def bias(self) -> float:
-        """The bias to deploy: that of the best harmonic mean on validation, or zero if it had no such curve."""
+        """Validation's bias: that of its best harmonic mean, or zero if it had no such curve."""
         return self.validation.get("bias", 0.0)
 
     @property
@@ -93,7 +94,7 @@ class Run(RunFolder):
     @property
     def own_backbone(self) -> Path | None:
         """The weights file of a fine-tuned run."""
-        return self.path / FINE_TUNED_FILE if self.record.finetuned else None
+        return self.file(FINE_TUNED_FILE) if self.record.finetuned else None
 
     def require_trained(self, remedy: str) -> None:
         """Refuse a fitted run, for what needs epochs or a validation split."""
@@ -101,17 +102,25 @@ class Run(RunFolder):
             raise PairspaceError(f"{self.path} was made by `fit`, and not by `train`. {remedy}")
 
     def head(self) -> Head:
-        """The trained head. `head(features)` gives the probabilities of states and of objects."""
-        self._head_class()
-        head = build_head(self._task(), self.settings)
-        try:
-            head.load_state_dict(self.tensors(WEIGHTS))
-        except RuntimeError as error:
+        """The trained head. Calling it, its `probabilities` or its `scorer()` takes features as the cache has them."""
+        return on_cached_features(self.load_head())
+
+    def load_head(self) -> Head:
+        """The trained head as it was written, whose methods take standardised features."""
+        head = self._with_weights()
+        if self._probe and not gives_same_scores(head, self._probe):
             raise PairspaceError(
-                f"The weights of {self.path} do not fit the head {self.settings.head}, whose code has changed since "
-                f"({' '.join(str(error).split())[:200]}). Restore that code, or train again."
-            ) from error
-        return head.eval()
+                f"The head {self.settings.head} no longer gives the scores that it gave in {self.path}, so its code "
+                "has changed since. Restore that code, or train again."
+            )
+        return head
+
+    @cached_property
+    def own_mask(self) -> str | None:
+        """The name of any mask that its head puts on pairs."""
+        if self._head_class().own_mask is Head.own_mask:
+            return None
+        return self.load_head().own_mask()
 
     def cache(self, given: PathLike | Cache | None = None, any_labels: bool = False) -> Cache:
         """The cache that the run was trained on, or another that was made in the same way."""
@@ -139,18 +148,27 @@ class Run(RunFolder):
     @cached_property
     def code_has_changed(self) -> bool | None:
         """Whether its head is no longer the code that trained it, or None if that cannot be told."""
-        return has_changed(self.record.head_code, self._head_class())
+        by_hash = has_changed(self.record.head_code, self._head_class())
+        if by_hash or not self._probe:
+            return by_hash
+        try:
+            return not gives_same_loss(self.load_head(), self._probe)
+        except PairspaceError:
+            return True
 
     def warnings(self) -> list[str]:
         """Its own reasons for doubt, on whatever photos it is scored."""
         found = self.code_warnings()
         if self.best_epoch == 0:
             found.append("Fine-tuning gave nothing: no epoch beat the frozen start on validation, so that was kept.")
-        elif self.best_epoch == self.settings.epochs and self._head_class().learns and not self.settings.folds:
+        elif self.best_epoch == self.settings.last_epoch and self._head_class().learns and not self.settings.folds:
             found.append(f"Its best epoch was its last ({self.best_epoch}), so it may gain from more --epochs.")
         return found
 
     def code_warnings(self) -> list[str]:
+        """Doubts of its head's code, where it has no probe to settle them."""
+        if self._probe:
+            return []
         code = f"The code of the head {self.settings.head}"
         if self.code_has_changed is None:
             return [f"{code} cannot be checked against the run's, which an older pairspace or another Python made."]
@@ -161,6 +179,23 @@ class Run(RunFolder):
     def warn_of_changed_code(self) -> None:
         for warning in self.code_warnings():
             log.warning(f"{self.path}: {warning}")
+
+    def _with_weights(self) -> Head:
+        self._head_class()
+        head = build_head(self._task(), self.settings)
+        try:
+            head.load_state_dict(self.tensors(WEIGHTS))
+        except RuntimeError as error:
+            raise PairspaceError(
+                f"The weights of {self.path} do not fit the head {self.settings.head}, whose code has changed since "
+                f"({' '.join(str(error).split())[:200]}). Restore that code, or train again."
+            ) from error
+        head.epochs_done = self.record.earlier_epochs + (self.best_epoch or 0)
+        return head.eval()
+
+    @cached_property
+    def _probe(self) -> dict[str, Tensor]:
+        return self.tensors(PROBE) if PROBE in self.record.checksums else {}
 
     def _task(self) -> Task:
         pairs = {name: tensor.numpy() for name, tensor in self._pairs.items()}

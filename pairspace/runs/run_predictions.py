@@ -1,13 +1,15 @@
 """Evaluating a run on the images of a cache."""
 
 import logging
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 
+from pairspace.data.leaks import Leaks, leaves_out_leaks
 from pairspace.errors import PairspaceError, look_up
 from pairspace.eval.result import Ranking
 from pairspace.feasibility import Mask
+from pairspace.feasibility.mask import BOTH
 from pairspace.features import Cache
 from pairspace.runs.classifier import choose_mask
 from pairspace.runs.criteria import require_both_kinds
@@ -21,7 +23,13 @@ from pairspace.storage.files import PathLike
 log = logging.getLogger(__name__)
 
 
+@overload
 def evaluate_run(
+    run: PathLike | Run, split: str = ..., *, world: Literal["both"], **choices: Any
+) -> dict[str, Evaluation]: ...
+@overload
+def evaluate_run(run: PathLike | Run, split: str = ..., *, world: str = ..., **choices: Any) -> Evaluation: ...
+def evaluate_run(  # type: ignore[misc]
     run: PathLike | Run,
     split: str = "test",
     *,
@@ -33,10 +41,11 @@ def evaluate_run(
     cache: PathLike | Cache | None = None,
     device: str = "auto",
     allow_leaks: bool = False,
-) -> Evaluation:
+) -> Evaluation | dict[str, Evaluation]:
     """Score a run under its own mask, if it has one. `feasibility` is another file of scores, or "none".
 
-    A `cache` whose split holds photos that the run was trained on is refused, unless `allow_leaks`.
+    The `world` "both" gives an evaluation for each world, by name. Unless `allow_leaks`, copies of training photos and
+    members of their groups are left out, and a `cache` that holds out the training photos themselves is refused.
     """
     run = open_run(run)
     run.require_trained("It has no seen/unseen curve. Use `evaluate_photos`, or `pairspace evaluate RUN --photos`.")
@@ -44,15 +53,15 @@ def evaluate_run(
         raise PairspaceError("The training split has no unseen images. Evaluate val or test.")
     mask = choose_mask(run, feasibility, threshold, mask_seen)
     predictions = RunPredictions(run, run.cache(cache), device, allow_leaks)
-    evaluation = Evaluation(predictions, split, world, mask, topk)
+    evaluation = Evaluation(predictions, split, "open" if world == BOTH else world, mask, topk)
     evaluation.figures()  # so that bad arguments fail here, and not at first use
     for warning in evaluation.warnings():
         log.warning(warning)
-    return evaluation
+    return evaluation.both_worlds() if world == BOTH else evaluation
 
 
 class RunPredictions(Predictions):
-    """A run's scores for the images of a cache. A split is read when it is first needed."""
+    """A run's scores for the images of a cache, less its leaks. A split is read when it is first needed."""
 
     run: Run
 
@@ -60,15 +69,17 @@ class RunPredictions(Predictions):
         self.run = run
         self.cache = run.cache(cache)
         self.device = choose_device(device)
-        self.dataset = dataset_of(run, cache)
+        self._is_own_cache = cache.identity == run.record.cache.identity
+        self._allow_leaks = allow_leaks or (self._is_own_cache and run.settings.allow_leaks)
+        self.leaves_out_leaks = leaves_out_leaks(cache.dataset, self._allow_leaks)
+        whole = dataset_of(run, cache)
+        overlap, self._doubts = check_cache(run, cache, whole)
+        self._leaks = Leaks(run.path, whole, overlap, self.leaves_out_leaks)
+        self.dataset = self._leaks.scored
         self.title = f"{run.path}, epoch {run.best_epoch}"
         self.seen = run.seen
         self.names = self.dataset.vocabulary.states, self.dataset.vocabulary.objects
         self.criterion = run.criterion
-        self._leaks, self._doubts = check_cache(run, cache, self.dataset)
-        self._is_own_cache = cache.identity == run.record.cache.identity
-        # The leaks of a run's own cache were allowed when it was trained.
-        self._allow_leaks = allow_leaks or self._is_own_cache
         self._scores: dict[str, Scores] = {}
 
     def scores(self, split: str) -> Scores:
@@ -78,11 +89,12 @@ class RunPredictions(Predictions):
                 f"Train its settings without --folds to test them."
             )
         if split not in self._scores:
+            self._leaks.require_rest(split)
             rows = self.dataset.rows(split)
             if not len(rows):
                 raise PairspaceError(f"{self.cache.path} has no {split} images. Choose another --split.")
             features = held_out_features(self.cache, self.run.settings.layers, rows, self.device)
-            self._scores[split] = score_images(self.run.head().to(self.device), features)
+            self._scores[split] = score_images(self.run.load_head().to(self.device), features)
         return self._scores[split]
 
     def labels(self, split: str) -> tuple[np.ndarray, np.ndarray]:
@@ -106,16 +118,26 @@ class RunPredictions(Predictions):
         return self.run.bias if self.run.is_partial or as_validated else None
 
     def conditions(self, split: str, world: str, mask: Mask | None, topk: int) -> Conditions:
-        return Conditions(split, world, str(mask) if mask else None, topk, self.cache.backbone, self.run.labels)
+        return Conditions(
+            split, world, str(mask) if mask else None, topk, self.cache.backbone, self.run.labels, self.run.own_mask
+        )
 
     def origin(self, split: str) -> dict[str, Any]:
-        return {"run": str(self.run.path), "epoch": self.run.best_epoch, "leaked_images": self.leaked(split)}
+        return {
+            "run": str(self.run.path),
+            "epoch": self.run.best_epoch,
+            "leaked_images": self.leaked(split),
+            "leaks_left_out": self.leaves_out_leaks,
+        }
 
     def leaked(self, split: str) -> int | None:
         return self._leaks.count(split)
 
     def refuse_leaks(self, split: str) -> None:
-        if not self._allow_leaks and self.leaked(split):
+        overlap = self._leaks.overlap
+        if self._allow_leaks or self._is_own_cache or not overlap:
+            return
+        if overlap.trained[self._leaks.dataset.rows(split)].any():
             held_out = ["val"] if self.run.settings.folds else ["val", "test"]
             self._leaks.refuse(*held_out)
 

@@ -15,7 +15,7 @@ from pairspace.feasibility import Mask
 from pairspace.feasibility.mask import BOTH, WORLDS
 from pairspace.features import Cache
 from pairspace.runs.classifier import choose_mask
-from pairspace.runs.evaluation import SPLIT_NAMES, Evaluation
+from pairspace.runs.evaluation import SPLIT_NAMES, Evaluation, leads_with_exact
 from pairspace.runs.run import Run
 from pairspace.runs.run_predictions import RunPredictions
 
@@ -43,6 +43,7 @@ class Scorer:
         self.world = self.worlds[0]
         self.topk = topk
         self.masking = {name: value for name, value in (masking or {}).items() if value is not None}
+        self.exact: bool | None = None  # as `Evaluation` takes it
         self._given_cache = cache
         self._device = device
         self._allow_leaks = allow_leaks
@@ -51,6 +52,11 @@ class Scorer:
         self._masks: dict[Path, Mask | None] = {}
         self._predictions: dict[Path, RunPredictions] = {}
         self._evaluations: dict[tuple[Path, str, str, Mask | None], Evaluation] = {}
+
+    def choose_figures(self, runs: Sequence[Run]) -> None:
+        """Give all these runs one kind of headline figures, exact or published, so that they can share a table."""
+        if finished := [run for run in runs if run.status == "finished"]:
+            self.exact = leads_with_exact(finished[0].seen, finished)
 
     def cache(self, run: Run) -> Cache:
         """The run's cache, which must hold the same data set as those of the other runs."""
@@ -69,7 +75,15 @@ class Scorer:
 
     def predictions(self, run: Run) -> RunPredictions:
         if run.path not in self._predictions:
-            self._predictions[run.path] = RunPredictions(run, self.cache(run), self._device, self._allow_leaks)
+            predictions = RunPredictions(run, self.cache(run), self._device, self._allow_leaks)
+            first = next(iter(self._predictions.values()), predictions)
+            are_folds = run.settings.folds or first.run.settings.folds
+            if not are_folds and (first.dataset.splits != predictions.dataset.splits).any():
+                raise PairspaceError(
+                    f"{run.path} and {first.run.path} leave out different photos as leaks, so they cannot share a "
+                    "table. Make a report for each, or pass --allow-leaks to score every photo."
+                )
+            self._predictions[run.path] = predictions
         return self._predictions[run.path]
 
     def mask(self, run: Run) -> Mask | None:
@@ -82,7 +96,7 @@ class Scorer:
         world = world or self.world
         key = (run.path, split, world, mask)
         if key not in self._evaluations:
-            self._evaluations[key] = Evaluation(self.predictions(run), split, world, mask, self.topk)
+            self._evaluations[key] = Evaluation(self.predictions(run), split, world, mask, self.topk, self.exact)
         return self._evaluations[key]
 
     def warn(self, prefix: str = "") -> list[str]:
@@ -139,7 +153,10 @@ def scan_thresholds(runs: Sequence[Run], mask: Mask, scorer: Scorer) -> Threshol
     masks = [replace(mask, threshold=threshold) for threshold in _thresholds(mask.feasibility.scores[removable])]
     seeds = [scorer.predictions(run) for run in runs]
     # These evaluations bypass the scorer, which would warn of thresholds that no table shows.
-    scores = [[Evaluation(seed, "val", scorer.world, trial, scorer.topk).score for seed in seeds] for trial in masks]
+    scores = [
+        [Evaluation(seed, "val", scorer.world, trial, scorer.topk, scorer.exact).headline for seed in seeds]
+        for trial in masks
+    ]
     removed = [np.mean(~trial.kept(seen)) for trial in masks]
     return ThresholdScan(masks, np.array(scores), np.array(removed))
 

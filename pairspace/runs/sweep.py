@@ -39,6 +39,7 @@ class Sweep:
         if not isinstance(names, list) or not all((runs / str(name) / MANIFEST).exists() for name in names):
             raise _unfinished(path)
         self.runs = [Run(runs / name) for name in names]
+        self.tried = len(names) + len(record.get("stopped", ()))  # runs, even those that have been deleted since
         self.stopped = [
             Stopped(Run(runs / entry["run"]), entry["epoch"], entry["figure"], entry["best"])
             for entry in record.get("stopped", ())

@@ -1,24 +1,21 @@
 """What runs are called in a table: their method, and the settings that tell them apart."""
 
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pairspace.heads import HEADS, find_head
-from pairspace.heads.registry import BUILT_IN, unused_settings
+from pairspace.heads import HEADS, WORD_SETTINGS, find_head
+from pairspace.heads.options import head_options
+from pairspace.heads.registry import unused_settings
 from pairspace.options import show_setting
 from pairspace.runs.run import Run
-from pairspace.settings import FIELDS, FILE_SETTINGS, FINETUNE_SETTINGS
+from pairspace.settings import FILE_SETTINGS, FINETUNE_SETTINGS
 
-_ALWAYS_SHOWN = ("head", "backbone", "source", "layers", "feasibility", "partial")  # if they vary at all
+# A head's input and the choice of its epoch. Methods that differ in these are not compared fairly.
+FOOTING = ("layers", "standardise", "power", "select")
+_ALWAYS_SHOWN = ("head", "backbone", "source", "feasibility", "partial", *FOOTING)  # if they vary at all
 _BY_CONTENTS = ("feasibility", "partial", "vectors", "source")  # files, which their names may not tell apart
 _UNUSED = "–"
-
-
-def is_built_in(name: str) -> bool:
-    """Whether a name is a general setting, or an option of a built-in head."""
-    return name in FIELDS or any(name in head.reads for head in BUILT_IN)
 
 
 def used_settings(run: Run) -> dict[str, Any]:
@@ -28,8 +25,28 @@ def used_settings(run: Run) -> dict[str, Any]:
 
 
 def users_options(run: Run) -> dict[str, str]:
-    """The options that only a user's own head has, as they would be typed."""
-    return {name: show_setting(value) for name, value in used_settings(run).items() if not is_built_in(name)}
+    """The options that a user's own head adds to ours, as they would be typed, less those left at their defaults."""
+    head = find_head(run.settings.head)
+    ours = set(WORD_SETTINGS)
+    for base in head.__mro__:
+        if base.__module__.startswith("pairspace."):
+            ours.update(getattr(base, "reads", ()))
+    changed = {}
+    for name, option in head_options(head).items():
+        value = run.settings.options.get(name, option.default)
+        if name not in ours and value != option.parse(option.default):
+            changed[name] = show_setting(value)
+    return changed
+
+
+def footing_phrases(run: Run) -> dict[str, str]:
+    """A run's `FOOTING` in words. A head that does not learn has no epoch to choose."""
+    settings = run.settings
+    scaling = f"standardised at power {settings.power:g}" if settings.standardise else "not standardised"
+    phrases = {"input": f"layers {show_setting(settings.layers)} {scaling}"}
+    if find_head(settings.head).learns:
+        phrases["epoch"] = f"epoch chosen in the {settings.select} world"
+    return phrases
 
 
 def head_title(name: str) -> str:
@@ -64,13 +81,8 @@ def distinguishing_values(runs: Sequence[Run]) -> list[dict[str, str]]:
     """For each run, its values of whatever is not the same in all. A setting that it does not read has a dash."""
     shown = [_shown_values(run) for run in runs]
     for name in _BY_CONTENTS:
-        digests = [run.key[name] for run in runs]
-        file_names = {digest: values[name] for digest, values in zip(digests, shown, strict=True)}
-        files_per_name = Counter(file_names.values())
-        for digest, values in zip(digests, shown, strict=True):
-            values[name] = file_names[digest]
-            if files_per_name[values[name]] > 1:
-                values[name] += f" ({digest[:6]})"
+        _name_by_contents(name, [run.key[name] for run in runs], shown)
+    changed_options = {name for run in runs for name in users_options(run)}
 
     # A method is a head, frozen or fine-tuned. It stands for its recipe, so what varies only with it is left out.
     methods = [(run.settings.head, run.record.finetuned) for run in runs]
@@ -78,8 +90,7 @@ def distinguishing_values(runs: Sequence[Run]) -> list[dict[str, str]]:
     for name in dict.fromkeys(name for values in shown for name in values):
         column = [values.get(name, _UNUSED) for values in shown]
         varies_within_a_method = len(set(zip(methods, column, strict=True))) > len(set(methods))
-        is_option = not is_built_in(name) and name != "code"  # no recipe sets these
-        if len(set(column)) > 1 and (varies_within_a_method or name in _ALWAYS_SHOWN or is_option):
+        if len(set(column)) > 1 and (varies_within_a_method or name in _ALWAYS_SHOWN or name in changed_options):
             varying.append(name)
 
     found = []
@@ -89,6 +100,16 @@ def distinguishing_values(runs: Sequence[Run]) -> list[dict[str, str]]:
             unused.update(FINETUNE_SETTINGS)
         found.append({name: _UNUSED if name in unused else values.get(name, _UNUSED) for name in varying})
     return found
+
+
+def _name_by_contents(name: str, digests: Sequence[str | None], shown: Sequence[dict[str, str]]) -> None:
+    """Show one name for each of a setting's inputs, with its hash where two share a name. None is no input."""
+    file_names = {digest: values[name] for digest, values in zip(digests, shown, strict=True) if digest}
+    for digest, values in zip(digests, shown, strict=True):
+        if digest:
+            values[name] = file_names[digest]
+            if list(file_names.values()).count(values[name]) > 1:
+                values[name] += f" ({digest[:6]})"
 
 
 def _shown_values(run: Run) -> dict[str, str]:

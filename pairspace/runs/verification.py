@@ -57,9 +57,18 @@ def _run(folder: Path) -> list[str]:
     if run.status == "training":
         run.require_finished()
     problems = [problem for name in run.record.checksums for problem in _problems_of(run.tensors, name)]
-    if run.has_own_cache:
-        problems += _problems_of(_cache, folder / OWN_CACHE)
+    if run.record.has_own_cache and run.status == "finished":
+        problems += _problems_of(_own_cache, run)
     return problems
+
+
+def _own_cache(run: RunFolder) -> list[str]:
+    path = run.file(OWN_CACHE)
+    if not path.exists():
+        return [f"{path} is missing. The command that made the run makes it again."]
+    if open_cache(path).identity != run.record.cache.identity:
+        return [f"{path} is not the cache that the run was made from. Delete it, and repeat the run's command."]
+    return _cache(path)
 
 
 def _sweep(folder: Path) -> list[str]:

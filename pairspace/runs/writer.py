@@ -16,21 +16,29 @@ from torch import Tensor
 
 from pairspace import __version__
 from pairspace.errors import PairspaceError
-from pairspace.features.folder import discard_cache, drafts, is_cache_folder
 from pairspace.options import show_setting
+from pairspace.runs.folder import (
+    EVENTS_SUFFIX,
+    TENSORBOARD,
+    cache_of_a_run,
+    discard_draft,
+    discard_events,
+    discard_files,
+    discard_views,
+    has_own_cache,
+    install_draft,
+    is_fine_tuned,
+    lost_its_record,
+    require_names,
+    stored_run,
+)
 from pairspace.runs.record import (
-    ANSWERS,
-    CALIBRATION,
     CHECKPOINT,
+    FINISHED,
     FORMAT_VERSION,
     HISTORY,
     MANIFEST,
     OWN_CACHE,
-    PAIRS,
-    PHOTOS,
-    PROBE,
-    SWEEP_MANIFEST,
-    WEIGHTS,
     Figures,
     RunFolder,
     RunRecord,
@@ -38,25 +46,21 @@ from pairspace.runs.record import (
 from pairspace.runs.run import Run
 from pairspace.runtime.extras import import_extra
 from pairspace.settings import FILE_SETTINGS
-from pairspace.storage.files import FINE_TUNED_FILE, PathLike, local_path, write_lock, write_manifest, write_text
-from pairspace.storage.ownership import (
-    discard_report,
-    is_record,
-    is_vacant,
-    remove,
-    remove_if_vacant,
-    require_apart,
-    require_free,
-    require_ours,
+from pairspace.storage.files import (
+    DRAFT_RUN,
+    FINE_TUNED_FILE,
+    PathLike,
+    local_path,
+    write_lock,
+    write_manifest,
+    write_text,
 )
-from pairspace.storage.tensors import has_our_checksum, load_tensors, save_tensors
+from pairspace.storage.ownership import require_apart, require_free, require_ours
+from pairspace.storage.tensors import load_tensors, save_tensors
 
 log = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 30.0
-_FILES = (CHECKPOINT, HISTORY, WEIGHTS, PAIRS, PHOTOS, CALIBRATION, ANSWERS, PROBE)
-_TENSORBOARD = "tensorboard"
-_EVENTS_SUFFIX = ".pairspace"
 
 
 class Checkpoint(NamedTuple):
@@ -70,7 +74,8 @@ class RunWriter:
     """A run's folder, which is locked within `with`. A run is begun or resumed, logged, and then finished.
 
     Nothing in the folder is replaced but the run that was there, and what came of it. `inputs` are what the command
-    reads, which must not be part of that run.
+    reads, which must not be part of that run. A finished run stays whole until the new one is finished too: that is
+    written as a draft. So all is written to `workplace`, and is found at `path` in the end.
     """
 
     record: RunRecord  # once the run is begun or resumed
@@ -86,21 +91,31 @@ class RunWriter:
         self._saved_at = time.monotonic()
         if tensorboard:
             require_tensorboard()
-        if not (overwrite and self._lost_its_record()):
+        if not (overwrite and lost_its_record(self.path)):
             require_ours(self.path, MANIFEST, "run", FORMAT_VERSION)
         inputs = list(inputs)
         require_apart(self.path, inputs)
-        if self._is_fine_tuned():
+        if is_fine_tuned(self.path):
             require_apart(self.path / FINE_TUNED_FILE, inputs)
-        if self._has_own_cache():
+        if has_own_cache(self.path):
             require_apart(self.path / OWN_CACHE, inputs)
+        self.workplace = self._choose_workplace()  # for ranks that take no lock
 
     def __enter__(self) -> Self:
-        self._held.enter_context(write_lock(self.path))
+        with ExitStack() as held:
+            held.enter_context(write_lock(self.path))
+            install_draft(self.path)  # one that a kill left half moved in
+            self.workplace = self._choose_workplace()
+            self._held = held.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._held.close()
+
+    @property
+    def is_replacing(self) -> bool:
+        """Whether a finished run is in the folder, to be replaced."""
+        return self.workplace != self.path
 
     def source_among(self, identities: Iterable[str]) -> str:
         """Of several identities of the same photos and weights, that of the run in the folder, or else the first."""
@@ -116,9 +131,9 @@ class RunWriter:
         """Whether the folder holds the finished run with this key. Other work that is stored there is an error."""
         if self.overwrite or not (self.path / MANIFEST).exists():
             with suppress(PairspaceError):
-                run = Run(self.path)
+                run = Run(self.workplace)
                 if not _changes(run, key) and run.code_has_changed:
-                    (self.path / CHECKPOINT).unlink(missing_ok=True)  # any other checkpoint of this key is resumed
+                    (self.workplace / CHECKPOINT).unlink(missing_ok=True)  # any other checkpoint of this key is resumed
             return False
         stored = self._open(task)
         changes = _changes(stored, key)
@@ -141,7 +156,7 @@ class RunWriter:
 
     def resume(self, key: Mapping[str, Any], task: str = "pairs") -> Checkpoint | None:
         """The checkpoint of an unfinished run with this key, if there is a sound one."""
-        if not (self.path / MANIFEST).exists() or not (self.path / CHECKPOINT).exists():
+        if not (self.workplace / MANIFEST).exists() or not (self.workplace / CHECKPOINT).exists():
             return None
         try:
             stored = self._open(task)
@@ -150,31 +165,37 @@ class RunWriter:
             if isinstance(stored, Run):
                 stored.warn_of_changed_code()
             self.record = stored.record
-            return read_checkpoint(self.path)
+            return read_checkpoint(self.workplace)
         except PairspaceError as error:
             log.warning(error)
             return None
 
-    def begin(self, record: RunRecord, needed: Sequence[str] = (), keep_cache: bool = False) -> None:
-        """Mark the folder as this unfinished run, in place of any other. `needed` are the files that it will write."""
-        self._discard_run([CHECKPOINT, HISTORY, *needed], keep_cache)
-        self._write(record)
+    def begin(self, record: RunRecord, needed: Sequence[str] = ()) -> None:
+        """Mark the workplace as this unfinished run, in place of any other. `needed` are the files it will write."""
+        require_names(self.path, needed)
+        if self.is_replacing:
+            require_free(self.path, [DRAFT_RUN], lambda _: self.workplace.is_dir())
+            require_names(self.workplace, [MANIFEST, *(name for name in needed if name != OWN_CACHE)])
+        require_names(self.workplace, [CHECKPOINT, HISTORY])
+        record = replace(record, earlier_cache=cache_of_a_run(self.path))
+        discard_files(self.workplace)
+        self._write(record, MANIFEST)
 
     def restart_history(self, history: Sequence[Figures]) -> None:
         """Epochs after the last checkpoint will be trained again, and so are forgotten."""
-        (self.path / HISTORY).unlink(missing_ok=True)
+        (self.workplace / HISTORY).unlink(missing_ok=True)
         if history:
-            write_text(self.path / HISTORY, "".join(f"{json.dumps(entry)}\n" for entry in history))
-        self._discard_events()
+            write_text(self.workplace / HISTORY, "".join(f"{json.dumps(entry)}\n" for entry in history))
+        discard_events(self.workplace)
         if self.tensorboard:
-            board = require_tensorboard().SummaryWriter(self.path / _TENSORBOARD, filename_suffix=_EVENTS_SUFFIX)
+            board = require_tensorboard().SummaryWriter(self.workplace / TENSORBOARD, filename_suffix=EVENTS_SUFFIX)
             self._board = self._held.enter_context(board)
             for entry in history:
                 self._draw(entry)
 
     def log(self, entry: Figures) -> None:
         """Add an epoch to the history that can be watched while the run trains."""
-        with (self.path / HISTORY).open("a", encoding="utf-8") as file:
+        with (self.workplace / HISTORY).open("a", encoding="utf-8") as file:
             file.write(f"{json.dumps(entry)}\n")
         if self._board:
             self._draw(entry)
@@ -183,91 +204,54 @@ class RunWriter:
         return time.monotonic() - self._saved_at >= intervals * CHECKPOINT_SECONDS
 
     def checkpoint(self, checkpoint: Checkpoint) -> None:
-        save_tensors(self.path / CHECKPOINT, checkpoint.tensors, notes=json.dumps(checkpoint.notes))
+        save_tensors(self.workplace / CHECKPOINT, checkpoint.tensors, notes=json.dumps(checkpoint.notes))
         self._saved_at = time.monotonic()
 
     def finish(self, files: Mapping[str, Mapping[str, Tensor]], **outcome: Any) -> None:
-        """Store the files, and then the record with the fields in `outcome`, which marks the run as finished."""
+        """Store the files, and then the record with the fields in `outcome`, which marks the run as finished.
+
+        A run that diverged replaces no finished one. That is an error.
+        """
         record = replace(replace(self.record, status="finished"), **outcome)
-        checksums = {name: save_tensors(self.path / name, tensors) for name, tensors in files.items()}
-        self._write(replace(record, checksums=checksums | record.checksums))
-        for name in (CHECKPOINT, HISTORY):
-            (self.path / name).unlink(missing_ok=True)
+        if self._board:
+            self._board.close()
+        if record.failure and self.is_replacing:
+            discard_draft(self.path)
+            raise PairspaceError(
+                f"The new run failed: {record.failure}. The run in {self.path} is kept. Train again with a lower --lr."
+            )
+        if record.has_own_cache:
+            cache = replace(record.cache, path=str(self.path.resolve() / OWN_CACHE), relative_path=OWN_CACHE)
+            record = replace(record, cache=cache, earlier_cache=None)
+        require_names(self.path, files)  # someone may have taken one meanwhile
+        checksums = {name: save_tensors(self.workplace / name, tensors) for name, tensors in files.items()}
+        record = replace(record, checksums=checksums | record.checksums)
+        if self.is_replacing:
+            require_names(self.path, [*record.checksums, OWN_CACHE] if record.has_own_cache else record.checksums)
+            discard_views(self.path)
+            self._write(record, FINISHED)
+            install_draft(self.path)
+        else:
+            self._write(record, MANIFEST)
+            for name in (CHECKPOINT, HISTORY):
+                (self.path / name).unlink(missing_ok=True)
+            discard_draft(self.path)
+
+    def _choose_workplace(self) -> Path:
+        stored = stored_run(self.path) if self.overwrite else None
+        return self.path / DRAFT_RUN if stored and stored.status == "finished" else self.path
 
     def _open(self, task: str) -> RunFolder:
-        return Run(self.path) if task == "pairs" else RunFolder(self.path, task)
+        return Run(self.workplace) if task == "pairs" else RunFolder(self.workplace, task)
 
-    def _write(self, record: RunRecord) -> None:
+    def _write(self, record: RunRecord, name: str) -> None:
         self.record = replace(record, versions=_versions())
-        write_manifest(self.path / MANIFEST, "run", FORMAT_VERSION, self.record.as_json())
+        write_manifest(self.workplace / name, "run", FORMAT_VERSION, self.record.as_json())
 
     def _draw(self, entry: Figures) -> None:
         for name, value in epoch_figures(entry).items():
             self._board.add_scalar(name if name.startswith("loss") else f"val/{name}", value, entry["epoch"])
         self._board.flush()
-
-    def _discard_run(self, needed: Sequence[str], keep_cache: bool) -> None:
-        """Delete all of the stored run but its manifest, with its report and its own cache."""
-        folder = self.path
-        files = {name for name in _FILES if self._is_of_run(name)}
-        if self._is_fine_tuned():
-            files.add(FINE_TUNED_FILE)
-        caches = []
-        if self._has_own_cache():
-            caches = [cache for cache in (*drafts(folder / OWN_CACHE), folder / OWN_CACHE) if is_cache_folder(cache)]
-        require_free(folder, needed, lambda name: name in files or folder / name in caches or is_vacant(folder / name))
-        discard_report(folder)
-        sweep = folder.resolve().parent.parent
-        if is_record(sweep / SWEEP_MANIFEST, "sweep"):
-            discard_report(sweep)
-        self._discard_events()
-        if not keep_cache:
-            for cache in caches:
-                discard_cache(cache)
-        for name in files:
-            (folder / name).unlink(missing_ok=True)
-
-    def _discard_events(self) -> None:
-        """Delete TensorBoard's files, where they are ours."""
-        folder = self.path / _TENSORBOARD
-        remove(folder, lambda name: name.startswith("events.out.tfevents.") and name.endswith(_EVENTS_SUFFIX))
-        remove_if_vacant(folder)
-
-    def _has_own_cache(self) -> bool:
-        """Whether a cache in the folder is part of its run."""
-        with suppress(PairspaceError):
-            if RunFolder(self.path).has_own_cache:
-                return True
-        return self._is_fine_tuned()
-
-    def _is_fine_tuned(self) -> bool:
-        """Whether a backbone in the folder is its run's. One beside a frozen run was put there by someone else."""
-        with suppress(PairspaceError):
-            stored = RunFolder(self.path)
-            if stored.status == "finished":
-                return stored.record.finetuned
-        return self._is_of_run(FINE_TUNED_FILE)
-
-    def _is_of_run(self, name: str) -> bool:
-        """Whether the manifest lists the file, or else the file says that it is ours."""
-        path = self.path / name
-        if not path.is_file():
-            return False
-        with suppress(PairspaceError):
-            stored = RunFolder(self.path)
-            if name in stored.record.checksums or (name in (CHECKPOINT, HISTORY) and stored.status == "training"):
-                return True
-        if name == HISTORY:
-            return path.read_bytes().startswith(b'{"epoch": 1, "loss"')
-        return has_our_checksum(path)
-
-    def _lost_its_record(self) -> bool:
-        """Whether the manifest is gone or no longer says what it is, beside weights that are ours."""
-        with suppress(OSError, ValueError, TypeError):
-            stored = json.loads((self.path / MANIFEST).read_bytes())
-            if stored and (is_record(self.path / MANIFEST, "run") or "checksums" not in stored):
-                return False
-        return self._is_of_run(WEIGHTS) or self._is_of_run(CHECKPOINT)
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:

@@ -5,9 +5,10 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import torch
@@ -15,6 +16,10 @@ import torch
 from pairspace.errors import PairspaceError, first_line, look_up
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+_float32_lock = Lock()
+_float32_switches = ExitStack()
+_float32_users = 0
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -107,7 +112,24 @@ def torch_threads(count: int) -> Iterator[None]:
 
 @contextmanager
 def true_float32() -> Iterator[None]:
-    """Compute in full float32 for a while.
+    """Compute in full float32 for a while. The switches are global, so the last thread to leave sets them back."""
+    global _float32_users
+    with _float32_lock:
+        if not _float32_users:
+            _float32_switches.enter_context(_switched_to_float32())
+        _float32_users += 1
+    try:
+        yield
+    finally:
+        with _float32_lock:
+            _float32_users -= 1
+            if not _float32_users:
+                _float32_switches.close()
+
+
+@contextmanager
+def _switched_to_float32() -> Iterator[None]:
+    """Turn off every rounding of float32, and then turn it on again as it was.
 
     By default cuDNN rounds the inputs of a float32 convolution to 10 bits, and a caller may ask that of products.
     torch has old switches for this and new ones, and raises on reading an old one that disagrees with the new.

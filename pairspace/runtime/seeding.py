@@ -1,11 +1,15 @@
 """Making the global random generators obey a seed for a while."""
 
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
+
+# Held around `seeded` by code that may run on several threads. Without it, one would restore another's seeded states.
+GENERATORS = threading.RLock()
 
 
 @contextmanager

@@ -5,7 +5,8 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from pairspace.errors import PairspaceError, first_line
 PathLike = str | os.PathLike[str]
 LOCK_NAME = ".lock"
 FINE_TUNED_FILE = "backbone.safetensors"  # in a run's folder
+DRAFT_RUN = "pairspace-draft"  # in a run's folder: the run that is to replace it
 _SEAL = "checksum"
 _TEMPORARY = ".pairspace-tmp-"
 
@@ -32,18 +34,20 @@ def home_folder() -> Path:
 
 
 @contextmanager
-def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yield a temporary path that takes the place of `path` once it is written in full.
+def atomic(path: Path, durable: bool = True, last_check: Callable[[], None] | None = None) -> Iterator[Path]:
+    """Yield a temporary path that takes the place of `path` once it is written in full, unless `last_check` raises.
 
     A `durable` file is on the disk by then, and so survives a power cut as well as a kill.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f"{_TEMPORARY}{uuid.uuid4().hex[:8]}{path.suffix}")
+    temporary = path.with_name(f"{_temporary_prefix(path)}{uuid.uuid4().hex[:8]}{path.suffix}")
     try:
         yield temporary
         if durable:
             with temporary.open("r+b") as file:
                 os.fsync(file.fileno())
+        if last_check:
+            last_check()
         temporary.replace(path)
     except OSError as error:
         if error.errno and error.filename in (None, str(temporary)):  # a failed write names no file
@@ -51,6 +55,17 @@ def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
         raise
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def discard_leftovers(path: Path) -> None:
+    """Delete the temporary files that killed writes of this one file left."""
+    for leftover in path.parent.glob(f"{_temporary_prefix(path)}*"):
+        if is_scratch(leftover):
+            leftover.unlink(missing_ok=True)
+
+
+def _temporary_prefix(path: Path) -> str:
+    return f"{_TEMPORARY}{zlib.crc32(os.fsencode(path.name)):08x}"
 
 
 def write_text(path: Path, text: str) -> None:
@@ -123,7 +138,7 @@ def is_scratch(path: Path) -> bool:
     """Whether the file is a lock, or the temporary file of a write that was killed."""
     if path.name == LOCK_NAME:
         return _is_lock(path)
-    return bool(re.fullmatch(rf"{re.escape(_TEMPORARY)}[0-9a-f]{{8}}(\.[^.]*)?", path.name))
+    return bool(re.fullmatch(rf"{re.escape(_TEMPORARY)}[0-9a-f]{{8,16}}(\.[^.]*)?", path.name))
 
 
 def _is_lock(path: Path) -> bool:

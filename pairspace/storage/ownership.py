@@ -6,11 +6,12 @@ Every writer asks here before it replaces or deletes anything. A name alone prov
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from pairspace.errors import PairspaceError
-from pairspace.storage.files import NewerFormat, PathLike, is_scratch, read_manifest
+from pairspace.storage.files import NewerFormat, PathLike, atomic, discard_leftovers, is_scratch, read_manifest
 
 REPORT_FOLDER = "report"
 REPORT_MANIFEST = "report.json"
@@ -73,6 +74,16 @@ def require_replaceable(path: Path, overwrite: bool, kind: str, is_of_kind: Call
         )
     if path.exists() and not overwrite:
         raise PairspaceError(f"{path} already exists. Choose another --out, or pass --overwrite to replace it.")
+
+
+@contextmanager
+def lone_file(path: Path, overwrite: bool, kind: str, is_of_kind: Callable[[Path], bool]) -> Iterator[Path]:
+    """As `atomic`, for a file among the user's own. Its place is checked before the work, and again at the end."""
+    check = partial(require_replaceable, path, overwrite, kind, is_of_kind)
+    check()
+    discard_leftovers(path)
+    with atomic(path, last_check=check) as temporary:
+        yield temporary
 
 
 def has_header(*headers: Iterable[str]) -> Callable[[Path], bool]:

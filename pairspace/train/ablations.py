@@ -28,7 +28,7 @@ from pairspace.storage.ownership import require_free, require_ours
 from pairspace.storage.tensors import has_our_checksum, save_tensors
 from pairspace.train import published
 from pairspace.train.config import read_settings
-from pairspace.train.recipes import recipe_settings
+from pairspace.train.recipes import choose_recipe, recipe_settings
 from pairspace.train.sweep import Grid, sweep
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ def ablate_depth(
     cache = open_cache(cache)
     given = _given(options)
     head = given.get("head", Settings.head)
-    recipe = options.get("recipe", "default")
+    recipe = choose_recipe(options.get("recipe"), cache.spec)
     if "depth" not in find_head(head).reads:
         raise PairspaceError(f"The head {head} has no option `depth`. Declare one, or sweep another of its options.")
     if recipe == "paper" or not len(depths) or not len(seeds):
@@ -200,7 +200,7 @@ def baselines(
     """
     dataset, features = read_either(cache)
     given = _given(options, heads)
-    if given.get("partial") not in (None, "none") or dataset.is_partial:
+    if given.get("partial") not in (None, "none") or dataset.is_mostly_partial:
         rows = list(TABLE_4)
     else:
         rows = [row | _unless_given(row, given) for row in TABLE_1]

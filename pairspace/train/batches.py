@@ -45,7 +45,7 @@ class TrainingFeatures:
         self.shape = plan.task.shape
         self.device = device
         head = find_head(settings.head)
-        self.rows = plan.dataset.rows("train") if head.needs_training_photos else np.empty(0, int)
+        self.rows = plan.rows if head.needs_training_photos else np.empty(0, int)
         self.views = 1 + count_views(cache.widths, settings.layers) if settings.augment else 1
         loaded = self._first_load()
         validation = held_out_features(cache, settings.layers, plan.dataset.rows("val"), device)
@@ -68,7 +68,8 @@ class TrainingFeatures:
         orders = {}
         for seed in set(seeds):
             rng = np.random.default_rng(seed)
-            orders[seed] = rng.permutation(count) + count * rng.integers(self.views, size=count)
+            order = rng.permutation(count) + count * rng.integers(self.views, size=count)
+            orders[seed] = without_lone_photo(order, batch_size)
         yield from self._on_device(np.stack([orders[seed] for seed in seeds])).split(batch_size, dim=1)
 
     def batch(self, rows: Tensor) -> Batch:
@@ -111,7 +112,8 @@ class WindowedFeatures(TrainingFeatures):
                 del window, column
                 if self.standardise:
                     self.standardise.in_place(self.train.features[:count])
-                yield from self._on_device(rng.permutation(count)[None]).split(batch_size, dim=1)
+                order = without_lone_photo(rng.permutation(count), batch_size)
+                yield from self._on_device(order[None]).split(batch_size, dim=1)
 
     def _read_windows(self, windows: Sequence[Window]) -> Generator[Batch, None, None]:
         """A thread reads ahead, unless training takes every core: its threads would wait for the one displaced."""
@@ -168,6 +170,7 @@ class FeatureBatches:
     def epoch(self, head: Head, states: Sequence[TrainingState]) -> Generator[Tensor, None, None]:
         order_seeds, noise_seeds = zip(*(state.epoch_seeds() for state in states), strict=True)
         head.noise.seed(noise_seeds, self.device)
+        head.epochs_done = states[0].epoch
         with ExitStack() as during:
             if not is_self_contained(self.settings):
                 for state in states:
@@ -191,8 +194,16 @@ class FeatureBatches:
 def begin_epoch(state: TrainingState, device: torch.device) -> None:
     """Tell a head that an epoch begins."""
     assert isinstance(state.head, Head)
+    state.head.epochs_done = state.earlier_epochs + state.epoch
     with seeded(state.epoch_seeds()[0], device):
-        state.head.begin_epoch(state.epoch)
+        state.head.begin_epoch(state.head.epochs_done)
+
+
+def without_lone_photo(order: np.ndarray, batch_size: int) -> np.ndarray:
+    """An epoch's order, in which a last batch of one photo gets the first again, since a batch norm needs two."""
+    if len(order) % batch_size == 1:
+        return np.append(order, order[0])
+    return order
 
 
 def is_self_contained(settings: Settings) -> bool:

@@ -56,6 +56,12 @@ def recorded_run(file: object) -> Run | None:
     return run
 
 
+def recorded_recipe(config: PathLike | None) -> str | None:
+    """The recipe of the run whose run.json this is."""
+    run = recorded_run(config)
+    return run.record.recipe if run else None
+
+
 def warn_of_other_inputs(config: PathLike | None, inputs: Mapping[str, str]) -> None:
     """A run's record names its files, which may have been edited since."""
     if run := recorded_run(config):

@@ -4,7 +4,7 @@ import copy
 import logging
 from collections.abc import Callable
 from contextlib import closing, nullcontext
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from pairspace.extract.update import update_cache
 from pairspace.features import Cache
 from pairspace.heads import Head
 from pairspace.runs import Run, open_run
-from pairspace.runs.record import CacheReference
+from pairspace.runs.record import OWN_CACHE, CacheReference, RunFolder
 from pairspace.runs.scores import StoredRows
 from pairspace.runs.writer import RunWriter, read_checkpoint
 from pairspace.runtime.progress import progress
@@ -85,7 +85,7 @@ def finetune(
             _begin(learner, batches, choices, first_head if start or plan.settings.warm_start else None)
             tune(learner, batches)
         if ranks.leads:
-            _finish(learner, plan, initial, dataset, run.path, ranks, skip_unreadable)
+            _finish(learner, plan, initial, dataset, run, ranks, skip_unreadable)
         else:
             follow(ranks)
     finished = open_run(run.path)
@@ -100,7 +100,9 @@ def _begin(learner: Learner, batches: PhotoBatches, choices: Choices, first_head
     has_checkpoint = ranks.from_lead(ranks.leads and learner.begin(ranks=ranks.count, **choices.as_json()))
     if first_head and not has_checkpoint:
         if ranks.leads:
-            learner.head.load_state_dict(first_head().state_dict(), strict=False)  # but for a tuned cutoff
+            first = first_head()
+            learner.head.load_state_dict(first.state_dict(), strict=False)  # but for a tuned cutoff
+            learner.state.earlier_epochs = first.epochs_done
         ranks.tell_all()  # the others wait here for as long as that takes, since NCCL would give up
         if learner.plan.settings.warm_start:
             features = batches.first_validation_features()
@@ -110,7 +112,7 @@ def _begin(learner: Learner, batches: PhotoBatches, choices: Choices, first_head
             learner.run.checkpoint(learner.state.checkpoint())
         has_checkpoint = ranks.from_lead(True)
     if has_checkpoint and not ranks.leads:
-        learner.state.restore(read_checkpoint(learner.run.path), learner.plan.steps)
+        learner.state.restore(read_checkpoint(learner.run.workplace), learner.plan.steps)
 
 
 def tune(learner: Learner, batches: PhotoBatches) -> None:
@@ -148,35 +150,41 @@ def _finish(
     plan: Plan,
     initial: Backbone,
     dataset: Dataset,
-    folder: Path,
+    run: RunWriter,
     ranks: Ranks,
     skip_unreadable: bool,
 ) -> None:
     """Store the best backbone, its cache and the run. With no learner, only repair a finished run's cache."""
 
-    def update(**options: bool) -> Cache:
-        tuned = load_backbone(weights=folder / FINE_TUNED_FILE)
-        spec = describe_features(tuned, layers=plan.source.spec.layers, preprocessing=plan.source.spec.preprocessing)
+    def update(layers: tuple[str, ...], weights_file: str | None, **options: bool) -> Cache:
+        """`weights_file` is the backbone's place as the cache records it, which is part of the cache's identity."""
+        tuned = load_backbone(weights=run.workplace / FINE_TUNED_FILE)
+        spec = describe_features(tuned, layers=layers, preprocessing=plan.source.spec.preprocessing)
+        spec = replace(spec, weights_file=weights_file)
         extractor = Extractor(spec, str(ranks.device), plan.settings.precision, backbone=tuned, widens=True)
         return update_cache(
-            dataset, plan.source.path, extractor, skip_unreadable=skip_unreadable, helpers=helpers, **options
+            dataset, run.workplace / OWN_CACHE, extractor, skip_unreadable=skip_unreadable, helpers=helpers, **options
         )
 
     with leading(ranks) as helpers:
         if learner is None:
-            update(any_precision=True)
-        elif learner.has_failed:
+            stored = RunFolder(run.path).spec
+            update(stored.layers, stored.weights_file, any_precision=True)
+        elif learner.has_failed or (learner.state.failure and run.is_replacing):
             learner.fail()
         else:
             weights = stored_names(initial.model, learner.state.best_weights("backbone"))
-            name = f"{initial.name.removesuffix(', fine-tuned')}, fine-tuned"
-            checksum = save_tensors(folder / FINE_TUNED_FILE, weights, architecture=initial.architecture, name=name)
-            cache = update(overwrite=True)
+            name = initial.name
+            if learner.state.best_epoch:  # else the start was kept, and its weights are as they were
+                name = f"{name.removesuffix(', fine-tuned')}, fine-tuned"
+            file = run.workplace / FINE_TUNED_FILE
+            checksum = save_tensors(file, weights, architecture=initial.architecture, name=name)
+            cache = update(plan.source.spec.layers, str(run.path.resolve() / FINE_TUNED_FILE), overwrite=True)
             training = StoredRows(cache, plan.settings.layers, plan.dataset.rows("train"), ranks.device)
             validation = StoredRows(cache, plan.settings.layers, plan.dataset.rows("val"), ranks.device)
             learner.finish(
                 HeldOut.of(plan, training, validation),
-                cache=CacheReference.to(cache, folder),
+                cache=CacheReference.to(cache, run.path),
                 finetuned=True,
                 checksums={FINE_TUNED_FILE: checksum},
             )

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from pairspace.errors import PairspaceError
 from pairspace.eval.inputs import InvalidScore
-from pairspace.heads import Head
+from pairspace.heads import Batch, Head
 from pairspace.runs.calibration import Novelty, ScoreSample, all_scores, blocks, pooled
 from pairspace.runs.criteria import figures
+from pairspace.runs.probe import PROBE_PHOTOS, can_probe, take_probe
 from pairspace.runs.provenance import index_tensors
-from pairspace.runs.record import CALIBRATION, OWN_CACHE, PAIRS, PHOTOS, WEIGHTS, Figures
+from pairspace.runs.record import CALIBRATION, OWN_CACHE, PAIRS, PHOTOS, PROBE, WEIGHTS, Figures
 from pairspace.runs.scores import Features, ProductScores, score_images
 from pairspace.runs.writer import RunWriter, epoch_figures
 from pairspace.runtime.hardware import training_precision, true_float32
@@ -28,7 +29,8 @@ from pairspace.train.state import TrainingState, backbone_rates, head_rates
 
 log = logging.getLogger(__name__)
 
-_CHANCE_CHECK_EPOCH = 5
+_CHANCE_CHECK_EPOCH, _CHANCE_CHECK_STEPS = 5, 100  # training is not called at chance before both
+_LEAST_CHANCE_PHOTOS = 30  # with fewer in validation, a head that has learnt can look like chance
 # Every run of a sweep pays for its calibration, so that takes at most this many photos, scores and features' values.
 _TRAINING_PHOTOS, _VALIDATION_PHOTOS = 1024, 512
 _MOST_SCORES, _MOST_VALUES = 1 << 25, 1 << 25
@@ -51,6 +53,7 @@ class HeldOut(NamedTuple):
     sample: Tensor  # the features of some of those photos
     truth: np.ndarray  # and their pair indices
     novelty: Novelty
+    probe: Batch  # a few training photos, on the CPU
 
     @classmethod
     def of(cls, plan: Plan, training: Features, validation: Features) -> Self:
@@ -64,7 +67,8 @@ class HeldOut(NamedTuple):
             usual = sample[::2]
             others = sample[1::2] if len(sample) > 1 else sample
         novelty = Novelty.of(pooled(usual).cpu(), pooled(others).cpu())
-        return cls(validation, sample, plan.dataset.true_pairs("val")[places], novelty)
+        truth = plan.dataset.true_pairs("val")[places]
+        return cls(validation, sample, truth, novelty, _probe_batch(plan, training, validation))
 
 
 class Learner:
@@ -91,12 +95,16 @@ class Learner:
     def begin(self, **environment: Any) -> bool:
         """Go on from a checkpoint of this very plan and return True, or else start the folder afresh."""
         self.state.keep_weights()
+        if self.head.learns and self.state.uncounted_epochs >= self.plan.settings.epochs and not self.plan.has_start:
+            raise PairspaceError(
+                f"The epochs of {self.plan.settings.head} count from {self.head.first_counted_epoch}. Raise --epochs."
+            )
         is_resumed = self._resume()
         if not is_resumed:
             is_cuda = self.device.type == "cuda"
             environment["device"] = torch.cuda.get_device_name(self.device) if is_cuda else self.device.type
             environment["precision"] = training_precision(self.plan.settings.precision, self.device)
-            needed = [WEIGHTS, PAIRS, PHOTOS, CALIBRATION]
+            needed = [WEIGHTS, PAIRS, PHOTOS, CALIBRATION, PROBE]
             if "backbone" in self.state.model:
                 needed += [FINE_TUNED_FILE, OWN_CACHE]
             self.run.begin(self.plan.record(self.run.path, environment), needed)
@@ -122,6 +130,7 @@ class Learner:
         if self.callback:
             self.callback(Epoch(self.run.path, state.settings, state.epoch, epoch_figures(entry)))
         check = max(_CHANCE_CHECK_EPOCH, state.settings.epochs // 10)  # a long recipe starts slowly
+        check = state.uncounted_epochs + max(check, _CHANCE_CHECK_STEPS // max(1, self.plan.steps))
         if state.epoch == check or (state.done and state.epoch < check):
             self._warn_if_at_chance()
 
@@ -145,6 +154,7 @@ class Learner:
         weights = state.best_weights()
         head = plan.build_head().to(self.device)  # as the run will be opened: a stack may still hold the other
         head.load_state_dict(weights)
+        head.epochs_done = state.earlier_epochs + state.best_epoch
         tuned = _tune(head, plan, held_out.validation)
         if tuned or not state.best_epoch:
             weights = head.state_dict()
@@ -162,8 +172,14 @@ class Learner:
             PHOTOS: index_tensors(plan.photos),
             CALIBRATION: _sample_scores(head, plan, held_out).tensors() | held_out.novelty.tensors(),
         }
+        if plan.head_code and can_probe(head):
+            on_cpu = plan.build_head()
+            on_cpu.load_state_dict(weights)
+            on_cpu.epochs_done = head.epochs_done
+            files[PROBE] = take_probe(on_cpu, held_out.probe)
         self.run.finish(
             files,
+            earlier_epochs=state.earlier_epochs,
             history=state.history,
             best_epoch=state.best_epoch,
             start=state.start,
@@ -186,6 +202,8 @@ class Learner:
 
     def _warn_if_at_chance(self) -> None:
         """Chance is always naming the commonest class, give or take two standard errors."""
+        if len(self.plan.dataset.rows("val")) < _LEAST_CHANCE_PHOTOS:
+            return
         findings = []
         for kind, labels in zip(("state", "object"), self.plan.dataset.labels("val"), strict=True):
             best = max(entry[f"{kind}_accuracy"] for entry in self.state.history)
@@ -204,7 +222,7 @@ class Learner:
 
 
 def validate(head: Head, plan: Plan, features: Features | ProductScores) -> Figures:
-    """The figures of an epoch's history, with the bias to deploy. Scores may stand for the features."""
+    """The figures of an epoch's history, with validation's bias. Scores may stand for the features."""
     dataset = plan.dataset
     labels = dataset.labels("val")
     scores = features if isinstance(features, ProductScores) else score_images(head, features)
@@ -247,6 +265,15 @@ def _sample_scores(head: Head, plan: Plan, held_out: HeldOut) -> ScoreSample:
             scores = all_scores(head.eval(), features[block]).cpu().numpy()
             samples.append(ScoreSample.of(scores, truth[block], seen, candidates))
     return ScoreSample.joined(samples)
+
+
+def _probe_batch(plan: Plan, training: Features, validation: Features) -> Batch:
+    """The first few training photos, or validation photos if the head learns from none."""
+    features, rows = (training, plan.rows) if len(training) else (validation, plan.dataset.rows("val"))
+    places = np.arange(min(PROBE_PHOTOS, len(features)))
+    states = torch.from_numpy(plan.dataset.states[rows[places]]).long()
+    objects = torch.from_numpy(plan.dataset.objects[rows[places]]).long()
+    return Batch(features[places].cpu(), states, objects)
 
 
 def _spread(count: int, most: int) -> np.ndarray:

@@ -40,7 +40,7 @@ class Training:
             if features.standardise:
                 learner.head.standardise.load_state_dict(features.standardise.state_dict())
             learner.begin()
-            self._shorten_bar(learner.state.epoch)
+            self._shorten_bar(min(learner.state.epoch, learner.plan.settings.epochs))
         # Those with the same batches stand side by side.
         self.learners = sorted(learners, key=lambda learner: learner.state.epoch_seeds())
         self._new_trainer()
@@ -100,11 +100,13 @@ class Training:
             learner.fail()
         elif state.done:
             learner.finish(self.features.held_out)
-        elif state.epoch >= last_epoch:
+        elif self.share < 1 and state.epoch >= last_epoch:
             learner.pause()
         else:
+            if state.epoch >= last_epoch:
+                self._shorten_bar(-1)  # it still rises, and gets another
             return False
-        self._shorten_bar(last_epoch - state.epoch - bool(state.failure))
+        self._shorten_bar(max(0, last_epoch - state.epoch - bool(state.failure)))
         return True
 
     @torch.no_grad()

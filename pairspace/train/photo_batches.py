@@ -28,7 +28,7 @@ from pairspace.runtime.ranks import Ranks
 from pairspace.runtime.seeding import seeded
 from pairspace.runtime.threads import core_count
 from pairspace.settings import Settings
-from pairspace.train.batches import begin_epoch
+from pairspace.train.batches import begin_epoch, without_lone_photo
 from pairspace.train.frozen_stages import KeptMaps, freeze, last_frozen
 from pairspace.train.state import TrainingState, derive_seeds
 from pairspace.train.trainer import Loss
@@ -110,7 +110,7 @@ class PhotoStream:
         size = self.settings.batch_size
         if step < self.train_steps:
             order = np.random.default_rng(derive_seeds(self.settings.seed, epoch)[0]).permutation(self.train_rows)
-            whole = order[step * size :][:size]
+            whole = without_lone_photo(order, size)[step * size :][:size]
         else:
             whole = self.val_rows[(step - self.train_steps) * size :][:size]
         rows = whole[self.rank :: self.ranks]

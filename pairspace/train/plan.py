@@ -13,14 +13,14 @@ import numpy as np
 from pairspace.data.benchmarks import recognise
 from pairspace.data.dataset import Dataset
 from pairspace.data.folds import fold_dataset
-from pairspace.data.leaks import PhotoIndex, group_numbers, guard_against_leaks
+from pairspace.data.leaks import Leaks, PhotoIndex, group_numbers, leaves_out_leaks, refuse_shared_paths
 from pairspace.data.partial import hide_labels
 from pairspace.errors import PairspaceError
 from pairspace.feasibility import Mask, read_feasibility
 from pairspace.feasibility.mask import partial_label_mask, reveals_seen_pairs
 from pairspace.features import Cache, FeatureSpec
 from pairspace.features.layers import choose_layers, count_views, joined_shape
-from pairspace.heads import WORD_SETTINGS, Head, PromptHead, Task, find_head
+from pairspace.heads import WORD_SETTINGS, Head, PairHead, PromptHead, Task, find_head
 from pairspace.heads.base import Text
 from pairspace.heads.code_hash import code_hash
 from pairspace.heads.kgsp import KGSP
@@ -32,7 +32,7 @@ from pairspace.runs.record import CacheReference, RunFolder, RunRecord, array_ha
 from pairspace.runtime.plugins import PLUGINS
 from pairspace.settings import COLOURS, Settings, names_a_file
 from pairspace.storage.inputs import as_given
-from pairspace.train.recipes import Values, for_dataset, resolve
+from pairspace.train.recipes import Values, choose_recipe, for_dataset, resolve
 from pairspace.words.names import plain_vocabulary
 from pairspace.words.text_encoder import TextEncoder
 from pairspace.words.vectors import find_vectors, word_vectors
@@ -63,13 +63,15 @@ class Plan:
 
     settings: Settings
     task: Task
-    dataset: Dataset  # the source's, less any labels that the settings hide, or split anew for a fold
+    dataset: Dataset  # the source's or a fold's, less its leaks and any labels that the settings hide
     mask: Mask | None
     criterion: str
     source: Cache | PhotoSource
     inputs: dict[str, str]  # hashes of what was read, so that a moved file is the same input and an edited one is not
     photos: PhotoIndex
     head_code: str | None
+    recipe: str
+    rows: np.ndarray  # of the training photos that the head can learn from
 
     @property
     def key(self) -> dict[str, Any]:
@@ -78,7 +80,12 @@ class Plan:
     @property
     def steps(self) -> int:
         """The number of steps in an epoch."""
-        return -(-len(self.dataset.rows("train")) // self.settings.batch_size)
+        return -(-len(self.rows) // self.settings.batch_size)
+
+    @property
+    def has_start(self) -> bool:
+        """Whether its head comes trained."""
+        return bool(self.settings.start or self.settings.warm_start)
 
     @property
     def selected_by(self) -> str:
@@ -102,11 +109,12 @@ class Plan:
             shape=self.task.shape,
             states=self.dataset.vocabulary.states,
             objects=self.dataset.vocabulary.objects,
-            labels="partial" if self.dataset.is_partial else labels,
+            labels="partial" if self.dataset.is_mostly_partial else labels,
             criterion=self.criterion,
             head_code=self.head_code,
             plugin=str(plugin) if plugin else None,
             text=text,
+            recipe=self.recipe,
             environment=environment,
         )
 
@@ -114,9 +122,11 @@ class Plan:
 class Planner:
     """Makes plans for one source, reading each input file once. `memory` is the bytes that training may hold."""
 
-    def __init__(self, source: Cache | PhotoSource, recipe: str, memory: float = math.inf) -> None:
+    def __init__(self, source: Cache | PhotoSource, recipe: str | None, memory: float = math.inf) -> None:
         self.source = source
-        self.recipe = recipe
+        self.recipe = choose_recipe(recipe, source.spec)
+        if recipe is None and self.recipe != "default":
+            log.info(f"The cache was extracted with --recipe {self.recipe}, so its heads take that recipe too.")
         self.memory = memory
         self.finetuning = isinstance(source, PhotoSource)
         self._results: dict[tuple[Any, ...], Any] = {}
@@ -129,8 +139,10 @@ class Planner:
         head = find_head(values["head"])
 
         shape = self._choose_features(values, given, head)
-        self._once(self._guard, values["allow_leaks"])
+        if not values["allow_leaks"]:
+            self._once(refuse_shared_paths, self.source.dataset)
         split = self._split(values, inputs)
+        photos, split = self._once(self._photos, split, values["layers"], values["start"], values["allow_leaks"])
         dataset = self._hide_labels(split, values, given, inputs)
         mask = self._mask(dataset, values, given, inputs)
         _refuse_conflicts(values, head, dataset, mask, self.source.dataset.seen, is_shaped=len(shape) > 1)
@@ -142,14 +154,25 @@ class Planner:
             dataset.vocabulary.objects,
             shape,
             feasibility=mask.feasibility.scores if mask else None,
-            seen=None if dataset.is_partial else dataset.seen,
-            counts=None if dataset.is_partial else dataset.pair_counts("train"),
+            seen=None if dataset.is_mostly_partial else dataset.seen,
+            counts=None if dataset.is_mostly_partial else dataset.pair_counts("train"),
             vectors=self._vectors(head, values, inputs) if "vectors" in head.reads else None,
             text=self._text(values, inputs) if head.uses_text else None,
         )
-        photos = self._once(self._photos, split, values["layers"], values["start"], values["allow_leaks"])
         settings = Settings.from_dict(values)
-        return Plan(settings, task, dataset, mask, criterion, self.source, inputs, photos, code_hash(head))
+        return Plan(
+            settings=settings,
+            task=task,
+            dataset=dataset,
+            mask=mask,
+            criterion=criterion,
+            source=self.source,
+            inputs=inputs,
+            photos=photos,
+            head_code=code_hash(head),
+            recipe=self.recipe,
+            rows=self._training_rows(dataset, head),
+        )
 
     def _once(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """The function's result, which a sweep's plans share."""
@@ -226,11 +249,23 @@ class Planner:
         if values["partial"]:
             dataset = self._once(hide_labels, dataset, values["partial"], values["partial_seed"])
             inputs["partial"] = array_hash(dataset.states < 0)
-        if dataset.is_partial:  # what a recipe does with the seen pairs cannot be done
+        if dataset.is_mostly_partial:  # what a recipe does with the seen pairs cannot be done
             for name, option in settings_of(find_head(values["head"])).items():
                 if option.metadata.get("needs_seen_pairs") and name not in given:
                     values[name] = option.default
         return dataset
+
+    def _training_rows(self, dataset: Dataset, head: type[Head]) -> np.ndarray:
+        """Where few photos lack a label, a head that learns from whole pairs does without those."""
+        rows = dataset.rows("train")
+        learns_from_one_label = head.takes_partial_labels and not issubclass(head, PairHead)
+        if not dataset.is_partial or dataset.is_mostly_partial or learns_from_one_label:
+            return rows
+        if self.finetuning:
+            raise PairspaceError("This head learns from whole pairs. Give every photo both labels, or choose kgsp.")
+        full = rows[dataset.has_both_labels[rows]]
+        self._say(logging.INFO, f"{len(rows) - len(full):,} photos lack a label, and this head does without them.")
+        return full
 
     def _mask(self, dataset: Dataset, values: Values, given: Mapping[str, Any], inputs: dict[str, str]) -> Mask | None:
         if not values["feasibility"]:
@@ -238,7 +273,7 @@ class Planner:
         feasibility = self._once(read_feasibility, values["feasibility"], dataset.vocabulary)
         inputs["feasibility"] = array_hash(np.nan_to_num(feasibility.scores, nan=np.inf))
         mask = Mask(feasibility, values["threshold"], values["mask_seen"])
-        if dataset.is_partial:
+        if dataset.is_mostly_partial:
             mask = partial_label_mask(mask, dataset.seen, values["mask_seen"] if "mask_seen" in given else None)
         mask.kept(dataset.seen)  # a mask that leaves nothing fails here, before any folder is written
         values["mask_seen"] = mask.mask_seen
@@ -271,28 +306,32 @@ class Planner:
         inputs["text_encoder"] = hashlib.sha256(repr((encoder.sha256, words)).encode()).hexdigest()
         return Text(encoder, words.states, words.objects)
 
-    def _guard(self, allow_leaks: bool) -> None:
-        guard_against_leaks(self.source.dataset, self.source.fingerprints, allow_leaks)
-
-    def _photos(self, split: Dataset, layers: Sequence[str], start: str | None, allow_leaks: bool) -> PhotoIndex:
-        """The index of the run's photos, with those of any run whose weights it builds on."""
+    def _photos(
+        self, split: Dataset, layers: Sequence[str], start: str | None, allow_leaks: bool
+    ) -> tuple[PhotoIndex, Dataset]:
+        """The index of the run's photos, with those of any run that it builds on, and the split less its leaks."""
         source = self.source
         is_fold = split is not source.dataset
-        if isinstance(source, Cache) and not is_fold:
-            photos = index_of(source, layers)
+        if isinstance(source, Cache):
+            photos = index_of(source, layers, split)
         else:
             photos = PhotoIndex.of(split, source.fingerprints)
         held_out = ("val",) if is_fold else ("val", "test")
         for earlier in [RunFolder(start)] if start else backbone_runs(source.spec, source.path):
             photos = inherit(photos, split, earlier, () if allow_leaks else held_out)
-        return photos
+        overlap = photos.own_overlap(split, source.fingerprints)
+        leaks = Leaks(source.path, split, overlap, leaves_out_leaks(source.dataset, allow_leaks))
+        leaks.require_rest("val")
+        for warning in leaks.warnings("val"):
+            self._say(logging.WARNING, warning)
+        return photos, leaks.scored
 
 
 def _refuse_conflicts(
     values: Values, head: type[Head], dataset: Dataset, mask: Mask | None, seen: np.ndarray, is_shaped: bool
 ) -> None:
     method = values["head"]
-    is_partial = dataset.is_partial
+    is_partial = dataset.is_mostly_partial
     folds = values["folds"]
     if values["window"] and not head.learns:
         raise PairspaceError(f"The head {method} holds every training image at once. Leave out --window.")
@@ -309,8 +348,8 @@ def _refuse_conflicts(
     if not mask and (values["threshold"] or values["mask_seen"]):
         raise PairspaceError("threshold and mask_seen do nothing without scores. Add --feasibility FILE.")
     if head in BUILT_IN and values.get("entropy") and not is_partial:
-        raise PairspaceError("No training label is missing, so there is no entropy to minimise. Add --partial.")
-    if values["pseudo_labels"] not in ("auto", "none") and not is_partial:
+        raise PairspaceError("Entropy is minimised where most photos lack a label. Add --partial.")
+    if values["pseudo_labels"] not in ("auto", "none") and not dataset.is_partial:
         raise PairspaceError("No training label is missing, so there is nothing to pseudo-label. Add --partial.")
     if values["pseudo_labels"] == "knowledge" and not mask:
         raise PairspaceError("Knowledge-guided pseudo-labels need scores. Add --feasibility FILE.")

@@ -7,16 +7,19 @@ from typing import Any
 from pairspace.data.benchmarks import recognise
 from pairspace.data.dataset import Dataset
 from pairspace.errors import PairspaceError, look_up
-from pairspace.heads import ByBenchmark, Head, find_head
+from pairspace.features import FeatureSpec
+from pairspace.heads import ByBenchmark, Head, MlpOptions, find_head
 from pairspace.heads.options import build_options, parse_for, settings_of
 from pairspace.heads.registry import BUILT_IN, RECIPE_TABLES, unused_settings
-from pairspace.settings import FIELDS, Settings, Trait, parse_setting, settings_with
+from pairspace.settings import COLOURS, FIELDS, Settings, Trait, parse_setting, settings_with
 
 Values = dict[str, Any]
 Say = Callable[[int, str], object]  # takes a level of logging and a message
 
 # The tables of a head that each recipe reads.
 RECIPES = {"default": RECIPE_TABLES[:2], "quick": RECIPE_TABLES[:3], "best": RECIPE_TABLES, "paper": RECIPE_TABLES[:1]}
+# What every head reads outside the paper recipe, unless it says otherwise.
+INPUT = {"layers": "all", "standardise": True, "power": 0.5}
 FINE_TUNING = {  # what every recipe but the paper's adds, for any head and backbone
     "warm_start": True,
     "relative_lr": 2e-3,
@@ -28,8 +31,21 @@ FINE_TUNING = {  # what every recipe but the paper's adds, for any head and back
 }
 AFTER_A_WARM_START = {"batch_size": 64, "epochs": 8}
 _VIEWS_WITH_UNFREEZE = 2
+MOST_EPOCHS = 10  # times a recipe's, while validation still rises
 _LEAST_STEPS = 1000  # at a published rate
 _LEAST_TUNED_STEPS = 200  # at one of our own, which are higher
+
+
+def choose_recipe(given: str | None, spec: FeatureSpec) -> str:
+    """The recipe that was given, or else the one that these features were extracted by."""
+    if given is not None:
+        return given
+    if all(source.preprocessing and not source.preprocessing.draft for source in spec.sources):
+        return "paper"  # no other decodes JPEGs in full
+    layers = [layer for source in spec.sources for layer in source.layers]
+    if COLOURS in layers and any(layer.endswith(".cov") for layer in layers):
+        return "best"
+    return "default"
 
 
 def resolve(given: Mapping[str, Any], recipe: str, dataset: Dataset, finetuning: bool, say: Say) -> Values:
@@ -38,9 +54,6 @@ def resolve(given: Mapping[str, Any], recipe: str, dataset: Dataset, finetuning:
     head = find_head(method)
     given = _applicable(given, method, finetuning, say)
     usual, least_epochs = _recipe(recipe, head, dataset, finetuning, given)
-    if recipe in ("quick", "best") and not getattr(head, RECIPES[recipe][-1]):
-        nearest = "quick" if head.quickened else "default"
-        say(logging.INFO, f"The head {method} has no {recipe} recipe, so it takes the settings of the {nearest} one.")
     epochs = usual.get("epochs", Settings.epochs)
     usual["epochs"] = max(epochs, least_epochs)
     if head.learns and "epochs" not in given and least_epochs > epochs:
@@ -56,13 +69,20 @@ def resolve(given: Mapping[str, Any], recipe: str, dataset: Dataset, finetuning:
         if given[name] != values[name]:
             raise PairspaceError(f"The head {method} always has {name} {values[name]}. Leave {name} out.")
     values |= given
+    is_mlp = isinstance(build_options(head, values), MlpOptions)  # it also runs the head's own checks
+    if is_mlp and "widths" in given and "depth" not in given and "depth" not in head.fixed:
+        values["depth"] = max(values["depth"], len(values["widths"]) + 1)  # or a width would go unused
+    has_set_length = finetuning or recipe == "paper" or values["folds"] or _sets_own_epochs(head)
+    if head.learns and not has_set_length and not given.keys() & {"epochs", "most_epochs"}:
+        values["most_epochs"] = MOST_EPOCHS * values["epochs"]
+    if values["most_epochs"] and values["folds"]:
+        raise PairspaceError("Folds are compared at one epoch. Leave out --most-epochs.")
     _settle_rivals(values, given, head)
     _reset_idle(values, given)
     if values["warmup"] >= values["epochs"]:
         raise PairspaceError(
             f"The warm-up would last all {values['epochs']} epochs. Lower --warmup, which counts epochs."
         )
-    build_options(head, values)  # its own checks
     return values
 
 
@@ -142,9 +162,11 @@ def _recipe(recipe: str, head: type[Head], dataset: Dataset, finetuning: bool, g
         usual = {name: value for name, value in usual.items() if name not in settings_with(Trait.CACHE_ONLY)}
     if recipe == "paper":
         return usual, 0
+    has_own_rate = usual.get("lr") != _head_defaults(head, dataset, ["paper"]).get("lr")
+    if starts_frozen and not head.uses_text:
+        usual = INPUT | usual
     if not finetuning:
-        is_tuned = usual != _head_defaults(head, dataset, ["paper"])
-        return usual, _least_epochs(head, usual, dataset, _LEAST_TUNED_STEPS if is_tuned else _LEAST_STEPS)
+        return usual, _least_epochs(head, usual, dataset, _LEAST_TUNED_STEPS if has_own_rate else _LEAST_STEPS)
     usual |= FINE_TUNING
     if given.get("unfreeze"):
         usual["views"] = _VIEWS_WITH_UNFREEZE
@@ -155,11 +177,15 @@ def _recipe(recipe: str, head: type[Head], dataset: Dataset, finetuning: bool, g
 
 
 def _least_epochs(head: type[Head], usual: Values, dataset: Dataset, steps: int) -> int:
-    """Epochs that were chosen for 23,000 photos are far too few steps on a thousand. A user's own are kept."""
+    """Epochs that were chosen for 23,000 photos are far too few steps on a thousand."""
+    return 0 if _sets_own_epochs(head) else _epochs_for(steps, usual, dataset)
+
+
+def _sets_own_epochs(head: type[Head]) -> bool:
+    """Whether a user's head says how many epochs it gets outside the paper recipe."""
     users_classes = [base for base in head.__mro__ if base not in BUILT_IN]
-    if any("epochs" in vars(base).get(table, {}) for base in users_classes for table in RECIPE_TABLES):
-        return 0
-    return _epochs_for(steps, usual, dataset)
+    tables = [vars(base).get(table, {}) for base in users_classes for table in (*RECIPE_TABLES[1:], "fixed")]
+    return any("epochs" in table for table in tables)
 
 
 def _epochs_for(steps: int, usual: Mapping[str, Any], dataset: Dataset) -> int:

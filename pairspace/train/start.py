@@ -24,7 +24,7 @@ from pairspace.runs.record import OWN_CACHE
 from pairspace.runs.writer import RunWriter
 from pairspace.settings import Settings, Trait, parse_setting, settings_with
 from pairspace.train.plan import PhotoSource, Plan, Planner
-from pairspace.train.recipes import recipe_settings
+from pairspace.train.recipes import MOST_EPOCHS, recipe_settings
 from pairspace.train.train import train
 
 log = logging.getLogger(__name__)
@@ -99,12 +99,14 @@ def frozen_head(plan: Plan, backbone: Backbone, recipe: str, device: str) -> Hea
     settings = {name: value for name, value in plan.settings.as_dict().items() if name not in of_the_tuning}
     head = find_head(plan.settings.head)
     settings["epochs"] = recipe_settings(recipe, head, dataset)["epochs"]  # or `train` would advise --epochs
+    if recipe != "paper":
+        settings["most_epochs"] = MOST_EPOCHS * settings["epochs"]
     settings["patience"] = -(-_PATIENCE // len(dataset.rows("train")))
     spec = describe_features(backbone, layers=plan.settings.layers, preprocessing=plan.source.spec.preprocessing)
     extractor = Extractor(spec, device, plan.settings.precision, backbone=backbone, widens=True)
     with tempfile.TemporaryDirectory(prefix="pairspace-") as scratch:
         cache = update_cache(dataset, Path(scratch, "cache"), extractor)
-        return train(cache, Path(scratch, "frozen"), recipe=recipe, device=device, **settings).head()
+        return train(cache, Path(scratch, "frozen"), recipe=recipe, device=device, **settings).load_head()
 
 
 def starting_head(start: Run, plan: Plan) -> Head:
@@ -118,11 +120,11 @@ def starting_head(start: Run, plan: Plan) -> Head:
         differences.append("vocabulary")
     elif (start.seen & ~plan.dataset.seen).any():
         differences.append("seen pairs")
-    if plan.dataset.is_partial and not start.is_partial:
+    if plan.dataset.is_mostly_partial and not start.is_partial:
         differences.append("labels (it saw both of each image)")
-    elif plan.dataset.is_partial and start.key["partial"] != plan.key["partial"]:
+    elif plan.dataset.is_mostly_partial and start.key["partial"] != plan.key["partial"]:
         differences.append("which labels are hidden")
-    head = start.head()
+    head = start.load_head()
     if not differences and _shapes(head) != _shapes(plan.build_head()):
         differences = [name for name in plan.settings.options if start.key[name] != plan.key[name]] or ["shape"]
     if differences:

@@ -15,6 +15,7 @@ from pairspace.runs.writer import Checkpoint
 from pairspace.settings import Settings
 from pairspace.upgrade import upgrade_checkpoint
 
+_RECENT = 1 / 4  # validation still rises while its best is in this last share of the epochs
 _LEAST_SIZE = 1e-3  # of a tensor under a relative rate, so that one of zeros learns too
 
 
@@ -46,6 +47,7 @@ class TrainingState:
         self.history: list[Figures] = []
         self.start: Figures | None = None  # the figures of weights that came trained, and may be kept
         self.failure: str | None = None
+        self.earlier_epochs = 0  # that the head had before this training
         self.keep_weights()
         # Within an epoch:
         self.step = 0
@@ -58,9 +60,17 @@ class TrainingState:
         return len(self.history)
 
     @property
+    def uncounted_epochs(self) -> int:
+        """How many of the first epochs are a stage of the head's training, and no candidates."""
+        first = self.head.first_counted_epoch if isinstance(self.head, Head) else 1
+        return max(0, first - 1 - self.earlier_epochs)
+
+    @property
     def best_entry(self) -> Figures:
         """The first of the best validations, among which is the start's."""
-        entries = [self.start, *self.history] if self.start else self.history
+        entries = self.history[self.uncounted_epochs :]
+        if self.start:
+            entries.insert(0, self.start)
         return max(entries, key=lambda entry: entry[self.selected_by], default={"epoch": 0, self.selected_by: 0.0})
 
     @property
@@ -74,9 +84,12 @@ class TrainingState:
 
     @property
     def done(self) -> bool:
-        patience = self.settings.patience
-        has_stalled = patience is not None and self.epoch - self.best_epoch >= patience
-        return self.failure is not None or has_stalled or self.epoch >= self.settings.epochs
+        settings = self.settings
+        since_best = self.epoch - max(self.best_epoch, self.uncounted_epochs)
+        if self.failure is not None or (settings.patience is not None and since_best >= settings.patience):
+            return True
+        still_rises = since_best < _RECENT * self.epoch
+        return self.epoch >= (settings.last_epoch if still_rises else settings.epochs)
 
     def epoch_seeds(self) -> tuple[int, int]:
         """The seeds of the coming epoch's batches and of its noise."""
@@ -101,6 +114,7 @@ class TrainingState:
         notes = {
             "history": self.history,
             "start": self.start,
+            "earlier_epochs": self.earlier_epochs,
             "counts": [moments["step"].item() for moments in self.moments],
             "step": self.step,
             "losses": self.loss_sums,
@@ -132,6 +146,7 @@ class TrainingState:
             moments["step"].fill_(count)
         self.history = notes["history"]
         self.start = notes["start"]
+        self.earlier_epochs = notes["earlier_epochs"]
         self.step = notes["step"]
         self.loss_sums = notes["losses"]
         self.mean_weights = mean_weights

@@ -25,7 +25,7 @@ from pairspace.runtime.plugins import PLUGINS, load_plugin
 from pairspace.settings import FIELDS, FILE_SETTINGS, Settings
 from pairspace.storage.files import PathLike, local_path, read_manifest, write_lock, write_manifest
 from pairspace.storage.ownership import discard_report, is_record, is_vacant, require_free, require_ours
-from pairspace.train.config import read_settings
+from pairspace.train.config import read_settings, recorded_recipe
 from pairspace.train.halving import halve
 from pairspace.train.learner import Epoch
 from pairspace.train.parallel import Plans, TrainingOptions, train_plans
@@ -43,7 +43,7 @@ def sweep(
     out: PathLike,
     grid: Grid | Sequence[Grid] | None = None,
     *,
-    recipe: str = "default",
+    recipe: str | None = None,
     config: PathLike | None = None,
     device: str = "auto",
     cuda_graph: bool = True,
@@ -66,7 +66,8 @@ def sweep(
     if tensorboard:
         require_tensorboard()
     memory = math.inf if cluster else memory_limit(choose_device(device))
-    plans, varying = _plan_grids(Planner(cache, recipe, memory), _complete_grids(grid, settings, config))
+    planner = Planner(cache, recipe or recorded_recipe(config), memory)
+    plans, varying = _plan_grids(planner, _complete_grids(grid, settings, config))
     require_ours(folder, SWEEP_MANIFEST, "sweep", SWEEP_VERSION)
     with write_lock(folder):
         placed = _place(plans, _existing_runs(folder, cache), folder / "runs", varying)

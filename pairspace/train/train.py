@@ -10,7 +10,7 @@ from pairspace.runtime.hardware import choose_device, memory_limit
 from pairspace.runtime.progress import progress
 from pairspace.storage.files import PathLike
 from pairspace.train.batches import load_features
-from pairspace.train.config import given_settings, recorded_run, warn_of_other_inputs
+from pairspace.train.config import given_settings, recorded_recipe, recorded_run, warn_of_other_inputs
 from pairspace.train.learner import Epoch, Learner
 from pairspace.train.loop import Training
 from pairspace.train.plan import Planner
@@ -20,7 +20,7 @@ def train(
     cache: PathLike | Cache,
     out: PathLike,
     *,
-    recipe: str = "default",
+    recipe: str | None = None,
     config: PathLike | None = None,
     device: str = "auto",
     cuda_graph: bool = True,
@@ -32,6 +32,7 @@ def train(
     """Train a head into the folder `out`, keeping the epoch with the best validation AUC (HM with partial labels).
 
     `settings` are fields of `Settings` and the head's own options. They beat the file `config`, which beats the recipe.
+    Unless a `recipe` is given, it is the one that the cache was extracted by.
     The same call resumes an unfinished run, and leaves a finished one as it is. `callback` is given each `Epoch`.
     A run's run.json, as `config` or in place of `cache`, trains that run again.
     """
@@ -40,7 +41,8 @@ def train(
         cache = earlier.cache()
     cache = open_cache(cache)
     place = choose_device(device)
-    plan = Planner(cache, recipe, memory=memory_limit(place)).plan(given_settings(config, settings))
+    planner = Planner(cache, recipe or recorded_recipe(config), memory_limit(place))
+    plan = planner.plan(given_settings(config, settings))
     warn_of_other_inputs(config, plan.inputs)
     with RunWriter(out, overwrite, [cache.path], tensorboard) as run:
         if not run.holds(plan.key):

@@ -29,8 +29,9 @@ def specimens(groups_per_pair=6):
 def make_older(run):
     """As the first release wrote it, with no record of photos or code."""
     record = json.loads(Path(run, "run.json").read_text())
-    record["checksums"].pop("photos.safetensors", None)
-    for name in ("head_code", "plugin", "labels", "text", "fit", "claims", "start", "kept"):
+    for name in ("photos.safetensors", "probe.safetensors"):
+        record["checksums"].pop(name, None)
+    for name in ("head_code", "plugin", "labels", "text", "fit", "claims", "start", "kept", "recipe"):
         del record[name]
     (record["feature_width"],) = record.pop("shape")
     record["format_version"] = 1
@@ -85,9 +86,9 @@ def test_groups_reach_joined_caches_and_checks_and_naming_them_later_keeps_runs_
     imported([row | {"group": f"g{number // 8}"} for number, row in enumerate(rows)])
     cli("join", "other.zarr", "c.zarr", "--out", "both.zarr")
     assert "Groups divided between splits: 10" in cli("check", "both.zarr").stdout
-    assert "Groups divided" in cli("train", "c.zarr", "--out", "r2", *QUICK).stderr
-    assert "from the groups of 20 of the 28 test photos" in cli("evaluate", "r2").stderr
-    cli("evaluate", "r")
+    assert "from the groups of 20 of the 28 val" in cli("train", "c.zarr", "--out", "r2", *QUICK, fails=True).stderr
+    assert "from the groups of 20 of the 28 test photos" in cli("evaluate", "r", fails=True).stderr
+    assert evaluate_run("r", allow_leaks=True).leaked == 20
     imported(rows)
     assert open_cache("c.zarr").dataset.groups is None and not Path("c.zarr/group").exists()
 
@@ -113,8 +114,9 @@ def test_a_cache_that_was_split_anew_is_refused_or_flagged_everywhere(kind, extr
         assert count and said in cli(command, "r", "--cache", "1.zarr", fails=True).stderr
     allowed = ("r", "--cache", "1.zarr", "--allow-leaks")
     printed, as_json = cli("evaluate", *allowed), json.loads(cli("evaluate", *allowed, "--json").stdout)
-    assert f"LEAK of {count} photos" in words(printed.stdout) and said in printed.stderr
-    assert as_json["leaked_images"] == count and said in " ".join(as_json["warnings"])
+    leaked = np.count_nonzero((first < 2) & (second == 2))  # those that chose the epoch too
+    assert f"LEAK of {leaked} photos" in words(printed.stdout) and said in printed.stderr
+    assert as_json["leaked_images"] == leaked and said in " ".join(as_json["warnings"])
     assert "had its epoch chosen on" in printed.stderr and "another model" not in printed.stderr
     if kind == "imported":
         cli("report", *allowed)
@@ -146,7 +148,7 @@ def test_a_fine_tuned_backbone_brings_its_training_photos_along(extract, tiny_ba
     write_table("swapped.csv", [row | {"split": rows[number ^ 7]["split"]} for number, row in enumerate(rows)])
     extract("t.csv", "--out", "c.zarr")
     cli("train", "c.zarr", "--out", "frozen", *QUICK)
-    cli("finetune", "t.csv", "--start", "frozen", "--epochs", 1, "--out", "tuned")
+    cli("finetune", "t.csv", "--start", "frozen", "--epochs", 1, "--no-warm-start", "--out", "tuned")
     cli("extract", "swapped.csv", "--backbone", "tuned", "--size", 32, "--out", "swapped.zarr")
     shutil.rmtree("c.zarr")
     for command in (

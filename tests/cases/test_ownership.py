@@ -140,8 +140,9 @@ def test_what_came_of_a_replaced_run_goes_with_it_and_nothing_else(extract):
     assert contents() == before
 
     cli("train", "c.zarr", "--out", "r", *QUICK, "--overwrite")
-    left = {path.as_posix() for path in contents("r") if path.name != ".lock"} - {"r/run.json"}
-    assert intact() and len(left - {f"r/{name}" for name in open_run("r").record.checksums}) == 3
+    left = {path.as_posix() for path in contents("r").keys() - contents("r/cache").keys() if path.name != ".lock"}
+    assert intact() and len(left - {f"r/{name}" for name in ("run.json", *open_run("r").record.checksums)}) == 2
+    assert verify("r/cache") == []
 
     shutil.copytree("c.zarr", "frozen/cache")
     intact = plant("frozen/backbone.safetensors")

@@ -1,6 +1,5 @@
 """Weights are never scored with other features or other code without a word, and work is resumed."""
 
-import json
 import random
 import runpy
 import shutil
@@ -119,21 +118,21 @@ def test_an_edited_head_is_named_and_swept_again(edit, register):
     assert "2 already done" in (printed := cli(*command).stderr) and "code" not in printed
 
     register(*edit)
-    assert "has changed" in " ".join(json.loads(cli("evaluate", old, "--json").stdout)["warnings"])
+    assert "has changed" in cli("evaluate", old, fails=True).stderr
     assert "has changed" in cli("train", *command[1:2], "--out", old, *command[4:6], *command[8:], fails=True).stderr
     assert "0 already done" in (printed := cli(*command).stderr) and "has changed" in printed
     assert open_sweep("s").runs[0].path != old and open_run(old) and "2 already done" in cli(*command).stderr
 
 
-def test_predict_and_report_name_an_edited_head(register, extract):
+def test_predict_and_report_refuse_an_edited_head(register, extract):
     write_photos(rows := rows_of())
     write_table("t.csv", rows)
     extract("t.csv", "--out", "c.zarr")
     register()
     train("c.zarr", "r", head="mine", epochs=1)
     register("SIGN = 1", "SIGN = -1")
-    assert "has changed" in cli("predict", "r", "0.png").stderr and "has changed" in cli("report", "r").stderr
-    assert "has changed" in Path("r/report/report.html").read_text()
+    assert "has changed" in cli("predict", "r", "0.png", fails=True).stderr
+    assert "has changed" in cli("report", "r", fails=True).stderr
     make_older("r")
     assert "cannot be checked" in cli("evaluate", "r").stderr
     register("task.states)", "task.states + 1)")
@@ -192,7 +191,6 @@ def test_an_unknown_setting_in_a_head_is_named(attribute, register):
 def test_train_says_when_few_photos_raise_the_epochs():
     imported(rows_of())
     assert (
-        "12 epochs would be too few steps"
-        in cli("train", "c.zarr", "--out", "r", "--widths", 4, "--patience", 1).stderr
+        "6 epochs would be too few steps" in cli("train", "c.zarr", "--out", "r", "--widths", 4, "--patience", 1).stderr
     )
     assert "too few steps" not in cli("train", "c.zarr", "--out", "r2", *QUICK).stderr

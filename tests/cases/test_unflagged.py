@@ -94,7 +94,7 @@ def test_a_published_curve_far_from_the_exact_one_is_explained(scale, noise, cau
     printed = cli("evaluate", "s.npz", "--json")
     figures = json.loads(printed.stdout)
     assert figures["exact"]["auc"] > 0.99 and (figures["auc"] < 0.6) == bool(cause)
-    assert cause in printed.stderr and cause in figures["warnings"][0] if cause else printed.stderr == ""
+    assert cause in figures["warnings"][0] if cause else figures["warnings"] == []
     caplog.clear()
     (stream := Stream(seen)).update(scores, pairs // 2, pairs % 2)
     assert stream.result() and ("far from the exact" in caplog.text) == bool(cause)
@@ -102,6 +102,6 @@ def test_a_published_curve_far_from_the_exact_one_is_explained(scale, noise, cau
 
 def test_a_run_and_its_report_explain_it_too():
     imported(rows_of(5))
-    train("c.zarr", "r", temperature=1e5, **SETTINGS)
+    train("c.zarr", "r", recipe="paper", standardise=True, lr=1e-3, temperature=1e5, **SETTINGS)
     assert "too coarse" in cli("evaluate", "r").stderr and "too coarse" in cli("report", "r").stderr
     assert "too coarse" in Path("r/report/report.html").read_text()

@@ -31,7 +31,7 @@ print(sorted({"torch", "numba", "numpy", "zarr", "matplotlib"} & set(sys.modules
 def test_train_then_evaluate(cache, tmp_path):
     assert "validation split" in cli("train", cache.path, "--out", tmp_path / "r", "--recipe", "paper", *QUICK).stdout
     printed = json.loads(cli("evaluate", tmp_path / "r", "--json").stdout)
-    assert evaluate_run(tmp_path / "r").figures().items() <= printed.items()
+    assert evaluate_run(tmp_path / "r").result.published.figures().items() <= printed.items()
     assert [printed[key] for key in ("split", "world", "mask", "topk", "backbone")] == ["test", "open", None, 1, "toy"]
 
     file = write_scores(tmp_path / "s.csv", cache.dataset.vocabulary, np.arange(12).reshape(4, 3))

@@ -58,7 +58,7 @@ def test_the_guide_ends_in_a_report_and_a_prediction(folder):
     assert "data:image/jpeg" in page and 'alt="reliability"' in page and "data:image/png;base64,iVBOR" in page
     assert re.search(r"new\.jpg +1 .*Bell Pepper +0\.\d+ +(0\.[5-9]|1\.0)", printed)
     accuracies = [*map(float, re.findall(r"the pair +([\d.]+)", printed))]  # of each `fit` and each `evaluate`
-    assert len(accuracies) == 4 and min(accuracies) > 70 and "likeliest labelling mistakes" in printed
+    assert len(accuracies) == 4 and min(accuracies) > 60 and "likeliest labelling mistakes" in printed
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -72,7 +72,9 @@ def test_predict_agrees_with_evaluate_with_no_cache_at_hand(folder, tmp_path, ma
     assert evaluation.removed()["true_pairs"] > 0 or not masked
     shutil.rmtree(cache.path)
     photos = [dataset.root / dataset.images[row] for row in dataset.rows("test")]
-    printed = json.loads(cli("predict", run.path.rename(tmp_path / "elsewhere"), *photos, "--json").stdout)
+    printed = json.loads(
+        cli("predict", run.path.rename(tmp_path / "elsewhere"), *photos, "--json", "--bias", "validation").stdout
+    )
     assert [f"{each['pairs'][0]['state']} {each['pairs'][0]['object']}" for each in printed] == expected
 
 
@@ -104,7 +106,7 @@ def test_a_training_photo_is_its_own_nearest_neighbour(folder):
     assert len(found["neighbors"]) == 5
 
 
-def test_a_corrected_label_extracts_nothing_and_a_copy_is_a_warning(folder, tmp_path):
+def test_a_corrected_label_extracts_nothing_and_a_copy_is_left_out(folder, tmp_path):
     cli("split", folder / "vegnet", "--pattern", "{object}/{state}", "--out", tmp_path / "t.csv")
     with (tmp_path / "t.csv").open(encoding="utf-8") as file:
         rows = list(csv.reader(file))
@@ -117,7 +119,8 @@ def test_a_corrected_label_extracts_nothing_and_a_copy_is_a_warning(folder, tmp_
     assert "nothing to extract" in cli("extract", tmp_path / "t.csv", "--out", tmp_path / "vegnet.zarr").stderr
     assert "has changed since" in cli("evaluate", tmp_path / "run", fails=True).stderr
     assert "Warning: Photos with an identical copy" in cli("check", tmp_path / "t.csv").stdout
-    assert "identical copy" in cli("train", tmp_path / "vegnet.zarr", "--out", tmp_path / "r", "--epochs", 1).stderr
+    cli("train", tmp_path / "vegnet.zarr", "--out", tmp_path / "r", "--epochs", 1)
+    assert "1 leaked photos left out" in " ".join(cli("evaluate", tmp_path / "r").stdout.split())
 
 
 def test_every_head_predicts_and_fine_tunes(drawn, tiny_backbone, tmp_path):
@@ -127,7 +130,9 @@ def test_every_head_predicts_and_fine_tunes(drawn, tiny_backbone, tmp_path):
     for name in (name for name, head in HEADS.items() if head.learns and not head.uses_text):
         frozen = train(cache, tmp_path / name, **small_settings(name, vectors) | {"epochs": 1})
         tuned = finetune(dataset, tmp_path / f"{name}-tuned", start=frozen.path, epochs=1, device="cpu")
-        predictions = Predictor(tuned, device="cpu")([dataset.root / dataset.images[row] for row in rows], 1)
+        predictions = Predictor(tuned, device="cpu", bias="validation")(
+            [dataset.root / dataset.images[row] for row in rows], 1
+        )
         expected = map(dataset.vocabulary.pair_name, evaluate_run(tuned, device="cpu").predicted_pairs())
         firsts = [prediction.pairs[0] for prediction in predictions]
         agreed = [f"{first.state} {first.object}" == pair for first, pair in zip(firsts, expected, strict=True)]

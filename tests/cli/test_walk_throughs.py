@@ -56,7 +56,7 @@ def test_reproducing_the_paper(follow):
     printed = follow("paper.md")
     assert "backbone resnet18.tv_in1k" in printed and "published protocol" in printed
     for method, seeds in {"TMN": "0", "SymNet": "0", "CGE": "0, 1, 2", "KG-SP": "0, 1, 2"}.items():
-        assert re.search(rf"^{method} +{seeds} ", printed, re.MULTILINE)
+        assert re.search(rf"^{method} +(open|closed) +{seeds} ", printed, re.MULTILINE)
 
 
 def test_trying_ones_own_method(follow):

@@ -116,5 +116,5 @@ def test_the_command_keeps_an_earlier_split_wherever_it_is(tmp_path, monkeypatch
         split("all.csv", "--seed", 3)[0],
     )
     assert all(old.items() < each.items() for each in grown) and split("all.csv")[0] == grown[2]
-    for flag in ("--anew", "--stratified", "--seed=1"):
-        assert "now in another split" in split("all.csv", flag)[1]
+    assert split("all.csv", "--stratified")[0] == split("all.csv", "--seed=1")[0] == grown[2]
+    assert "now in another split" in split("all.csv", "--anew")[1]

@@ -115,6 +115,11 @@ def test_elements_are_learnt_from_claim_labels_and_predict_agrees(claim_cache, d
     assert [[entail.LABELS.index(each["label"]) for each in own["elements"]] for own in found] == [
         own for _, own in both
     ]
+    claim = flags(state=state, object=object_)
+    good, gone = json.loads(
+        cli("entail", "predict", tmp_path / "none", photos[0], "gone.png", *claim, "--json", fails=True).stdout
+    )
+    assert good["label"] == found[0]["label"] and gone["label"] == "cannot be read: missing"
     assert "another kind" in cli("evaluate", tmp_path / "none", fails=True).stderr
     with pytest.raises(PairspaceError, match="blind to photos"):
         entail.predict(tmp_path / "text-only", photos, amr="(c / circle)")

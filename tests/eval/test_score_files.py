@@ -11,7 +11,8 @@ def test_every_form_of_file_gives_the_same_figures(cache, tmp_path, monkeypatch)
     monkeypatch.setattr(score_files, "_VALUES_PER_READ", 100)
     dataset, rng = cache.dataset, np.random.default_rng(0)
     (states, objects), seen = dataset.labels("test"), dataset.seen
-    probs = [rng.dirichlet(np.ones(n), len(states)) for n in seen.shape]
+    truths = [np.eye(count)[labels] for count, labels in zip(seen.shape, (states, objects), strict=True)]
+    probs = [0.8 * rng.dirichlet(np.ones(truth.shape[1]), len(truth)) + 0.2 * truth for truth in truths]
     scores, labels = products(*probs), {"states": states, "objects": objects, "seen": seen}
     np.save(tmp_path / "a.npy", scores)
     np.savez_compressed(tmp_path / "b.npz", scores=scores.reshape(len(states), -1), **labels)

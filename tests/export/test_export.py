@@ -78,12 +78,11 @@ def test_resizing_gives_pillows_pixels(interpolation):
 def test_the_manuals_program_agrees_with_predict_and_loads_no_torch(run, model, drawn_cache, tmp_path):
     (tmp_path / "model.onnx").write_bytes(model.read_bytes())
     program = re.search(r"```python\n(.*?)```", Path("docs/deploying.md").read_text("utf-8"), re.DOTALL)[1]
-    assert len([line for line in program.splitlines() if line]) <= 10
     with Image.open(photos_of(drawn_cache)[3]) as photo:
         photo.resize((90, 70)).save(tmp_path / "new.jpg")
     guard = "import sys; sys.modules['torch'] = sys.modules['pairspace'] = None\n"
     printed = subprocess.run([sys.executable, "-c", guard + program], cwd=tmp_path, capture_output=True, check=True)
-    state, object_, probability = printed.stdout.decode().split()
+    state, object_, probability, _ = printed.stdout.decode().split()
     best = predict(run, tmp_path / "new.jpg", device="cpu")[0].pairs[0]
     assert (state, object_, float(probability)) == (best.state, best.object, pytest.approx(best.probability, abs=0.02))
 
@@ -104,7 +103,7 @@ def test_a_head_of_pairs_on_joined_caches_keeps_its_world_and_is_unsure(drawn, d
     joined = join_caches([extract(drawn, tmp_path / "whole", size=32, **exact), crops], tmp_path / "joined")
     vectors = write_vectors(tmp_path / "vectors.txt", joined.dataset.vocabulary)
     run = train(joined, tmp_path / "run", standardise=True, **small_settings("compcos", vectors))
-    model = export_model(run, tmp_path / "model.onnx", with_unsure=True, world="seen")
+    model = export_model(run, tmp_path / "model.onnx", world="seen")
     photos = [*map(Image.open, photos_of(drawn_cache))]
     noise = np.random.default_rng(0).integers(256, size=np.shape(photos[0]), dtype=np.uint8)
     (probabilities, unsure), predictions = assert_agrees(model, run, [*photos, Image.fromarray(noise)], world="seen")

@@ -55,7 +55,7 @@ def test_joined_caches_feed_one_head_and_predict(shapes, tiny, cache, tmp_path):
     assert np.array_equal(joined.features(["all"]), np.hstack([part.features(["all"]) for part in parts]))
     run, dataset = train(joined, tmp_path / "run", **SMALL), joined.dataset
     photos = [dataset.root / dataset.images[row] for row in dataset.rows("test")]
-    predicted = [f"{each.pairs[0].state} {each.pairs[0].object}" for each in predict(run, photos, device="cpu")]
+    predicted = [f"{each.pairs[0].state} {each.pairs[0].object}" for each in predict(run, photos, bias="validation")]
     assert predicted == [*map(dataset.vocabulary.pair_name, evaluate_run(run, device="cpu").predicted_pairs())]
     assert neighbors(joined, dataset.root / dataset.images[0], device="cpu")[0][1][0].cosine > 0.999
     assert "rows do not match" in cli("join", parts[0].path, cache.path, "--out", tmp_path / "x", fails=True).stderr

@@ -24,6 +24,7 @@ from pairspace.data.benchmarks import BENCHMARKS
 from pairspace.extract import extraction, missing_rows  # noqa: F401
 from pairspace.features import open_cache
 from pairspace.features.cache import is_cache
+from pairspace.fit import fit  # noqa: F401
 from pairspace.report import build  # noqa: F401
 from pairspace.runs import open_run, open_sweep, writer
 from pairspace.storage import fetch
@@ -131,7 +132,7 @@ def result_in(folder):
         return {run.path.name: result_in(run.path) for run in open_sweep(folder).runs}
     if (folder / "run.json").exists():
         run = open_run(folder)
-        return run.history, run.record.checksums, run.own_backbone and result_in(folder / "cache")[1]
+        return run.history, run.record.checksums, run.record.has_own_cache and result_in(run.find_cache())[1]
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 

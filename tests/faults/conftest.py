@@ -53,5 +53,6 @@ def jobs(drawn, drawn_archive, drawn_cache, tiny_backbone, frozen_run, server):
             ["finetune", drawn, *flags(start=frozen_run.path, epochs=2, **TRAINING | {"batch_size": 108})],
             None,
         ),
+        "fit": (["fit", drawn, *flags(size=32, device="cpu", **tiny_backbone)], None),
         "download": (["download", "cgqa"], partial(serve_as_cgqa, benchmark)),
     }

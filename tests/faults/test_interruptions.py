@@ -4,6 +4,7 @@ A moment is not a time but one of the command's writes, at which it is made to s
 was on the disk when its fault came, and sees from the writes of the repeat how much of that was used.
 """
 
+import shutil
 import signal
 from functools import partial
 
@@ -17,7 +18,7 @@ from tests.helpers import snapshot, unlocked
 
 pytestmark = pytest.mark.slow
 
-COMMANDS = ["extract", "train", "sweep", "finetune", "download"]
+COMMANDS = ["extract", "train", "sweep", "finetune", "fit", "download"]
 SAVES = ("stage*/c/*/0", "checkpoint.safetensors", "*.zip")  # the files that keep work for a repeat
 
 
@@ -44,8 +45,12 @@ class Trial:
 
     @property
     def midway(self):
-        """The moments with work to resume from, up to the opening of the last file that is put in place."""
-        last = max(place for place, write in enumerate(self.whole_writes) if write.action == "os.rename")
+        """The moments with work to resume from, up to the opening of the last file before any report."""
+        last = max(
+            place
+            for place, (action, path) in enumerate(self.whole_writes)
+            if action == "os.rename" and not path.is_relative_to(self.whole_out / "report")
+        )
         return range(saves(self.whole_writes)[self.redone] + 1, last - 1)
 
     def start(self, prepare=None, pause_at=None):
@@ -101,7 +106,7 @@ def whole():
 @pytest.fixture
 def trial(jobs, name, tmp_path, whole, drawn_cache):
     layers = len(drawn_cache.widths)  # a chunk counts once every layer has it, and each head saves where it resumes
-    redone = {"extract": layers - 1, "train": 1, "sweep": 2, "finetune": layers, "download": 0}
+    redone = {"extract": layers - 1, "train": 1, "sweep": 2, "finetune": layers, "fit": layers - 1, "download": 0}
     return Trial(name, jobs[name], tmp_path, whole, redone[name])
 
 
@@ -132,6 +137,33 @@ def test_sigkill_while_the_output_is_begun_or_finished(trial_of, rng):
     for moment in (*rng.choice(early, 2, replace=False), rng.choice(late)):
         assert trial.interrupt(signal.SIGKILL, moment).status == -signal.SIGKILL
         trial.check_recovery()
+
+
+@pytest.mark.parametrize("name", ["train", "finetune", "fit"])
+def test_sigkill_while_a_run_is_replaced_leaves_the_old_or_the_new(trial_of, rng, how_many):
+    trial = trial_of("train", "fit")
+    trial.arguments = [*trial.arguments, "--seed", 1, "--overwrite"]
+
+    def replace(pause_at=None):
+        trial.number += 1
+        shutil.copytree(trial.whole_out, trial.out)
+        return trial.start(pause_at=pause_at)
+
+    writes = replace().succeeds().writes
+    old, new = result_in(trial.whole_out), result_in(trial.out)
+    assert old != new
+    renamed = [path.name if action == "os.rename" else None for action, path in writes]
+    complete = renamed.index("finished.json") + 1
+    moved_in = renamed.index("run.json", complete) + 1
+    for moments, expected in ((range(complete), old), (range(complete, moved_in), new)):
+        for moment in rng.choice(moments, how_many(1, 3), replace=False):
+            command = replace(moment)
+            command.send(signal.SIGKILL)
+            assert command.wait().status == -signal.SIGKILL
+            assert verify(trial.out) == [] and result_in(trial.out) == expected
+            trial.start().succeeds()
+            assert verify(trial.out) == [] and result_in(trial.out) == new
+            assert not list(trial.out.rglob("*pairspace-*"))
 
 
 @pytest.mark.parametrize("name", COMMANDS)

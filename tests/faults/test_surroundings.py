@@ -28,7 +28,7 @@ from tests.helpers import RunsCode, cli, snapshot
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", ["extract", "train", "sweep", "finetune", "download"])
+@pytest.mark.parametrize("name", ["extract", "train", "sweep", "finetune", "fit", "download"])
 def test_an_output_that_holds_something_else_is_left_alone(jobs, name, tmp_path):
     (tmp_path / "folder").mkdir()
     for file in ("folder/thesis.tex", "file"):

@@ -58,7 +58,7 @@ def test_the_gpu_index_is_used_when_faiss_has_one(monkeypatch):
 
 @pytest.mark.parametrize("partial", [None, "half"])
 def test_the_knn_head_votes_without_training(cache, tmp_path, partial):
-    run = train(cache, tmp_path, head="knn", neighbors=1 if partial is None else 9, partial=partial)
+    run = train(cache, tmp_path, head="knn", neighbors=1 if partial is None else 9, partial=partial, standardise=False)
     evaluation, dataset = evaluate_run(run.path), cache.dataset
     assert len(run.history) == 1
     assert evaluation.ranking.object_accuracy > 0.6
@@ -67,14 +67,14 @@ def test_the_knn_head_votes_without_training(cache, tmp_path, partial):
         assert (evaluation.predictions.scores("test")[0].argmax(axis=1) == dataset.states[nearest]).all()
 
 
-def test_a_leaked_path_stops_training_unless_allowed(tmp_path, caplog):
+def test_a_leaked_path_stops_training_unless_allowed(tmp_path):
     dataset, features = toy_data()
     cache = write_cache(tmp_path / "c", replace(dataset, images=(*dataset.images[:-1], "0.jpg")), features, "toy")
     with pytest.raises(PairspaceError, match=r"0\.jpg \(train\) = 0\.jpg \(test\).*--allow-leaks"):
         train(cache, tmp_path / "r", **SMALL)
     assert "Problem: Photos that stand in two splits" in cli("check", cache.path, fails=True).stdout
     assert train(cache, tmp_path / "r", **SMALL, allow_leaks=True).settings.allow_leaks
-    assert "two splits" in caplog.text
+    assert evaluate_run(tmp_path / "r").leaked == 1
 
 
 def test_check_finds_gaps_and_near_duplicates_without_faiss(cache, tmp_path, monkeypatch):

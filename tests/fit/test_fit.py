@@ -112,7 +112,7 @@ def test_the_first_pair_is_the_likeliest_and_strange_features_are_unsure(run):
 def test_a_trained_run_ranks_as_its_figures_do_and_is_calibrated(cache, tmp_path):
     for head in ("kgsp", "visprod"):
         run = train(cache, tmp_path / head, **{key: SMALL[key] for key in ("lr", "epochs", "device")}, head=head)
-        result = evaluate_photos(run, split="test", device="cpu")
+        result = evaluate_photos(run, split="test", device="cpu", bias="validation")
         named = np.ravel_multi_index(result.answers.named.T, run.vocabulary.shape)
         assert (named == evaluate_run(run, device="cpu").predicted_pairs()).all()
         assert abs(result.answers.probabilities.mean() - result.answers.accuracy().value) < 0.12
@@ -151,15 +151,14 @@ def test_few_photos_and_partial_labels(make, tmp_path):
     assert (estimate["accuracy"] is None) == (not run.seen.any())
 
 
-def test_copies_flatter_with_a_warning_unless_they_are_grouped(tmp_path):
+def test_near_copies_are_grouped_unasked(tmp_path):
     dataset, features = unsplit(60)
     rng, rows = np.random.default_rng(0), np.arange(60).repeat(4)
     features = rng.normal(size=(60, 100))[rows] + 0.01 * rng.normal(size=(240, 100))  # these tell nothing of a label
     dataset = replace(dataset.subset(rows), images=tuple(map(str, range(240))))
     loose = Estimate(fitted(tmp_path / "a", dataset, features))
     grouped = Estimate(fitted(tmp_path / "b", replace(dataset, groups=tuple(map(str, rows))), features))
-    assert loose.answers.accuracy().value > 0.9 and "near-duplicate" in loose.warnings()[0]
-    assert "near-duplicate" in (tmp_path / "a/run/report/report.html").read_text("utf-8")
+    assert loose.answers.accuracy().value < 0.3 and not loose.warnings()
     assert grouped.answers.accuracy().value < 0.3 and not grouped.warnings()
 
 
@@ -169,8 +168,8 @@ def test_shots_of_one_specimen_are_known_by_their_names_where_their_features_dif
     features = features[rows] + 0.7 * rng.normal(size=(360, 20))
     for name, numbers in (("in-turn", np.arange(360)), ("shuffled", rng.permutation(360))):
         named = replace(dataset.subset(rows), images=tuple(f"{number:03}.jpg" for number in numbers))
-        warnings = Estimate(fitted(tmp_path / name, named, features)).warnings()
-        assert ["beside them by name" in text for text in warnings] == [True] * (name == "in-turn")
+        groups = Estimate(fitted(tmp_path / name, named, features)).answers.groups
+        assert (len(set(groups)) < 30) == (name == "in-turn")
 
 
 def test_changed_labels_are_the_first_suspects(tmp_path):

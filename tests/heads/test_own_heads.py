@@ -40,7 +40,7 @@ class Mine(Head):
             if self.warmth == 13:
                 raise ValueError("warmth is unlucky")
 
-    paper = {"epochs": 2}
+    tuned = {"epochs": 2}
 
     def __init__(self, task, settings):
         super().__init__(task, settings)
@@ -112,7 +112,7 @@ def test_options_are_axes_of_sweeps_and_columns_of_reports(cache, jobs):
         ("--set warmth=13", (), "warmth is unlucky"),
         ("--set lr=1 --lr 2", (), "given twice"),
         ("", ("    @dataclass(frozen=True)\n", ""), "@dataclass(frozen=True)"),
-        ("", ("    paper =", "    reads = ('dropout',)\n    paper ="), "reads dropout, which it does not declare"),
+        ("", ("    tuned =", "    reads = ('dropout',)\n    tuned ="), "reads dropout, which it does not declare"),
         ("", ("warmth: float =", "warmth ="), "warmth has no type"),
         ("", ("warmth: float = 20.0", "warmth: float"), "warmth has no default"),
         ("", ("warmth: float = 20.0", "warmth: float = None"), "warmth is None"),
@@ -147,15 +147,15 @@ def test_a_subclass_adds_to_its_bases_options_and_its_own_defaults_win(cache, mo
             temperature: float = 0.5
             chill: int = 1
 
-        paper = {"epochs": 2}  # noqa: RUF012
+        paper = {"epochs": 150}  # noqa: RUF012
 
     monkeypatch.setitem(HEADS, "colder", Colder)
-    head = train(cache, "r", head="colder", widths=4, chill=3).head()
+    head = train(cache, "r", head="colder", widths=4, chill=3, patience=1).head()
     assert (head.options.temperature, head.options.chill, head.options.widths, head.settings.epochs) == (
         0.5,
         3,
         (4,),
-        2,
+        150,
     )
 
 
@@ -218,7 +218,9 @@ def test_the_example_runs_from_photos_to_a_prediction(drawn, tiny_backbone):
     assert run.history[-1]["loss/labels"] < run.history[0]["loss/labels"] and run.history[0]["loss/overlap"] > 0
     evaluation = evaluate_run(run)
     dataset = evaluation.predictions.dataset
-    predictions = Predictor(run)([dataset.root / dataset.images[row] for row in dataset.rows("test")], 1)
+    predictions = Predictor(run, bias="validation")(
+        [dataset.root / dataset.images[row] for row in dataset.rows("test")], 1
+    )
     expected = map(dataset.vocabulary.pair_name, evaluation.predicted_pairs())
     named = [f"{each.pairs[0].state} {each.pairs[0].object}" for each in predictions]
     assert np.mean([name == pair for name, pair in zip(named, expected, strict=True)]) > 0.95

@@ -26,7 +26,9 @@ def bench(tmp_path_factory):
     for seed, name in enumerate(("fruit", "pets")):
         cache = toy_cache(folder / f"{name}.zarr", seed=seed)
         sweep(cache, folder / f"kgsp-{name}", {"lr": [1e-4, 1e-2][:: 1 - 2 * seed], "seed": [0, 1]}, **SMALL)
-        np.save(folder / f"other-{seed}.npy", np.random.default_rng(seed).random((120, 12)))
+    truth = np.eye(12)[cache.dataset.true_pairs("test")]
+    for seed in range(2):
+        np.save(folder / f"other-{seed}.npy", np.random.default_rng(seed).random(truth.shape) + 0.3 * truth)
     train(folder / "fruit.zarr", folder / "visprod", head="visprod", epochs=1, device="cpu")
     return folder
 
@@ -48,10 +50,10 @@ def test_validation_chooses_each_entry_and_no_other_sees_test(bench, tmp_path, m
     kgsp, visprod, other = rows(report, "main")
     assert sorted(run.settings.lr for run in tested if run.settings.head == "kgsp") == [1e-2] * 4
     for name in ("fruit", "pets"):
-        aucs = [100 * evaluate_run(run).score for run in tested if f"kgsp-{name}" in run.path.parts]
+        aucs = [100 * evaluate_run(run).headline for run in tested if f"kgsp-{name}" in run.path.parts]
         shown = float(kgsp[f"{name} AUC"]), float(kgsp[f"{name} AUC sd"])
         assert shown == pytest.approx((np.mean(aucs), np.std(aucs, ddof=1)))
-    files = [100 * evaluate_file(file, bench / "pets.zarr").result.best_hm for file in bench.glob("other-*")]
+    files = [100 * evaluate_file(file, bench / "pets.zarr").result.exact.best_hm for file in bench.glob("other-*")]
     assert (float(other["pets HM"]), other["fruit HM"], visprod["pets HM"]) == (pytest.approx(np.mean(files)), "", "")
 
     table = tables(report)["main"]
@@ -75,9 +77,9 @@ def test_validation_figures_of_two_worlds_share_no_column(bench, tmp_path):
     assert visprod["Closed-world validation AUC"] and not visprod["Open-world validation AUC"]
 
 
-def test_a_warning_names_its_file_of_scores(bench, tmp_path):
-    scores = np.random.default_rng(0).random((120, 12))
-    np.save(tmp_path / "tiny.npy", 1e-6 * scores)
+def test_a_warning_names_its_file_of_scores(bench, tmp_path, monkeypatch):
+    np.save(tmp_path / "tiny.npy", 1e-6 * np.load(bench / "other-0.npy"))
+    monkeypatch.setattr("pairspace.runs.evaluation.leads_with_exact", lambda *_: False)  # as on a benchmark
     printed = cli("evaluate", tmp_path / "tiny.npy", "--data", bench / "pets.zarr").stderr
     assert f"{tmp_path / 'tiny.npy'}, open world: The published" in printed
 
@@ -105,7 +107,7 @@ def test_a_leak_is_always_marked(bench, tmp_path, monkeypatch):
     monkeypatch.setattr("pairspace.runs.Evaluation.leaked", 7)
     table = tables(write_report(bench / "visprod", tmp_path, main_table=True))["main"]
     assert table.rows[0]["Method"] == "VisProd †"
-    assert "VisProd: a LEAK of 7 photos" in table.caption
+    assert "VisProd: 7 leaked photos left out" in table.caption
 
 
 def test_what_cannot_share_the_table_is_refused(bench, tmp_path):

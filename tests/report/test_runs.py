@@ -43,7 +43,7 @@ def test_settings_are_ranked_by_validation_and_only_the_winner_sees_test(swept, 
     assert [row["lr"] for row in ranked] == ["0.01", "0.0001", "1e+30"]
     assert (ranked[2]["Seeds"], ranked[2]["AUC"]) == ("0 failed, 1 failed, 2 failed", "")
     for row, split in ((ranked[0], "val"), (tested, "test")):
-        scores = [100 * evaluate_run(run, split).result.auc for run in swept.runs if run.settings.lr == 1e-2]
+        scores = [100 * evaluate_run(run, split).result.exact.auc for run in swept.runs if run.settings.lr == 1e-2]
         assert (float(row["AUC"]), float(row["AUC sd"])) == pytest.approx((np.mean(scores), np.std(scores, ddof=1)))
     assert "test split, open world, no mask, top-1, backbone net_1 <b>" in tested["Conditions"]
 

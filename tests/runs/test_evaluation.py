@@ -51,18 +51,18 @@ def test_both_worlds_equal_each_asked_alone(masked, tmp_path):
     assert json.loads(cli("evaluate", masked.path, "--world", "both", "--json").stdout) == alone
     lines = cli("evaluate", masked.path, "--world", "both", "--per-class").stdout.splitlines()
     shown = [line for line in lines if line.startswith(("open ", "closed "))]
-    assert all(f"{100 * each['auc']:.1f}" in line for each, line in zip(alone.values(), shown, strict=True))
+    assert all(f"{100 * each['exact']['auc']:.1f}" in line for each, line in zip(alone.values(), shown, strict=True))
     assert any(line.startswith("bread ") for line in lines)
 
     report = write_report(masked, tmp_path, world="both")
     assert [float(row["AUC"]) for row in rows(report, "worlds-test")] == pytest.approx(
-        [100 * each["auc"] for each in alone.values()]
+        [100 * each["exact"]["auc"] for each in alone.values()]
     )
     expected = {each["name"]: 100 * each["accuracy"] for each in alone["open"]["per_state"]}
     assert {row["State"]: float(row["Accuracy"]) for row in rows(report, "states")} == pytest.approx(expected)
     cli("report", masked.path, "--out", tmp_path, "--feasibility", "none")
     (row,) = rows(report, "test")
-    assert float(row["AUC"]) == pytest.approx(100 * alone["open_unmasked"]["auc"])
+    assert float(row["AUC"]) == pytest.approx(100 * alone["open_unmasked"]["exact"]["auc"])
     assert "no mask" in row["Conditions"]
 
 
@@ -115,7 +115,7 @@ def test_a_file_and_a_run_are_evaluated_alike(masked, tmp_path):
 
 @pytest.mark.slow
 def test_scoring_a_file_imports_no_torch(cache, tmp_path):
-    np.save(tmp_path / "s.npy", np.random.default_rng(0).random((120, 12)))
+    np.save(tmp_path / "s.npy", np.eye(12)[cache.dataset.true_pairs("test")])
     arguments = ["evaluate", tmp_path / "s.npy", "--data", cache.path, "--world", "both", "--per-class"]
     done = subprocess.run([sys.executable, "-X", "importtime", "-m", "pairspace", *arguments], capture_output=True)
     imported = {line.split(b"|")[-1].strip() for line in done.stderr.splitlines()}
@@ -134,9 +134,10 @@ def test_several_figures_share_the_resamples_of_one(masked):
 def test_runs_selected_in_the_closed_world_are_ranked_and_drawn_there(masked, tmp_path):
     swept = sweep(masked.cache(), tmp_path, {"dropout": [0.0, 0.1, 0.2, 0.3]}, **SMALL, select="closed")
     report = write_report(swept, compare=[("dropout=0", "dropout=0.1")], test="none")
-    ranked = sorted(swept.runs, key=lambda run: -run.validation["closed_auc"])
+    aucs = {run.path: evaluate_run(run, "val", world="closed").result.exact.auc for run in swept.runs}
+    ranked = sorted(swept.runs, key=lambda run: -aucs[run.path])
     assert [float(row["Closed-world AUC"]) for row in rows(report, "validation")] == pytest.approx(
-        [100 * run.validation["closed_auc"] for run in ranked]
+        [100 * aucs[run.path] for run in ranked]
     )
     assert tables(report)["validation"].caption.startswith("Ranked by closed-world validation AUC")
     plots = {block.name: block for part in report.sections for block in part.blocks if isinstance(block, Plot)}

@@ -74,7 +74,8 @@ def test_plain_pickles_load(tmp_path, protocol):
 
 
 @pytest.mark.parametrize("shape", [(40, 9), (40, 3, 3)])
-def test_scores_may_be_stored_by_column(shape):
+def test_scores_may_be_stored_by_column(shape, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     rng = np.random.default_rng(0)
     scores, labels = rng.normal(size=shape), {"states": rng.integers(3, size=40), "objects": rng.integers(3, size=40)}
     np.savez("rows.npz", scores=scores, seen=np.eye(3, dtype=bool), **labels)

@@ -77,7 +77,7 @@ def test_standardising_undoes_any_scale_and_uses_training_rows_alone(cache, tmp_
     runs = [train(each, tmp_path / str(number), **options) for number, each in enumerate((cache, skewed))]
     assert evaluate_run(runs[0]).figures() == pytest.approx(evaluate_run(runs[1]).figures(), abs=0.01)
     assert evaluate_run(runs[1], "val").score == runs[1].validation["auc"]
-    np.testing.assert_allclose(runs[0].head().standardise.mean, features[dataset.rows("train")].mean(0), atol=1e-5)
+    np.testing.assert_allclose(runs[0].load_head().standardise.mean, features[dataset.rows("train")].mean(0), atol=1e-5)
 
 
 def test_the_mean_of_an_epoch_is_kept_and_training_goes_on_from_its_end(cache, tmp_path):

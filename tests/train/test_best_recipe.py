@@ -62,7 +62,7 @@ def test_it_reads_every_layer_that_it_stores_and_predicts_from_photos(best_cache
     assert run.settings.layers == ("colours", *stages) and run.settings.balance == 0.25
     assert "lacks the layers" not in caplog.text
     (row,), dataset = best_cache.dataset.rows("test")[:1], best_cache.dataset
-    (prediction,) = predict(run, [dataset.root / dataset.images[row]], 1, device="cpu")
+    (prediction,) = predict(run, [dataset.root / dataset.images[row]], 1, device="cpu", bias="validation")
     states, _ = run.head()(torch.from_numpy(best_cache.features(run.settings.layers, np.array([row]))))
     best = prediction.pairs[0]
     assert best.state_probability == pytest.approx(states[0, run.vocabulary.states.index(best.state)].item(), abs=1e-3)
@@ -92,8 +92,8 @@ def test_a_cache_without_its_layers_is_warned_of(drawn_cache, tmp_path):
 
 def test_partial_labels_cannot_be_balanced(best_cache, tmp_path):
     with pytest.raises(PairspaceError, match="Pass --balance 0"):
-        train(best_cache, tmp_path, partial="half", **BEST)
-    assert train(best_cache, tmp_path, partial="half", balance=0, **BEST).is_partial
+        train(best_cache, tmp_path, partial="half", balance=0.25, **BEST)
+    assert train(best_cache, tmp_path, partial="half", **BEST).is_partial
 
 
 @pytest.mark.slow

@@ -121,7 +121,7 @@ def test_each_depth_trains_until_it_stops_improving(cache, tmp_path):
         own = [each for each in trials if each.run.key | {"lr": 0} == first.key | {"lr": 0}]
         assert len(own) >= 2 and first.validation["auc"] == pytest.approx(max(each.score for each in own))
         assert first.settings.lr == second.settings.lr
-    headline, scores = write_report(ablation).headline, [run.validation["auc"] for run in ablation.runs]
+    headline, scores = write_report(ablation).headline, [evaluate_run(run, "val").headline for run in ablation.runs]
     worse, better = sorted((scores[:2], scores[2:]), key=sum)
     assert any("may be luck" in getattr(block, "text", "") for block in headline) == (max(worse) >= min(better))
     table = next(block for block in headline if getattr(block, "name", "") == "depth-training")

@@ -51,7 +51,7 @@ def test_a_head_that_needs_no_training_photos_leaves_them_to_the_others(cache, t
 def test_a_grid_that_grew_trains_only_what_is_new(cache, tmp_path, stacks):
     sweep(cache, tmp_path, {"seed": [0, 1]}, **BASE)
     stacks.clear()
-    grown = sweep(cache, tmp_path, {"seed": [0, 1, 2], "lr": [1e-3, 1.00000001e-3, "0.001"]}, **BASE)
+    grown = sweep(cache, tmp_path, {"seed": [0, 1, 2], "lr": [2e-3, 2.00000001e-3, "0.002"]}, **BASE)
     assert stacks == [4] * 4
     assert len({run.path for run in grown.runs}) == len(open_sweep(tmp_path).runs) == 6
     assert len(sweep(cache, tmp_path, {"seed": [2]}, **BASE).runs) == 1

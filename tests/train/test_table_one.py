@@ -133,7 +133,7 @@ def test_cge_is_deep_on_frozen_features_and_shallow_end_to_end(cache):
 
 
 def test_compcos_tunes_its_cutoff_on_validation_unless_one_is_given(cache, vectors, tmp_path):
-    settings = small_settings("compcos", vectors)
+    settings = small_settings("compcos", vectors) | {"recipe": "paper", "depth": 2}
     tuned = train(cache, tmp_path / "tuned", **settings)
     unseen = tuned.head().feasibility().detach().numpy()[~tuned.seen.ravel()]
     head, scores = tuned.head(), []

@@ -156,8 +156,8 @@ def test_validation_at_chance_is_warned_of_early(tmp_path, caplog, cache):
     train(cache, tmp_path / "sound", **SMALL | {"epochs": 6})
     assert "chance" not in caplog.text
     dataset, features = toy_data()
-    train(write_cache(tmp_path / "c", dataset, features[::-1], "toy"), tmp_path / "r", **SMALL | {"epochs": 8})
-    assert "still at chance after epoch 5" in caplog.text
+    train(write_cache(tmp_path / "c", dataset, features[::-1], "toy"), tmp_path / "r", **SMALL | {"epochs": 15})
+    assert "still at chance after epoch 12" in caplog.text
 
 
 def test_a_split_of_one_kind_is_refused_before_training(tmp_path):
@@ -189,7 +189,7 @@ def test_worlds_masks_and_k_reach_the_evaluator(run, cache, tmp_path):
             candidates,
             options.get("topk", 1),
         )
-        assert evaluation.figures() == expected.published.figures()
+        assert evaluation.figures() == expected.exact.figures()
         assert evaluation.removed()["pairs"] == evaluation.removed()["true_pairs"] == removed
 
 
