@@ -62,6 +62,7 @@ def update_cache(
             if skip_unreadable:
                 problems |= _still_unreadable(dataset, current)
 
+        unreadable: Problems = {}
         while True:  # a second round leaves out the photos that proved unreadable in the first
             kept = _readable_rows(dataset, problems, skip_unreadable)
             readable = keep_rows(dataset, kept)
@@ -70,6 +71,8 @@ def update_cache(
             lenders = _lenders(folder, spec)
             cache = folder.begin(readable, [fingerprints[row] for row in kept], spec, extractor.layouts)
             missing = MissingRows(cache, [lender for lender in lenders if lender.path != cache.path])
+            if not missing.count and not unreadable:
+                log.info("No photo is new or changed: nothing to extract.")
             unreadable = _fill(missing, dataset.root, extractor, helpers)
             if not unreadable:
                 break
@@ -87,6 +90,8 @@ def readable_part(dataset: Dataset, skip_unreadable: bool) -> tuple[Dataset, lis
     """Return the photos that can be read, with their hashes. Only to skip the others is each decoded in full."""
     fingerprints, problems = fingerprint_all(dataset, try_decoding if skip_unreadable else None)
     kept = _readable_rows(dataset, problems, skip_unreadable)
+    if problems:
+        log.warning(f"Skipped: {_listing(dataset, problems)}")
     return keep_rows(dataset, kept), [fingerprints[row] for row in kept]
 
 
@@ -176,11 +181,9 @@ def _lenders(folder: CacheFolder, spec: FeatureSpec) -> list[Cache]:
 def _fill(missing: MissingRows, root: Path, extractor: Extractor, helpers: Helpers | None) -> Problems:
     """Write the missing rows, through the helpers if there are any, and return those whose photos cannot be read."""
     cache = missing.cache
-    if not missing.count:
-        log.info("No photo is new or changed: nothing to extract.")
-    elif cache.spec.precision != extractor.precision:
-        raise _conflict(cache, extractor.spec, ["precision"])
-    else:
+    if missing.count:
+        if cache.spec.precision != extractor.precision:
+            raise _conflict(cache, extractor.spec, ["precision"])
         reused = len(cache.dataset) - missing.count
         note = f"; {reused:,} are already there" if reused else ""
         where = "in parts" if helpers else f"on {extractor.device}"

@@ -222,7 +222,7 @@ def _rows_to_score(run: Run, photos: _Photos, leaks: _Leaks, allow_leaks: bool) 
     if not len(rows):
         findings = " ".join(_findings(photos.dataset, leaks, len(photos.rows)))
         raise PairspaceError(
-            f"{findings} The figures would flatter. Give {run.path} other photos, or pass --allow-leaks."
+            f"{findings} The figures would flatter. Score {run.path} on other photos, or pass --allow-leaks."
         )
     return rows
 

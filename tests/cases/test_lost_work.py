@@ -15,8 +15,9 @@ from pairspace.features import open_cache
 from pairspace.fit import fit
 from pairspace.runs import evaluate_run, open_run, predict, verify, writer
 from pairspace.train import finetune, train
+from tests.cases import small_set
 from tests.cases.small_set import imported, rows_of, write_photos, write_table
-from tests.helpers import DAMAGE, cli, snapshot, unlocked
+from tests.helpers import DAMAGE, cli, flags, snapshot, unlocked
 
 HEAD = {"head": "kgsp", "epochs": 3, "widths": 8, "precision": "float32", "device": "cpu"}
 TUNING = HEAD | {"epochs": 1, "size": 32, "warm_start": False, "standardise": False}
@@ -293,3 +294,13 @@ def test_the_manuals_program_agrees_with_predict_on_cut_outs_and_deep_photos(tra
             best = prediction.pairs[0]
             assert (state, object_, doubt == "unsure") == (best.state, best.object, prediction.unsure)
             assert float(probability) == pytest.approx(best.probability, abs=0.01)
+
+
+def test_a_photo_that_is_skipped_is_named_and_the_others_count_as_extracted(extract, tiny_backbone):
+    rows = small_set.rows_of()
+    small_set.write_photos(rows)
+    small_set.write_table("t.csv", rows)
+    Path("1.png").write_bytes(Path("1.png").read_bytes()[:200])
+    assert "nothing to extract" not in extract("t.csv", "--out", "c.zarr", "--skip-unreadable").stderr
+    fitted = cli("fit", "t.csv", "--out", "model", "--skip-unreadable", *flags(size=32, **tiny_backbone))
+    assert "1.png" in fitted.stderr
