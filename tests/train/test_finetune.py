@@ -109,7 +109,8 @@ def test_an_unreadable_photo_is_named_or_skipped(shapes, backbone, tmp_path):
     photo.write_bytes(photo.read_bytes()[:700])
     flags = ("--backbone", backbone["backbone"], "--weights", backbone["weights"], "--epochs", 1, "--widths", 8)
     assert "train-0.jpg cannot be read" in cli("finetune", root, "--out", tmp_path / "r", *flags, fails=True).stderr
-    assert "AUC" in cli("finetune", root, "--out", tmp_path / "r", *flags, "--skip-unreadable").stdout
+    printed = cli("finetune", root, "--out", tmp_path / "r", *flags, "--skip-unreadable").stdout
+    assert "validation split" in " ".join(printed.split())
     assert list(evaluate_run(tmp_path / "r").predictions.cache.skipped) == ["red_circle/train-0.jpg"]
 
 
