@@ -13,7 +13,19 @@ from pathlib import Path
 import click
 import torch
 
-from benchmarks import evaluation, extraction, finetuning, fitting, heads, jobs, large_cache, readers, scaling, training
+from benchmarks import (
+    evaluation,
+    extraction,
+    finetuning,
+    finetuning_sets,
+    fitting,
+    heads,
+    jobs,
+    large_cache,
+    readers,
+    scaling,
+    training,
+)
 from benchmarks.harness import Bench
 from pairspace.runtime.hardware import choose_device, cpu_name, has_bfloat16
 from pairspace.runtime.threads import core_count
@@ -41,6 +53,7 @@ ON_THE_CPU = {
     "readers": readers.tenfold,
     "refusals": readers.refusals,
     "large": large_cache.under_a_cap,
+    "finetune-sets": finetuning_sets.against_the_script,
     "fit-vegnet": fitting.vegnet,
     "fit-myntra": fitting.myntra,
     "fit-time": fitting.against_train,

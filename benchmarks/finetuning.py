@@ -21,11 +21,11 @@ from pairspace.runs.writer import RunWriter
 from pairspace.runtime.hardware import has_bfloat16
 from pairspace.runtime.ranks import Ranks
 from pairspace.runtime.threads import core_count
-from pairspace.train.finetune import tune
 from pairspace.train.learner import Learner
 from pairspace.train.photo_batches import PhotoBatches
 from pairspace.train.plan import PhotoSource, Planner
-from pairspace.train.recipes import AFTER_A_WARM_START
+from pairspace.train.recipes import TUNING_EPOCHS
+from pairspace.train.tuning import tune
 
 _VAL = 16
 
@@ -61,9 +61,11 @@ def epoch(bench: Bench) -> None:
         with RunWriter(tempfile.mkdtemp(dir=bench.scratch)) as run:
             learner = Learner(plan, run, bench.device, backbone=network)
             learner.begin()
-            tune(learner, PhotoBatches(dataset, network, learner.head, Preprocessing(), Ranks(bench.device)))
+            batches = PhotoBatches(dataset, network, learner.head, Preprocessing(), Ranks(bench.device))
+            tune(learner, batches)
+            learner.pause()
 
-    epochs = AFTER_A_WARM_START["epochs"]
+    epochs = TUNING_EPOCHS
     top = f"pairspace, --unfreeze 1, over the recipe's {epochs} epochs"
     jobs = {
         "plain torchvision loop, float32": plain,

@@ -42,7 +42,7 @@ class _OnTheProcessor(Bench):
 
 
 def tenfold(bench: Bench) -> None:
-    """A bare read only parses, and sees that each photo exists. Times are the processor's, which one thread uses."""
+    """A bare read only parses, and sees that each photo exists or pivots the scores. Times are the processor's."""
     bench = _OnTheProcessor(bench.device, bench.repeats, bench.scratch)
     for photo in range(_PHOTOS):
         (bench.scratch / f"{photo}.jpg").touch()
@@ -75,7 +75,7 @@ def _photo_table(ending: str, folder: Path, times: int) -> tuple[Job, Job]:
 def _scores(folder: Path, times: int) -> tuple[Job, Job]:
     rows = (f"s{row % 200},o{row // 200},{np.sin(row):.6f}\n" for row in range(_ROWS * times))
     (path := folder / "scores.csv").write_text("state,object,score\n" + "".join(rows))
-    return partial(read_feasibility, path), partial(pd.read_csv, path)
+    return partial(read_feasibility, path), lambda: pd.read_csv(path).pivot(index="state", columns="object").to_numpy()
 
 
 def _vectors(folder: Path, times: int) -> tuple[Job, Job]:

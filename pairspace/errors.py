@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import SupportsInt, TypeVar
 
 T = TypeVar("T")
 
@@ -28,6 +28,11 @@ def some(items: Iterable[object], limit: int = 5, separator: str = ", ") -> str:
     if len(names) > limit:
         shown.append(f"and {len(names) - limit:,} more")
     return separator.join(shown)
+
+
+def counted(count: SupportsInt, noun: str) -> str:
+    """A number with its noun, as in "1 photo" and "1,200 photos"."""
+    return f"{int(count):,} {noun}{'' if int(count) == 1 else 's'}"
 
 
 def first_line(error: BaseException) -> str:

@@ -120,8 +120,11 @@ class Settings:
     patience: int | None = setting(
         None, "Stop after this many epochs with no gain on validation.", "Training", _RATE, least=1
     )
-    select: Literal["open", "closed"] = setting(
-        "open", "The world whose validation AUC chooses the epoch to keep.", "Training", Trait.PER_HEAD
+    select: Literal["open", "closed", "accuracy"] = setting(
+        "open",
+        "What chooses the epoch to keep: validation AUC in the open or the closed world, or pair accuracy.",
+        "Training",
+        Trait.PER_HEAD,
     )
     seed: int = setting(
         0, "Decides initial weights, batches and every random draw.", "Training", Trait.PER_HEAD, least=0
@@ -172,8 +175,9 @@ class Settings:
         False, "Run the backbone as in evaluation, so that batch norms keep their statistics.", "Fine-tuning", _TUNING
     )
     crops: Literal["imagenet", "mild", "none"] = setting(
-        "imagenet", "How training photos are cropped and flipped.", "Fine-tuning", _TUNING | Trait.BY_RECIPE
+        "imagenet", "How training photos are cropped.", "Fine-tuning", _TUNING | Trait.BY_RECIPE
     )
+    flips: bool = setting(True, "Mirror half of the crops.", "Fine-tuning", _TUNING | Trait.BY_RECIPE)
     unfreeze: int | None = setting(None, "Train only the backbone's last N stages.", "Fine-tuning", _TUNING, least=1)
     views: int | None = setting(
         None,
@@ -205,6 +209,11 @@ class Settings:
     def last_epoch(self) -> int:
         """The epoch after which training ends, however validation goes."""
         return max(self.epochs, self.most_epochs or 0)
+
+    @property
+    def world(self) -> str:
+        """The world in which epochs are validated."""
+        return "closed" if self.select == "closed" else "open"
 
     def as_dict(self) -> dict[str, Any]:
         """Every setting by name, with the head's options after the head."""

@@ -51,7 +51,8 @@ def is_older_form(
     """
     preprocessings = [wanted["preprocessing"]]
     if wanted["preprocessing"]["draft"]:  # any recipe but the paper's
-        preprocessings.append(_with_rounded_resize(wanted["preprocessing"], config))
+        without_profiles = {key: value for key, value in wanted["preprocessing"].items() if key != "faithful"}
+        preprocessings += [without_profiles, _with_rounded_resize(without_profiles, config)]
     layer_lists = [wanted["layers"]]
     if default_layers:
         layer_lists.append([layer for layer in wanted["layers"] if layer != "embedding"])

@@ -3,10 +3,12 @@
 import copy
 import inspect
 import math
+import os
 import re
 import threading
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,15 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
+from pairspace.backbones.folders import has_processor, timm_architecture
 from pairspace.backbones.hub import WITH_SHARED_SPACE, from_hub
 from pairspace.backbones.pooling import Stage, map_stage, patch_grid
+from pairspace.backbones.processors import as_patches, measured_config, processed, stated_config
 from pairspace.backbones.weights import State, as_published, namings
 from pairspace.errors import PairspaceError, first_line
 from pairspace.runtime.extras import how_to_install, import_extra
+
+TOWER = "tower."  # begins the name of each tensor of a HubModel
 
 # What models call their learnt tokens, by where those stand in the sequence.
 _CLASS_TOKENS = ("cls_token", "class_embedding")
@@ -29,8 +35,10 @@ _FORWARD_LOCK = threading.Lock()  # before 5.2, transformers mixes up the hidden
 
 
 def is_hub_model(name: str) -> bool:
-    """Whether the name is OWNER/NAME, with any @REVISION, or a folder that holds a model."""
-    return Path(name, "config.json").is_file() or bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(@\S+)?", name))
+    """Whether the name is OWNER/NAME, with any @REVISION, or a folder that holds a transformers model."""
+    if os.path.isdir(name):  # noqa: PTH112, since Path raises for a name with long options
+        return Path(name, "config.json").is_file() and not timm_architecture(Path(name))
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(@\S+)?", name))
 
 
 class HubModel(nn.Module):
@@ -41,14 +49,22 @@ class HubModel(nn.Module):
     def __init__(self, name: str) -> None:
         super().__init__()
         transformers = import_extra("transformers", "hub", f"The backbone {name}")
+        if Path(name).is_dir() and not has_processor(Path(name)):
+            raise PairspaceError(
+                f"{name} has no preprocessor_config.json, which says how the model reads photos. "
+                "Copy that file into it, from the model that it was trained from."
+            )
         model, loading_info = from_hub("AutoModel", name, "vision backbone", output_loading_info=True)
+        if model.config.model_type == "timm_wrapper":
+            raise PairspaceError(f"{name} is a model of the timm library. Give --backbone hf-hub:{name}.")
         missing_weights = loading_info["missing_keys"]
         self.name = name
         self.tower = getattr(model, "vision_model", model).float()
         self.tower_prefix = "" if self.tower is model else "vision_model."  # in the published files
         self.tower._weight_conversions = getattr(model, "_weight_conversions", None)  # for `as_published`
         try:
-            self.pretrained_cfg = _pretrained_cfg(from_hub("AutoImageProcessor", name, "vision backbone"))
+            self.processor = from_hub("AutoImageProcessor", name, "vision backbone")
+            self.stated_cfg = stated_config(self.processor)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise PairspaceError(f"{name} does not say how it reads photos. Choose another --backbone.") from error
 
@@ -79,6 +95,14 @@ class HubModel(nn.Module):
         major, minor = transformers.__version__.split(".")[:2]
         self.thread_safe = (int(major), int(minor)) >= (5, 2)
         self.extra_tokens = self._count_extra_tokens()
+
+    @cached_property
+    def pretrained_cfg(self) -> dict[str, Any]:
+        """How the model reads photos, as timm would state it. Stored work has its own record, and never asks."""
+        try:
+            return measured_config(self.processor, self.stated_cfg)
+        except Exception as error:  # a processor's own code may raise anything
+            raise self._cannot_run(error) from error
 
     @property
     def revision(self) -> int:
@@ -114,7 +138,7 @@ class HubModel(nn.Module):
     def namings(self) -> Iterator[State]:
         """The model's state under each set of names that it may have been stored with."""
         state = self.state_dict()
-        published = as_published(self.tower, state, self.tower_prefix, "tower.")
+        published = as_published(self.tower, state, self.tower_prefix, TOWER)
         return namings(published, state)
 
     def run_stages(self, images: Tensor) -> list[Stage]:
@@ -131,6 +155,30 @@ class HubModel(nn.Module):
         stages[-1] = stages[-1]._replace(summary=summary, embed=embed)
         return stages
 
+    def run_library(self, photo: Image.Image) -> tuple[Tensor, Tensor]:
+        """The [1, 3, height, width] pixels and the [1, channels] feature that transformers gives a photo.
+
+        The feature of a model that pools none is its class token, or else the mean of its last hidden state.
+        """
+        inputs, pixels = processed(self.processor, photo)
+        options = {}
+        side = getattr(self.tower.config, "image_size", None)
+        is_resized = pixels.shape[2:] != (side, side)
+        if is_resized and "interpolate_pos_encoding" in self.forward_options:
+            options["interpolate_pos_encoding"] = True
+        output = self.tower(*inputs.values()) if self.takes_patches else self.tower(**inputs, **options)
+        if getattr(output, "pooler_output", None) is not None:
+            return pixels, output.pooler_output.flatten(1)
+        hidden = output.last_hidden_state
+        if hidden.ndim == 4:
+            return pixels, hidden.mean((2, 3))
+        tokens_before, _ = self.extra_tokens[-1]
+        return pixels, hidden[:, 0] if tokens_before else hidden.mean(1)
+
+    def _cannot_run(self, error: Exception) -> PairspaceError:
+        cause = first_line(error).rstrip(".")
+        return PairspaceError(f"{self.name} cannot be run as a backbone: {cause}. Choose another --backbone.")
+
     def _embed(self, stage: Stage, patches: Tensor | None) -> Tensor | None:
         """Embed some of the last stage's patches, or with None the whole photo, in the space shared with text."""
         if self.projection is None:  # SigLIP pools by attention, which can be given any patches
@@ -144,7 +192,7 @@ class HubModel(nn.Module):
         config = self.tower.config
         with nullcontext() if self.thread_safe else _FORWARD_LOCK:
             if self.takes_patches:
-                output = self.tower(*_as_patches(images, config.patch_size), **self.forward_options)
+                output = self.tower(*as_patches(images, config.patch_size), **self.forward_options)
             elif self.masks_patches:  # it sorts its patches by `noise`
                 patches = math.prod(side // config.patch_size for side in images.shape[2:])
                 order = torch.arange(patches, device=images.device).expand(len(images), -1)
@@ -155,15 +203,17 @@ class HubModel(nn.Module):
             raise ValueError(f"it gives no hidden states. {how_to_install('hub')}")
         # The first hidden state is the stem's, and the last may lack the model's final norm.
         hidden_states = [*output.hidden_states[1:-1], output.last_hidden_state]
+        if not all(isinstance(hidden, Tensor) for hidden in hidden_states):
+            raise ValueError("its hidden states are not tensors")
         return hidden_states, getattr(output, "pooler_output", None)
 
     @torch.no_grad()
     def _count_extra_tokens(self) -> list[tuple[int, int]]:
         """How many tokens come before each stage's patches, and how many after them."""
         try:
-            hidden_states, _ = self._run(torch.zeros(1, *self.pretrained_cfg["input_size"]))
-        except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
-            raise PairspaceError(f"{self.name} cannot be run as a backbone: {first_line(error)}") from error
+            hidden_states, _ = self._run(torch.zeros(1, *self.stated_cfg["input_size"]))
+        except Exception as error:  # a model's own code may raise anything
+            raise self._cannot_run(error) from error
         before = self._count_learnt_tokens(_BEFORE_PATCHES)
         after = self._count_learnt_tokens(_AFTER_PATCHES)
         counts = []
@@ -207,37 +257,3 @@ def _as_stage(hidden: Tensor, before: int, after: int, height: int, width: int) 
     patches = hidden[:, before : hidden.shape[1] - after]
     class_token = hidden[:, 0] if before else None
     return Stage(patches, class_token, grid=patch_grid(patches.shape[1], height, width))
-
-
-def _as_patches(images: Tensor, side: int) -> tuple[Tensor, Tensor, Tensor]:
-    """What SigLIP 2's NaFlex reads: [batch, patches, side² × 3], a mask of those that are there, and their grid."""
-    grid = images.unfold(2, side, side).unfold(3, side, side)
-    grid = grid.permute(0, 2, 3, 4, 5, 1)  # [batch, rows, columns, side, side, 3]
-    patches = grid.flatten(3).flatten(1, 2)
-    present = torch.ones(patches.shape[:2], dtype=torch.int32, device=images.device)
-    grid_shapes = torch.tensor([grid.shape[1:3]] * len(images))
-    return patches, present, grid_shapes
-
-
-def _pretrained_cfg(processor: Any) -> dict[str, Any]:
-    """An image processor's choices, under the names that timm gives them. `resize` is ours, where it states one."""
-    if hasattr(processor, "max_num_patches"):
-        resize = math.isqrt(processor.max_num_patches) * processor.patch_size
-    else:
-        size = dict(processor.size)
-        resize = size.get("shortest_edge") or size["height"]
-    crop = dict(processor.crop_size)["height"] if getattr(processor, "do_center_crop", False) else resize
-    config: dict[str, Any] = {"input_size": (3, crop, crop)}
-    if getattr(processor, "crop_pct", None):
-        config["crop_pct"] = processor.crop_pct
-    else:
-        config["crop_pct"] = crop / resize
-        config["resize"] = resize
-
-    mean = processor.image_mean if processor.do_normalize else (0, 0, 0)
-    std = processor.image_std if processor.do_normalize else (1, 1, 1)
-    white = 255 * processor.rescale_factor if processor.do_rescale else 255  # timm's statistics take white as 1
-    config["mean"] = [round(value / white, 9) for value in mean]
-    config["std"] = [round(value / white, 9) for value in std]
-    config["interpolation"] = Image.Resampling(int(processor.resample)).name.lower()
-    return config

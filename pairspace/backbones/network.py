@@ -25,13 +25,17 @@ class Normalise(nn.Module):
         mean = torch.tensor(preprocessing.mean)
         std = torch.tensor(preprocessing.std)
         width, _ = preprocessing.size
+        self.bgr = preprocessing.bgr
         # Repeated along a row of pixels, because broadcasting over three channels does not vectorise.
         self.register_buffer("scale", (1 / (255 * std)).repeat(width), persistent=False)
         self.register_buffer("shift", (-mean / std).repeat(width), persistent=False)
 
     def forward(self, pixels: Tensor) -> Tensor:
         rows = pixels.flatten(2).float().mul_(self.scale).add_(self.shift)
-        return rows.view(pixels.shape).permute(0, 3, 1, 2)
+        images = rows.view(pixels.shape)
+        if self.bgr:
+            images = images.flip(3)
+        return images.permute(0, 3, 1, 2)
 
 
 def plain_network(model: Any, preprocessing: Preprocessing, layers: Sequence[str]) -> Network:

@@ -1,6 +1,6 @@
 """How a photo is to be shown to a network. This needs no torch, so that checking photos need not import it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from PIL import Image
@@ -17,10 +17,17 @@ class Preprocessing:
     draft: bool = False  # shrink large JPEGs while decoding: far quicker, and changes pixels slightly
     interpolation: str = "bilinear"
     whole: tuple[int, int] | None = None  # in place of resize and crop, stretch the photo to this width and height
+    # A fitted run's identity hashes the repr, so that must not gain a field.
+    bgr: bool = field(default=False, repr=False)  # the network reads blue first
+    faithful: bool = field(default=False, repr=False)  # apply a colour profile, and keep a shrunk JPEG's true edges
 
     def as_json(self) -> dict[str, Any]:
-        """The fields, as a cache records them."""
-        return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()}
+        """The fields, as a cache records them. Its identity hashes these, so the last two are stated only if set."""
+        stored = {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()}
+        for name in ("bgr", "faithful"):
+            if not stored[name]:
+                del stored[name]
+        return stored
 
     @property
     def size(self) -> tuple[int, int]:

@@ -40,6 +40,25 @@ def namings(published: State, current: State) -> Iterator[State]:
     yield from earlier_namings(published)
 
 
+def model_namings(model: Any) -> Iterator[State]:
+    """A backbone's state under each set of names that it may have been stored with. A timm model has one."""
+    return model.namings() if hasattr(model, "namings") else iter([model.state_dict()])
+
+
+def stored_names(model: Any, state: State) -> State:
+    """Rename a state of the model for storage, so that any version of its library will understand it."""
+    return renamed(state, model.state_dict(), next(model_namings(model)))
+
+
+def current_names(model: Any, state: State) -> State:
+    """Rename a stored state of the model to the names that its tensors now have."""
+    current = model.state_dict()
+    for naming in model_namings(model):
+        outdated = {name: tensor for name, tensor in naming.items() if name not in current}
+        state = renamed(state, outdated, current)
+    return state
+
+
 def renamed(state: State, old: State, new: State) -> dict[str, Tensor]:
     """`state` with the names of `new` in place of those that the same tensors have in `old`."""
     name_of = {(tensor.data_ptr(), tensor.shape): name for name, tensor in new.items()}

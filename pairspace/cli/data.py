@@ -115,10 +115,10 @@ def split(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -> N
 @command()
 @click.argument("data", type=options.CACHE)
 @options.layout
-@click.option("--near", default=0.98, metavar="COSINE", help="In a cache, what counts as a near-duplicate.  [0.98]")
+@click.option("--near", type=float, metavar="COSINE", help="In a cache, list the photos whose features are this near.")
 @click.option("--labels", is_flag=True, help="In a cache, rank the likely labelling mistakes.")
 @options.as_json
-def check(data: Path, layout: dict[str, Any], near: float, labels: bool, as_json: bool) -> None:
+def check(data: Path, layout: dict[str, Any], near: float | None, labels: bool, as_json: bool) -> None:
     """Show the counts of a data set or a cache, and look for leaks and gaps.
 
     It fails if it finds what would stop extraction or training.

@@ -9,6 +9,7 @@ import click
 from pairspace.cli import options
 from pairspace.cli.help import group
 from pairspace.cli.results import allow_leaks
+from pairspace.errors import counted
 
 _claim = options.together(
     click.option("--amr", metavar="GRAPH", help="The claim, as in '(r / ride-01 :ARG0 (b / boy))'."),
@@ -94,7 +95,7 @@ def extract(files: tuple[Path, ...], out: Path, **choices: Any) -> None:
 
     aligned = not (choices["grid"] or choices["text_model"])
     cache = extract_claims(files, out, aligned=aligned, **options.given(choices))
-    click.echo(f"{out}: {len(cache.photos.dataset):,} photos and {len(cache.words.dataset):,} words")
+    click.echo(f"{out}: {counted(len(cache.photos.dataset), 'photo')} and {counted(len(cache.words.dataset), 'word')}")
 
 
 @entail.command()

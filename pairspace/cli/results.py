@@ -22,7 +22,7 @@ These figures are on synthetic shapes. To repeat them on UT-Zappos:
   pairspace ablate depth caches/ut-zappos.zarr --out runs/depth --recipe paper"""
 
 allow_leaks = click.option(
-    "--allow-leaks", is_flag=True, help="Score photos that the run was trained on too, and say so."
+    "--allow-leaks", is_flag=True, help="Score photos that the model was trained on too, and say so."
 )
 
 
@@ -143,7 +143,7 @@ def _echo_protocol(source: Path, as_json: bool, per_class: bool, biased: bool, *
 def _evaluate_file(file: Path, world: str, **choices: Any) -> dict[str, "Evaluation"]:
     from pairspace.report import evaluate_file, evaluate_file_worlds
 
-    for name in ("cache", "device", "allow_leaks"):  # these are for a run
+    for name in ("cache", "device"):  # these are for a run
         del choices[name]
     if world == "both":
         return evaluate_file_worlds(file, **choices)

@@ -36,7 +36,7 @@ def train(cache: Path, out: Path, **choices: Any) -> None:
     from pairspace.train import train
 
     run = train(cache, out, **options.given(choices))
-    click.echo(evaluation_text(evaluate_run(run, "val", world=run.settings.select, device=choices["device"])))
+    click.echo(evaluation_text(evaluate_run(run, "val", world=run.settings.world, device=choices["device"])))
 
 
 @command()
@@ -74,6 +74,11 @@ def sweep(cache: Path, out: Path, **choices: Any) -> None:
 @click.argument("dataset", type=options.PATH)
 @options.out("RUN")
 @options.together(options.recipe, options.config, options.device, options.backbone, options.view)
+@click.option(
+    "--strength",
+    type=click.Choice(["auto", "gentle", "bold"]),
+    help="How far the backbone is moved. With auto, trials on validation choose.  [auto]",
+)
 @options.together(options.skip_unreadable, options.tensorboard)
 @options.layout
 @options.settings(finetuning=True)
@@ -92,9 +97,10 @@ def finetune(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -
     from pairspace.runs import evaluate_run
     from pairspace.train import finetune
 
-    run = finetune(read_dataset(dataset, **layout), out, distributed=True, **options.given(choices))
+    photos = read_dataset(dataset, split=False, one_kind=True, **layout)
+    run = finetune(photos, out, distributed=True, **options.given(choices))
     if not current_launch().rank:
-        click.echo(evaluation_text(evaluate_run(run, "val", world=run.settings.select, device=choices["device"])))
+        click.echo(evaluation_text(evaluate_run(run, "val", world=run.settings.world, device=choices["device"])))
 
 
 @command()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pairspace.data.dataset import SPLITS, TRAIN, Dataset, Vocabulary
-from pairspace.data.text import read_text, tidy
+from pairspace.data.text import GARBLED, WHY_GARBLED, read_text, tidy
 from pairspace.errors import PairspaceError, some
 from pairspace.storage.files import atomic, write_text
 from pairspace.storage.inputs import why_absent
@@ -101,6 +101,9 @@ def read_standard(root: Path) -> Dataset:
     object_index = {name: index for index, name in enumerate(vocabulary.objects)}
     listed = np.logical_or.reduce(pairs)
 
+    # MIT-States unpacks with spaces in its folders' names, where the metadata has underscores.
+    spaced = {path.name.replace(" ", "_"): path.name for path in sorted((root / "images").glob("*"))}  # _ sorts last
+
     images = []
     labels = []
     unlisted = []
@@ -122,7 +125,8 @@ def read_standard(root: Path) -> Dataset:
                 f"'{row['attr']} {row['obj']}', which would count as unseen. Add the pair to "
                 "train_pairs.txt, or move the image to another split."
             )
-        images.append(row["image"])
+        folder, slash, rest = row["image"].partition("/")
+        images.append(spaced.get(folder, folder) + slash + rest)
         labels.append((state, object_, SPLITS.index(row["set"])))
     if not images:
         raise PairspaceError(f"No row of {root / METADATA} has a listed pair. Are these its own pair lists?")
@@ -156,6 +160,8 @@ def read_pair_lists(paths: list[Path]) -> tuple[Vocabulary, np.ndarray]:
     lines = []
     for index, path in enumerate(paths):
         for number, line in enumerate(read_text(path).splitlines(), 1):
+            if GARBLED.search(line):
+                raise PairspaceError(f"{path}, line {number} is garbled: {line[:80]!r}. {WHY_GARBLED}.")
             if tidy(line):
                 lines.append((index, f"{path}, line {number}", line.strip(" \t\u200b\ufeff")))
     if not lines:

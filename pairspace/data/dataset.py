@@ -113,6 +113,13 @@ class Dataset:
         """[states, objects] bool: the training pairs and those of `split`."""
         return self.seen | self.pairs[split_index(split)]
 
+    def require_no_blank_split(self) -> None:
+        for where in self.blank_splits.values():
+            raise PairspaceError(
+                f"{where} has the split ''. Give every row train, val or test, or give "
+                "none. `pairspace split` fills in the empty ones."
+            )
+
     def subset(self, rows: np.ndarray) -> "Dataset":
         """Keep these rows alone, under the same vocabulary and pair lists."""
         images = tuple(self.images[row] for row in rows)

@@ -8,7 +8,6 @@ import unicodedata
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -25,7 +24,7 @@ from pairspace.data.benchmarks import (
     read_standard,
 )
 from pairspace.data.dataset import SPLITS, Dataset
-from pairspace.errors import PairspaceError, look_up, some
+from pairspace.errors import PairspaceError, counted, look_up, some
 from pairspace.runtime.progress import progress
 from pairspace.storage.fetch import fetch
 from pairspace.storage.files import LOCK_NAME, PathLike, write_lock
@@ -35,7 +34,6 @@ from pairspace.storage.ownership import is_vacant, not_ours, remove, remove_if_v
 log = logging.getLogger(__name__)
 
 _DAMAGED = ("is not a whole zip or tar archive", "Delete it and get it again.")  # the fault, and the remedy
-_UTF8_NAME = 0x800  # a flag of a zip archive's member
 
 
 def download(name: str, out: PathLike, archives: Sequence[PathLike] = ()) -> Dataset:
@@ -53,7 +51,9 @@ def download(name: str, out: PathLike, archives: Sequence[PathLike] = ()) -> Dat
         _check_counts(dataset, benchmark, out)
         absent = [image for image in dataset.images if not (dataset.root / image).is_file()]
         if absent:
-            raise PairspaceError(f"{out} lacks {len(absent):,} photos: {some(absent)}. Download into a new folder.")
+            raise PairspaceError(
+                f"{out} lacks {counted(len(absent), 'photo')}: {some(absent)}. Download into a new folder."
+            )
         log.info(f"{out} already holds {name}.")
         _delete_downloads(staging, benchmark, archives)  # left by a kill in the last moment
         return dataset
@@ -214,13 +214,8 @@ def _members(archive: Path) -> Iterator[_Member]:
                 if not info.isdir():
                     yield _Member(info.name, info.size, not info.isfile(), partial(tar.extractfile, info))
         return
-    with zipfile.ZipFile(archive) as zipped:
+    with zipfile.ZipFile(archive, metadata_encoding="utf-8") as zipped:
         for entry in zipped.infolist():
-            if entry.is_dir():
-                continue
-            name = entry.filename
-            if not entry.flag_bits & _UTF8_NAME:
-                with suppress(UnicodeError):  # many zip programs write UTF-8 names without the flag that says so
-                    name = name.encode("cp437").decode("utf-8")
-            is_link = stat.S_ISLNK(entry.external_attr >> 16)
-            yield _Member(name, entry.file_size, is_link, partial(zipped.open, entry))
+            if not entry.is_dir():
+                is_link = stat.S_ISLNK(entry.external_attr >> 16)
+                yield _Member(entry.filename, entry.file_size, is_link, partial(zipped.open, entry))

@@ -1,7 +1,6 @@
 """What a photo's file is: its format, its range of values, and the fingerprint of its bytes."""
 
 import hashlib
-import logging
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,13 +12,11 @@ from PIL import Image
 from PIL.ExifTags import Base as Tag
 
 from pairspace.data.dataset import Dataset
-from pairspace.errors import PairspaceError, first_line, some
+from pairspace.errors import PairspaceError, first_line
 from pairspace.runtime.extras import import_extra
 from pairspace.runtime.progress import progress
 from pairspace.runtime.threads import core_count, ordered_map
 from pairspace.storage.inputs import LIMITS, why_absent
-
-log = logging.getLogger(__name__)
 
 RAW_ENDING = re.compile(r"(?i)\.(dng|cr[23w]|nef|nrw|arw|sr[2fw]|raf|orf|rw[2l]|pef|3fr|iiq|erf|[dk]cr|mos|x3f)$")
 PHOTO_ENDING = re.compile(rf"{RAW_ENDING.pattern}|\.(jpe?g|jpe|jfif|png|webp|tiff?|bmp|gif|hei[cf]|hif|avif|jxl)$")
@@ -109,11 +106,31 @@ def black_and_white(image: Image.Image) -> tuple[int, int]:
     return (top, 0) if zero_is_white else (0, top)
 
 
-def fingerprint(path: Path, dark: list[str] | None = None) -> str:
-    """The SHA-256 of an image file. Sizes and dates can stay the same when a photo changes.
+def require_full_range(image: Image.Image) -> None:
+    """Refuse an image of over 8 bits whose values lie outside its range, or in its lowest quarter alone.
 
-    A 16-bit photo whose values would fit in 14 bits is added to `dark`.
+    The second is what 12 bits stored in 16 look like, and nothing in the file says which value is white.
+    The image must not be decoded yet, since Pillow then forgets that its colours had 16 bits.
     """
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+        highest = sum(black_and_white(image))  # one of the two is 0
+    elif image.mode.startswith("RGB") and ";16" in str(getattr(image, "tile", "")):
+        values = np.asarray(image)[..., :3] * np.uint16(257)  # Pillow keeps the high bytes
+        highest = 65535
+    else:
+        return
+    if not 0 <= values.min() <= values.max() <= highest:
+        raise UnreadablePhoto(f"its pixel values are outside 0 to {highest}; save it with 8 or 16 bits")
+    if values.max() < highest / 4:
+        raise UnreadablePhoto(
+            f"its pixel values stop at about {values.max():.5g} of {highest}, so it would be read as nearly blank; "
+            "scale them to the full range, or save it with 8 bits"
+        )
+
+
+def fingerprint(path: Path) -> str:
+    """The SHA-256 of an image file. Sizes and dates can stay the same when a photo changes."""
     try:
         with path.open("rb", buffering=0) as file:
             start = file.read(1 << 16)
@@ -128,33 +145,26 @@ def fingerprint(path: Path, dark: list[str] | None = None) -> str:
     if not may_be_deep:
         return digest.hexdigest()
     with opened(path) as image:
-        grey = image.mode.startswith(("I", "F"))
-        black, white = black_and_white(image) if grey else (0, 65535)
-        if white not in (65535, 1):
+        require_full_range(image)  # here too, so that no stored row of such a photo is kept
+        if image.mode.startswith(("I", "F")) and black_and_white(image)[1] not in (65535, 1):
             # This photo is scaled by its own range. A stored row under the hash of its bytes alone holds
             # the features of unscaled values, and must not be taken for it.
             digest.update(b"rescaled")
-        has_deep_integers = image.mode.startswith("I") or ";16" in str(getattr(image, "tile", ""))
-        if dark is not None and black == 0 and has_deep_integers:
-            values = np.asarray(image) if grey else np.asarray(image.convert("RGB")) * np.uint16(257)
-            if values.max() < white / 4:
-                dark.append(f"{path} ({values.min()} to {values.max()})")
     return digest.hexdigest()
 
 
 def fingerprint_all(
-    dataset: Dataset, decode: Callable[[Path], object] | None = None, warn: Callable[[str], None] = log.warning
+    dataset: Dataset, decode: Callable[[Path], object] | None = None
 ) -> tuple[list[str], dict[int, str]]:
     """Return each file's hash, or "", and the reason for each row that cannot be read. `decode` is a further test."""
     fingerprints = [""] * len(dataset)
     problems: dict[int, str] = {}
-    dark: list[str] = []
 
     def check_files(start: int) -> int:
         images = dataset.images[start : start + _FILES_PER_TASK]
         for row, image in enumerate(images, start):
             try:
-                fingerprints[row] = fingerprint(dataset.root / image, dark)
+                fingerprints[row] = fingerprint(dataset.root / image)
                 if decode:
                     decode(dataset.root / image)
             except UnreadablePhoto as error:
@@ -165,9 +175,4 @@ def fingerprint_all(
     with progress("Checking files", len(dataset), "img") as bar:
         for count in ordered_map(check_files, range(0, len(dataset), _FILES_PER_TASK), threads):
             bar.update(count)
-    if dark:
-        warn(
-            f"16-bit photos that are read as nearly black, since 65535 is white: {len(dark):,}: {some(sorted(dark))}. "
-            "If their values have 14 bits or fewer, scale them to the full range."
-        )
     return fingerprints, problems

@@ -21,7 +21,7 @@ class Overlap(NamedTuple):
     """For each photo of a data set, what a run had of it. Each is [images] bool, and excludes those before it."""
 
     trained: np.ndarray
-    copied: np.ndarray  # it was held out, but has a copy that was trained on
+    copied: np.ndarray  # it was held out, but has a copy or a near-copy that was trained on
     grouped: np.ndarray  # others of its group were trained on
     validated: np.ndarray  # it, a copy or one of its group chose the run's epoch
 
@@ -37,6 +37,7 @@ class PhotoIndex(NamedTuple):
     names: np.ndarray
     hashes: np.ndarray  # of their bytes
     sketches: np.ndarray  # two float32 projections of their features, where there are no hashes
+    originals: np.ndarray  # the key in `hashes` of the photo in an earlier split that it is a near-copy of
     groups: np.ndarray
     labels: np.ndarray  # the state's number in the upper half, and the object's in the lower
     splits: np.ndarray
@@ -48,6 +49,7 @@ class PhotoIndex(NamedTuple):
             names=_keys(dataset.images),
             hashes=_keys(fingerprints) if any(fingerprints) else none,
             sketches=none if sketches is None else sketches,
+            originals=none,
             groups=_keys(dataset.groups) if dataset.groups else none,
             labels=(dataset.states.astype(np.int64) << 32) + dataset.objects,
             splits=dataset.splits.astype(np.int64),
@@ -57,6 +59,10 @@ class PhotoIndex(NamedTuple):
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         none = np.zeros(len(arrays["names"]), np.int64)
         return cls(*(arrays.get(name, none).astype(np.int64) for name in cls._fields))
+
+    def with_originals(self, rows: np.ndarray) -> Self:
+        """Note the row that each photo is a near-copy of, which is negative for none."""
+        return self._replace(originals=np.where(rows >= 0, self.hashes[rows], 0))
 
     def arrays(self) -> dict[str, np.ndarray]:
         """What a run stores: the columns that hold anything."""
@@ -113,17 +119,20 @@ class PhotoIndex(NamedTuple):
         copied = _among(other_contents, contents[training])
         was_held_out = _among(other_files, files[~training])
         trained = _among(other_files, files[training]) | (copied & ~was_held_out)
+        copied |= _among(other.originals, self.hashes[training])
         copied &= ~trained
         # Groups may have been named since, so those that the other side gives the same photos count too.
         grouped = _among(other.groups, np.concatenate([self.groups[training], other.groups[trained]]))
         grouped &= ~trained & ~copied
         validated = _among(other_files, files[validation]) | _among(other_contents, contents[validation])
+        validated |= _among(other.originals, self.hashes[validation])
         validated |= _among(other.groups, np.concatenate([self.groups[validation], other.groups[validated]]))
         return Overlap(trained, copied, grouped, validated & ~trained & ~copied & ~grouped)
 
     def own_overlap(self, dataset: Dataset, fingerprints: Sequence[str]) -> Overlap:
         """The overlap with the data set that this index was made of, and whose rows it begins with."""
-        return self.overlap(self.of(dataset, fingerprints, self.sketches[: len(dataset)]))
+        own = self.of(dataset, fingerprints, self.sketches[: len(dataset)])
+        return self.overlap(own._replace(originals=self.originals[: len(dataset)]))
 
     def with_training_of(self, earlier: Self) -> Self:
         """The index of a run that began from another's weights, and so has learnt from its photos too."""
@@ -217,13 +226,13 @@ class Leaks:
         return int(self.marked[self.dataset.rows(split)].sum()) if self.overlap else None
 
     def refuse(self, *splits: str) -> None:
-        """Refuse another split of the run's own photos: one that holds out some that it was trained on."""
+        """Refuse another split of the run's own photos: one that holds out some that it was trained on, or may."""
         if not self.overlap:
-            return
+            raise PairspaceError(f"{self.run}: {UNRECORDED} Restore that cache, or pass --allow-leaks.")
         count = sum(self.overlap.trained[self.dataset.rows(split)].sum() for split in splits)
         if count:
             raise PairspaceError(
-                f"{self.run} was trained on {count:,} photos that are now held out: "
+                f"{self.run} was trained on {count:,} of the photos that are now held out: "
                 f"{self._describe(self.overlap.trained, splits[::-1])}. The figures would flatter. "
                 "Use the split that it was trained with, or pass --allow-leaks."
             )
@@ -254,11 +263,11 @@ class Leaks:
         assert self.overlap
         findings = [
             (self.overlap.trained, "The run was trained on {}."),
-            (self.overlap.copied, "Training has identical copies of {}."),
+            (self.overlap.copied, "Training has copies or near-copies of {}."),
             (self.overlap.grouped, "Training has other photos from the groups of {}."),
         ]
         if split == "test":
-            findings.append((self.overlap.validated, "The run had its epoch chosen on {}, or on their groups."))
+            findings.append((self.overlap.validated, "The run had its epoch chosen on {}, their copies or groups."))
         rows = self.dataset.rows(split)
         return [text.format(self._describe(marked, [split])) for marked, text in findings if marked[rows].any()]
 

@@ -8,8 +8,12 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
+
+from PIL import Image
 
 from pairspace.data.images import PHOTO_ENDING
 from pairspace.errors import PairspaceError, some
@@ -18,6 +22,7 @@ from pairspace.storage.ownership import is_record
 log = logging.getLogger(__name__)
 
 _CLUTTER = re.compile(r"(?i)__macosx|@eadir|thumbs\.db|desktop\.ini|\.(_.*|ds_store|git.*|dvc.*|datalad)")
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "JPEG2000", "PPM")
 _DEEPEST = 100  # folders in a path that is matched loosely, since each takes a recursive call
 _RECORDS = {"run": "run", "sweep": "sweep", "report": "report", "claims": "cache"}  # and the kind of folder each marks
 
@@ -43,17 +48,24 @@ def find_photos(root: Path) -> list[str]:
                     log.info(f"{path} is a {kind}, so no photo is read from it.")
                 elif path.resolve() not in above:  # a link may lead back up
                     visit(path, above | {path.resolve()})
-            elif not hidden and PHOTO_ENDING.search(item.name):
+            elif not hidden and (PHOTO_ENDING.search(item.name) or (item.is_file() and _holds_photo(path))):
                 photos.append(path.relative_to(root).as_posix())
             else:
                 others.append(path.relative_to(root).as_posix())
 
     visit(root, frozenset([root.resolve()]))
     if others:
-        log.warning(f"Passed over in {root}, as hidden or not named as photos: {some(sorted(others), 3)}.")
+        log.warning(f"Passed over in {root}, as hidden or not photos: {some(sorted(others), 3)}.")
     if not photos:
         raise PairspaceError(f"There are no photos in {root}. Check the path, or fetch them, as `dvc pull` does.")
     return sorted(photos)
+
+
+def _holds_photo(path: Path) -> bool:
+    """Whether a file is a photo, whatever its name."""
+    with suppress(OSError, ValueError), Image.open(path, formats=_FORMATS):
+        return True
+    return False
 
 
 def _kind_of_output(folder: Path) -> str | None:
@@ -72,27 +84,18 @@ def photo_root(table: Path, images: list[str]) -> Path:
     A table that is a link has its photos beside its target, unless that lies in some tool's store.
     """
     beside_target = table.resolve().parent
-    finder = _Finder(beside_target)
-    if any(finder.find(image) for image in images[:100]):
-        return beside_target
-    return table.parent
+    return beside_target if any(map(_finder(beside_target), images[:100])) else table.parent
 
 
 def locate_photos(root: Path, images: list[str]) -> list[str]:
     """Spell each name as its file does. A table may give URLs, ids with no extension, or another computer's paths."""
-    finder = _Finder(root)
-    found = [finder.find(image) for image in images]
+    found = list(map(_finder(root), images))
     given = [_posix_path(image) for image in images]
     if not any(found) and all(re.match("/|.:/", plain_path(image)) for image in images):
-        found = _find_moved(finder, [plain_path(image) for image in images])
-    else:
-        respelled = [(old, new) for old, new in zip(given, found, strict=True) if new and not new.startswith(old)]
-        if respelled:
-            old, new = respelled[0]
-            log.warning(
-                f"{len(respelled):,} paths differ from their files in case, accents or escapes: "
-                f"{old} is taken for {new}."
-            )
+        found = _find_moved(root, [plain_path(image) for image in images])
+    elif respelled := [(old, new) for old, new in zip(given, found, strict=True) if new and not new.startswith(old)]:
+        old, new = respelled[0]
+        log.warning(f"{len(respelled):,} paths differ from their files in case, accents or escapes: {old} is {new}.")
     return [new or old for old, new in zip(given, found, strict=True)]
 
 
@@ -112,62 +115,42 @@ def _posix_path(name: str) -> str:
     return posixpath.normpath(name.replace("\\", "/"))
 
 
-class _Finder:
-    """A search for files under one folder, by names that may differ in case or accents, or lack their extension."""
+def _finder(root: Path) -> Callable[[str], str | None]:
+    """Make a search under `root` for the file of a cell, which may differ in case or accents, or lack its extension."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.folders: dict[str, str | None] = {}  # each folder that was asked for, as the disk spells it
-        self.listings: dict[str, dict[str, list[str]]] = {}  # each folder's paths, by their loose names
+    @cache
+    def listing(folder: str) -> dict[str, list[str]]:
+        paths = defaultdict(list)
+        for name in sorted(os.listdir(root / folder)):
+            for key in {loose_name(name), loose_name(PHOTO_ENDING.sub("", name))}:
+                paths[key].append(posixpath.join(folder, name))
+        return paths
 
-    def find(self, image: str) -> str | None:
-        """The path of the file that a table's cell stands for, if there is one."""
-        written = _posix_path(image)
-        if found := self._match(written, os.path.isfile):
-            return found
-        for spelling in (os.path.expanduser(plain_path(image)), image):
-            if spelling != written and (found := self._match(spelling, os.path.isfile)):
-                return found
-        return None
-
-    def _match(self, name: str, exists: Callable[[str], bool]) -> str | None:
-        if exists(os.path.join(self.root, name)):
+    @cache
+    def match(name: str, exists: Callable[[str], bool] = os.path.isfile) -> str | None:
+        if exists(os.path.join(root, name)):
             return name
         parent, last = posixpath.split(name)
-        if not last or name.count("/") > _DEEPEST:
+        if not last or name.count("/") > _DEEPEST or (folder := match(parent, os.path.isdir)) is None:
             return None
-        if parent not in self.folders:
-            self.folders[parent] = self._match(parent, os.path.isdir)
-        folder = self.folders[parent]
-        if folder is None:
-            return None
-        candidates = self._listing(folder).get(loose_name(last), [])
-        matches = [path for path in candidates if exists(os.path.join(self.root, path))]
+        matches = [path for path in listing(folder).get(loose_name(last), []) if exists(os.path.join(root, path))]
         if len(matches) > 1:
-            raise PairspaceError(
-                f"{name!r} could be {' or '.join(matches)}, in {self.root}. Give the file's exact name."
-            )
+            raise PairspaceError(f"{name!r} could be {' or '.join(matches)}, in {root}. Give the file's exact name.")
         return matches[0] if matches else None
 
-    def _listing(self, folder: str) -> dict[str, list[str]]:
-        if folder not in self.listings:
-            listing = defaultdict(list)
-            for name in sorted(os.listdir(self.root / folder)):
-                for key in {loose_name(name), loose_name(PHOTO_ENDING.sub("", name))}:
-                    listing[key].append(posixpath.join(folder, name))
-            self.listings[folder] = listing
-        return self.listings[folder]
+    return lambda image: match(_posix_path(image)) or match(os.path.expanduser(plain_path(image))) or match(image)
 
 
-def _find_moved(finder: _Finder, paths: list[str]) -> list[str | None]:
+def _find_moved(root: Path, paths: list[str]) -> list[str | None]:
     """Find another computer's absolute paths here, by dropping ever more of the folders that they all start with."""
+    find = _finder(root)
     shared = os.path.commonprefix([path.split("/")[:-1] for path in paths])  # noqa: RUF071
     # Label Studio puts eight digits before the name of each upload.
     originals = [re.sub(r"(/upload/(?:\d+/)?)[0-9a-f]{8}-", r"\1", path) for path in paths]
     for names in (paths, originals):
         for depth in range(1, len(shared) + 1):
-            found = [finder.find(name.split("/", depth)[-1]) for name in names]
+            found = [find(name.split("/", depth)[-1]) for name in names]
             if any(found):
-                log.warning(f"The table's folder {'/'.join(shared[:depth])}/ is taken to be {finder.root}.")
+                log.warning(f"The table's folder {'/'.join(shared[:depth])}/ is taken to be {root}.")
                 return found
     return [None] * len(paths)

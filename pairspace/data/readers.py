@@ -1,28 +1,26 @@
 """Reading a data set in whichever layout it has: a table of photos, folders named after labels, or a benchmark's."""
 
 import logging
+import posixpath
 import re
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from pairspace.data.benchmarks import METADATA, PAIR_LISTS, read_standard
-from pairspace.data.dataset import SPLITS, TRAIN, UNKNOWN, Dataset, Vocabulary, listed_pairs
+from pairspace.data.dataset import TRAIN, UNKNOWN, Dataset, Vocabulary, listed_pairs
+from pairspace.data.labels import SPLIT_NAMES, Entry, assemble
 from pairspace.data.paths import find_photos, locate_photos, photo_root
 from pairspace.data.splits import split_dataset
-from pairspace.data.tables import OBJECT_HEADERS, STATE_HEADERS, Row, read_table
-from pairspace.data.text import name_key, tidy
+from pairspace.data.tables import OBJECT_HEADERS, STATE_HEADERS, read_table
 from pairspace.errors import PairspaceError, look_up, some
 from pairspace.storage.files import PathLike
 from pairspace.storage.inputs import as_given, why_absent
 
 log = logging.getLogger(__name__)
 
-ANY = "any"  # the one state of photos that are labelled with objects alone, or the other way about
 PHOTO_COLUMNS: dict[str, Sequence[str]] = {
     "image": ("image", "path", "file", "filename", "filepath", "img", "photo", "imagepath", "imagefile", "imagename"),
     "state": STATE_HEADERS,
@@ -30,20 +28,8 @@ PHOTO_COLUMNS: dict[str, Sequence[str]] = {
     "split": ("split", "set", "subset", "partition"),
     "group": ("group", "group_id", "specimen"),
 }
-MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "none", "null", "\\n", "?", "-"}
 _PATTERN_FIELDS = {"state", "object", "split", "group"}
-_SPLIT_NAMES = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
-
-
-class Entry(NamedTuple):
-    """One photo and its labels, as the user wrote them."""
-
-    where: str  # its place in the user's file or folder, for messages
-    image: str
-    state: str = ""
-    object: str = ""
-    split: str = ""
-    group: str = ""
+_TABLE_ENDINGS = (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")
 
 
 def read_dataset(
@@ -59,9 +45,9 @@ def read_dataset(
     """Read a benchmark's folder, a table of photos, or folders named after their labels.
 
     pattern: for folders, such as "{object}/{state}".
-    columns: for a table, its own headers, such as {"state": "condition"}.
+    columns: for a table, its own headers, such as {"state": "condition"}. "" says that it has no such column.
     images: for a table, the folder that its paths start from, if not its own.
-    missing: for a table, how it spells an empty cell, such as "NA".
+    missing: for a table, how it spells an empty cell, such as "NA". With "", every other such word is a label.
     split: whether data that has no split gets the default one. If not, it is left in training.
     one_kind: whether the photos may have states alone, or objects alone. The other label is then "any".
     """
@@ -77,88 +63,100 @@ def read_dataset(
         raise PairspaceError(f"{source} is {reason or 'neither a file nor a folder'}.")
     if (path / "zarr.json").is_file():
         raise PairspaceError(f"{source} is a cache of features, and this needs the photos. Give their table or folder.")
-    if path.is_dir() and (columns or images or missing):
-        raise PairspaceError(f"{source} is a folder, and --column, --images and --missing describe a table.")
     if path.is_file() and pattern:
         raise PairspaceError(f"{source} is a file, and --pattern describes folders. Unpack it if it is an archive.")
 
     is_standard = pattern is None and any((path / name).exists() for name in (METADATA, *PAIR_LISTS))
+    tables = [] if is_standard or pattern else _tables_in(path)
+    if (path.is_dir() and images) or (not tables and (columns or missing)):
+        raise PairspaceError(f"{source} is a folder, and --column, --images and --missing describe a table.")
     if is_standard:
         dataset = read_standard(path)
-    elif path.is_file():
+    elif tables:
         root = Path(images).resolve() if images else None
-        dataset = read_photo_table(path, columns or {}, root, missing, one_kind)
+        entries = []
+        for table in tables:
+            start, rows = _read_entries(table, columns or {}, root, missing, one_kind)
+            entries += rows if table == path else _within(path, table, rows)
+        dataset = assemble(path if path.is_dir() else start, entries, one_kind)
     else:
         dataset = read_folders(path, pattern, one_kind)
     dataset = replace(dataset, labels_from_rows=not is_standard)
 
-    if split and dataset.blank_splits:
-        where = next(iter(dataset.blank_splits.values()))
-        raise PairspaceError(
-            f"{where} has the split ''. Give every row train, val or test, or give "
-            "none. `pairspace split` fills in the empty ones."
-        )
-    if split and not dataset.splits.any() and not dataset.pairs[1:].any():
-        dataset = replace(split_dataset(dataset), default_split=True)
-        log.warning(
-            f"{source} has no validation or test photos, so it gets a compositional split with seed 0, which will "
-            "change whenever the photos or labels do. `pairspace split` writes one to keep."
-        )
+    return with_default_split(dataset, source) if split else dataset
+
+
+def with_default_split(dataset: Dataset, source: PathLike) -> Dataset:
+    """The data set that was read from `source`, with a compositional split if it has none."""
+    dataset.require_no_blank_split()
+    if dataset.splits.any() or dataset.pairs[1:].any():
+        return dataset
+    dataset = replace(split_dataset(dataset), default_split=True)
+    log.warning(
+        f"{source} has no validation or test photos, so it gets a compositional split with seed 0, which will "
+        "change whenever the photos or labels do. `pairspace split` writes one to keep."
+    )
     return dataset
 
 
-def read_photo_table(
-    path: Path, named: Mapping[str, str], root: Path | None, missing: Sequence[str] = (), one_kind: bool = False
-) -> Dataset:
-    """Read a table of image, state, object and optionally split and group.
+def _tables_in(path: Path) -> list[Path]:
+    """The table that a path names, or a folder's: one for each split, or `metadata` as the model hub calls it."""
+    if path.is_file():
+        return [path]
+    folders = [path, *(folder for folder in sorted(path.iterdir()) if folder.name.lower() in SPLIT_NAMES)]
+    tables = [file for folder in folders for file in sorted(folder.glob("[!.]*")) if file.suffix in _TABLE_ENDINGS]
+    chosen = [table for table in tables if table.stem == "metadata"]
+    chosen = chosen or [table for table in tables if table.parent != path or table.stem.lower() in SPLIT_NAMES]
+    if len({(table.parent, table.parent == path and table.stem) for table in chosen}) < len(chosen):
+        raise PairspaceError(f"{path} has several tables for one split: {some(chosen)}. Keep one, or give --pattern.")
+    return chosen
+
+
+def _within(root: Path, table: Path, entries: Sequence[Entry]) -> list[Entry]:
+    """A table's entries as part of the folder `root`. The table's name or a photo's first folder may give its split."""
+    folder = table.parent.relative_to(root).as_posix()
+    placed = []
+    for entry in entries:
+        image = posixpath.normpath(posixpath.join(folder, entry.image))
+        splits = [name for name in (table.stem, folder, image.partition("/")[0]) if name.lower() in SPLIT_NAMES]
+        placed.append(entry._replace(image=image, split=entry.split or "".join(splits[:1])))
+    return placed
+
+
+def _read_entries(
+    path: Path, named: Mapping[str, str], root: Path | None, missing: Sequence[str], one_kind: bool
+) -> tuple[Path, list[Entry]]:
+    """Read a table of image, state, object and optionally split and group. With it comes the start of its paths.
 
     `named` maps our name for a column to the table's. Paths are relative to `root`, or else to the table.
     """
     taken = {header.casefold() for header in named.values()}
     columns = {name: [header for header in headers if header not in taken] for name, headers in PHOTO_COLUMNS.items()}
-    required = ["image", "state", "object"]
     for name, header in named.items():
         look_up(PHOTO_COLUMNS, name, "column")
-        columns[name] = [header]
-        if name not in required:
-            required.append(name)
+        columns[name] = [header] if header or name == "image" else []
+    required = [name for name in dict.fromkeys(["image", "state", "object", *named]) if columns[name]]
+    remedy = "Name the right ones, as in --column state=HEADER."
+    if one_kind:
+        remedy += " If the photos have no states, or no objects, pass --column state= or --column object=."
     either = {"state", "object"} - named.keys() if one_kind else ()
-    rows = read_table(path, columns, required, "Name the right ones, as in --column state=HEADER.", either=either)
-    if not rows:
+    table = read_table(path, columns, required, remedy, either=either, missing=missing)
+    if table.empty:
         raise PairspaceError(f"{path} has no rows under its header. Add a row for each photo.")
+    images = table["image"].tolist()
+    if "" in images:
+        raise PairspaceError(f"{path}, row {table.index[images.index('')]} names no image. Fill it in, or delete it.")
 
-    blank = {name_key(spelling) for spelling in missing}
-    for number, cells in rows:
-        if blank:
-            cells.update({name: "" for name, cell in cells.items() if name_key(cell) in blank})
-        if not cells["image"]:
-            raise PairspaceError(f"{path}, row {number} names no image. Fill it in, or delete the row.")
-    warn_of_missing(path, rows, "pass --missing {!r}")
-
-    images = [row.cells["image"] for row in rows]
     root = root or photo_root(path, images)
-    for row, image in zip(rows, locate_photos(root, images), strict=True):
-        row.cells["image"] = image
-    return assemble(root, [Entry(f"{path}, row {row.number}", **row.cells) for row in rows], one_kind)
-
-
-def warn_of_missing(path: Path, rows: Sequence[Row], remedy: str) -> None:
-    """Warn of labels that are spelled as R, pandas or a database writes a missing value. They may be true labels."""
-    numbers_of = defaultdict(list)
-    for number, cells in rows:
-        for cell in {cells.get(name, "") for name in ("state", "object", "group")}:
-            if cell.casefold() in MISSING:
-                numbers_of[cell].append(number)
-    for cell, numbers in numbers_of.items():
-        log.warning(
-            f"{path}, rows {some(numbers)}: {cell!r} is read as a name. If it means missing, {remedy.format(cell)}."
-        )
+    wheres = [f"{path}, row {number}" for number in table.index]
+    labels = [table[name].tolist() if name in table else [""] * len(table) for name in Entry._fields[2:]]
+    return root, list(map(Entry, wheres, locate_photos(root, images), *labels))
 
 
 def read_folders(root: Path, pattern: str | None, one_kind: bool = False) -> Dataset:
     """Read photos whose labels are the names of their folders.
 
-    `pattern` describes the first folders of each photo's path, or with an ending such as .* its name too.
+    `pattern` describes the folders of each photo's path, or with an ending such as .* its name too.
     """
     photos = find_photos(root)
     if pattern is None:
@@ -186,21 +184,16 @@ def read_folders(root: Path, pattern: str | None, one_kind: bool = False) -> Dat
     if unmatched:
         raise PairspaceError(
             f"{len(unmatched):,} of the photos in {root} do not fit the pattern {pattern}: {some(unmatched)}. "
-            "Move them, or change --pattern."
-        )
-    depth = pattern.strip("/").count("/") + 1
-    deeper = [entry.image for entry in entries if entry.image.count("/") > depth]
-    if deeper:
-        log.warning(
-            f"{len(deeper):,} photos lie deeper than {pattern} reaches, such as {deeper[0]}. "
-            "Their first folders are taken as the labels."
+            "Move them, or give --pattern a part for each of their folders, as in '{split}/{object}/{state}'. "
+            "End it with /** if the deeper folders mean nothing."
         )
     return assemble(root, entries, one_kind)
 
 
 def _compile_pattern(pattern: str, wildcard: str, one_kind: bool) -> re.Pattern[str]:
     """Turn a pattern of folders into a regular expression, in which each field and each * matches `wildcard`."""
-    pieces = re.split(r"(\{[^{}]*\}|\*)", pattern.replace("\\", "/").strip("/"))  # text, field, text, ...
+    parts = pattern.replace("\\", "/").strip("/")
+    pieces = re.split(r"(\{[^{}]*\}|\*)", parts.removesuffix("/**"))  # text, field, text, ...
     fields = [piece[1:-1] for piece in pieces[1::2] if piece != "*"]
     distinct = set(fields)
     labels_needed = 1 if one_kind else 2
@@ -219,96 +212,10 @@ def _compile_pattern(pattern: str, wildcard: str, one_kind: bool) -> re.Pattern[
             body += f"(?P<{piece[1:-1]}>{wildcard})"
     ending = re.search(r"\.(\*|\w+)$", pattern)
     if not ending:
-        body += "/.+"
+        body += "/.+" if parts.endswith("/**") else "/[^/]+"
     elif ending[1] == "*":
         body = body.removesuffix(wildcard) + "[^/.]+"
     return re.compile(body, re.IGNORECASE)
-
-
-def assemble(root: Path, entries: Sequence[Entry], one_kind: bool = False) -> Dataset:
-    """Make a data set of the entries, in their order. An entry with no split is left in training."""
-    if one_kind:
-        entries = _fill_absent_kind(root, entries)
-    splits = np.array([parse_split(entry.split, entry.where) if entry.split else TRAIN for entry in entries], np.int8)
-    for entry, split in zip(entries, splits.tolist(), strict=True):
-        require_utf8(entry.image + entry.state + entry.object + entry.group, entry.where)
-        if not tidy(entry.state) and not tidy(entry.object):
-            raise PairspaceError(f"{entry.where} has neither a state nor an object. Label it, or delete the row.")
-        if split != TRAIN and not (tidy(entry.state) and tidy(entry.object)):
-            raise PairspaceError(
-                f"{entry.where} lacks its state or its object, as only a training photo may. "
-                "Label it, or move it to train."
-            )
-
-    state_names, states = _number_labels("state", [entry.state for entry in entries])
-    object_names, objects = _number_labels("object", [entry.object for entry in entries])
-    if not state_names or not object_names:
-        raise PairspaceError(f"No photo in {root} has {'an object' if state_names else 'a state'}. Label some.")
-    partial = [entries[row].where for row in np.flatnonzero((states == UNKNOWN) | (objects == UNKNOWN)).tolist()]
-    if partial:
-        log.warning(
-            f"{len(partial):,} of the photos lack a state or an object ({some(partial, 2, '; ')}), so training will "
-            "be with partial labels. `train` then scores at zero bias."
-        )
-
-    vocabulary = Vocabulary(state_names, object_names)
-    images = tuple(entry.image for entry in entries)
-    pairs = listed_pairs(vocabulary, states, objects, splits)
-    groups = None
-    if any(entry.group for entry in entries):
-        groups = tuple(name_key(entry.group) for entry in entries)
-    blank_splits = {}
-    if any(entry.split for entry in entries):
-        blank_splits = {row: entry.where for row, entry in enumerate(entries) if not entry.split}
-    return Dataset(root, vocabulary, images, states, objects, splits, pairs, groups, blank_splits=blank_splits)
-
-
-def _fill_absent_kind(root: Path, entries: Sequence[Entry]) -> Sequence[Entry]:
-    """Give every entry the state ANY if they have objects alone, or the object ANY if they have states alone."""
-    has_states = any(entry.state for entry in entries)
-    has_objects = any(entry.object for entry in entries)
-    if has_states == has_objects:
-        return entries
-    kind = "object" if has_states else "state"
-    log.warning(
-        f"No photo in {root} has a label for its {kind}, so every {kind} is {ANY!r}. "
-        f"If they have one, put {{{kind}}} in --pattern, or name its column with --column {kind}=HEADER."
-    )
-    return [entry._replace(**{kind: ANY}) for entry in entries]
-
-
-def _number_labels(kind: str, labels: Sequence[str]) -> tuple[tuple[str, ...], np.ndarray]:
-    """Return the sorted names, and each label's index. Spellings that differ in case or spacing take the commonest."""
-    key_of = {label: name_key(label).replace(" ", "") for label in set(labels)}
-    spellings: dict[str, Counter[str]] = defaultdict(Counter)
-    for label, count in Counter(labels).items():
-        if key_of[label]:
-            spellings[key_of[label]][tidy(label)] += count
-    name_of = {}
-    for key, counts in spellings.items():
-        name_of[key] = max(sorted(counts), key=counts.__getitem__)  # a tie goes to the first in order
-        if len(counts) > 1:
-            log.warning(f"The {kind}s {some(map(repr, sorted(counts)))} are taken as one: {name_of[key]!r}.")
-    names = tuple(sorted(name_of.values()))
-    index_of = {name: index for index, name in enumerate(names)}
-    number_of = {label: index_of[name_of[key]] if key else UNKNOWN for label, key in key_of.items()}
-    return names, np.array([number_of[label] for label in labels], np.int32)
-
-
-def require_utf8(name: str, where: str) -> None:
-    """Refuse a name with other bytes than UTF-8. Python holds them as surrogates, which no table or cache can store."""
-    if not name.isascii() and re.search("[\ud800-\udfff]", name):
-        shown = where.encode(errors="backslashreplace").decode().replace("\\udc", "\\x")
-        raise PairspaceError(f"{shown}: its name is not UTF-8, or the system's locale is not. Give it a new name.")
-
-
-def parse_split(text: str, where: str) -> int:
-    """The index of the split that a cell or a folder names."""
-    key = name_key(text)
-    name = _SPLIT_NAMES.get(key, key)
-    if name not in SPLITS:
-        raise PairspaceError(f"{where} has the split {text!r}. Give every row train, val or test, or give none.")
-    return SPLITS.index(name)
 
 
 def keep_rows(dataset: Dataset, kept: np.ndarray) -> Dataset:

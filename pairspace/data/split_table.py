@@ -11,8 +11,10 @@ import numpy as np
 
 from pairspace.data.dataset import SPLITS, TRAIN, UNKNOWN, Dataset
 from pairspace.data.images import PHOTO_ENDING, fingerprint_all
-from pairspace.data.readers import PHOTO_COLUMNS, read_dataset, require_utf8
-from pairspace.data.splits import UNPLACED, extend_split, split_dataset
+from pairspace.data.labels import require_utf8
+from pairspace.data.readers import PHOTO_COLUMNS, read_dataset
+from pairspace.data.splits import split_dataset
+from pairspace.data.stratified import UNPLACED, extend_split
 from pairspace.data.tables import read_table, write_csv
 from pairspace.errors import PairspaceError, some
 from pairspace.storage.files import PathLike, relative_path
@@ -69,7 +71,7 @@ def write_split(
         log.info(f"{old:,} photos keep their splits, and {len(dataset) - old:,} are placed. Only --anew draws again.")
     if moved := np.sum((earlier != UNPLACED) & (earlier != result.splits)):
         log.warning(f"{moved:,} photos are now in another split than before. Runs on the earlier split have seen some.")
-    _write_table(result, fingerprints, out)
+    _write_table(result, fingerprints, out, overwrite)
     return result
 
 
@@ -77,10 +79,10 @@ def write_photo_table(dataset: Dataset, out: PathLike, overwrite: bool = False) 
     """Write a CSV that `read_dataset` reads back as the same data set, wherever it is written."""
     _require_writable(Path(out), overwrite)
     fingerprints, _ = fingerprint_all(dataset)
-    _write_table(dataset, fingerprints, Path(out))
+    _write_table(dataset, fingerprints, Path(out), overwrite)
 
 
-def _write_table(dataset: Dataset, fingerprints: Sequence[str], path: Path) -> None:
+def _write_table(dataset: Dataset, fingerprints: Sequence[str], path: Path, overwrite: bool) -> None:
     root = relative_path(dataset.root.resolve(), path.parent)
     require_utf8(root, str(dataset.root))
     vocabulary = dataset.vocabulary
@@ -94,6 +96,7 @@ def _write_table(dataset: Dataset, fingerprints: Sequence[str], path: Path) -> N
         columns["group"] = list(dataset.groups)
     if any(fingerprints):
         columns[_HASH] = list(fingerprints)
+    _require_writable(path, overwrite)  # a file may have appeared meanwhile
     write_csv(path, list(columns), zip(*columns.values(), strict=True))
 
 
@@ -153,7 +156,7 @@ def _given_splits(dataset: Dataset) -> np.ndarray:
 
 def _splits_in(table: PathLike, dataset: Dataset, fingerprints: Sequence[str]) -> np.ndarray:
     """[images]: each photo's split in an earlier table. One that has lost a label can only be trained on."""
-    earlier = read_dataset(table, split=False)
+    earlier = read_dataset(table, split=False, missing="" if Path(table).is_file() else ())
     hashes = _hashes_in(Path(table), earlier)
     keys = [
         (fingerprints, hashes),
@@ -179,9 +182,8 @@ def _hashes_in(table: Path, listed: Dataset) -> list[str]:
     """The hash of each photo that a table lists: the recorded one, or else that of its file, or else ""."""
     if table.is_file():
         rows = read_table(table, PHOTO_COLUMNS | {_HASH: (_HASH,)}, ["image", "state", "object"])
-        recorded = [row.cells.get(_HASH, "") for row in rows]
-        if any(recorded):
-            return recorded
+        if _HASH in rows and any(rows[_HASH]):
+            return rows[_HASH].tolist()
     return fingerprint_all(listed)[0]
 
 

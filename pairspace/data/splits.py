@@ -1,4 +1,4 @@
-"""Seeded splits: a compositional one, which holds out whole pairs; a stratified one; and one that is extended."""
+"""The seeded compositional split, which holds out whole pairs."""
 
 import logging
 from collections import Counter, defaultdict
@@ -7,14 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from pairspace.data.dataset import SPLITS, TEST, TRAIN, UNKNOWN, VAL, Dataset
+from pairspace.data.dataset import TEST, TRAIN, UNKNOWN, VAL, Dataset
 from pairspace.data.images import fingerprint_all
 from pairspace.data.leaks import group_numbers
 from pairspace.errors import PairspaceError, some
 
 log = logging.getLogger(__name__)
 
-UNPLACED = -1  # in place of the split of a photo that has none yet
 _ATTEMPTS = 50
 # How many partners in training a state, and an object, must keep. A label with one partner cannot be told from that
 # partner, so the later demands are for data that cannot meet the earlier ones.
@@ -23,14 +22,14 @@ _LEAST_PARTNERS = ((2, 2), (2, 0), (0, 2), (0, 0))
 Pair = tuple[int, int]  # state, object
 
 
-def _groups(dataset: Dataset, fingerprints: Sequence[str] | None) -> np.ndarray:
+def photo_groups(dataset: Dataset, fingerprints: Sequence[str] | None) -> np.ndarray:
     """[images]: each photo's group, where copies of one file count as a group."""
     if fingerprints is None:
         fingerprints, _ = fingerprint_all(dataset)
     return group_numbers(dataset, fingerprints)
 
 
-def _pairs(dataset: Dataset) -> list[Pair]:
+def photo_pairs(dataset: Dataset) -> list[Pair]:
     return list(zip(dataset.states.tolist(), dataset.objects.tolist(), strict=True))
 
 
@@ -50,9 +49,9 @@ def split_dataset(
     """
     if not (0 < unseen < 1 and 0 < held_out < 1):
         raise PairspaceError(f"unseen is {unseen} and held_out {held_out}. Give each a share between 0 and 1.")
-    groups = _groups(dataset, fingerprints)
+    groups = photo_groups(dataset, fingerprints)
     contents: list[Counter[Pair]] = [Counter() for _ in range(groups.max() + 1)]  # each group's photos, by pair
-    for group, pair in zip(groups.tolist(), _pairs(dataset), strict=True):
+    for group, pair in zip(groups.tolist(), photo_pairs(dataset), strict=True):
         contents[group][pair] += 1
 
     for least_partners in _LEAST_PARTNERS:
@@ -226,92 +225,3 @@ def _obstacle(dataset: Dataset, draw: _Draw) -> str:
         f"Each is the only pair of its state or of its object ({some(lone)}), which training would then lack. "
         "Add photos that show those in other pairs."
     )
-
-
-def stratified_split(dataset: Dataset, seed: int = 0, held_out: float = 0.3) -> Dataset:
-    """Hold out this share of each pair's photos, and no whole pair. No group is divided."""
-    return extend_split(dataset, np.full(len(dataset), UNPLACED), seed, held_out)
-
-
-def extend_split(
-    dataset: Dataset,
-    splits: np.ndarray,
-    seed: int = 0,
-    held_out: float = 0.3,
-    *,
-    fingerprints: Sequence[str] | None = None,
-) -> Dataset:
-    """Keep `splits`, and place the rows that are UNPLACED there.
-
-    A new photo goes with the old ones of its group. An unseen pair's stays out of training. Any other goes where its
-    pair is furthest short of its share, which for a new pair is first of all training.
-    """
-    if not 0 < held_out < 1:
-        raise PairspaceError(f"held_out is {held_out}. Give a share between 0 and 1.")
-    rows_of = defaultdict(list)
-    for row, group in enumerate(_groups(dataset, fingerprints).tolist()):
-        rows_of[group].append(row)
-    groups = [rows_of[group] for group in np.random.default_rng(seed).permutation(len(rows_of)).tolist()]
-    groups.sort(key=lambda rows: splits[rows].max() == UNPLACED)  # those with an old photo have no choice, so go first
-
-    placement = _Placement(_pairs(dataset), groups, splits, held_out)
-    for rows in groups:
-        placement.place(rows)
-
-    now_seen = sorted(pair for pair in placement.unseen if placement.counts[pair][TRAIN])
-    if now_seen:
-        vocabulary = dataset.vocabulary
-        names = some(vocabulary.pair_name(state * len(vocabulary.objects) + object_) for state, object_ in now_seen)
-        log.warning(f"These pairs are no longer unseen, as new photos of them share a group with training: {names}.")
-    return dataset.with_splits(placement.splits)
-
-
-class _Placement:
-    """A split that is filled in one group at a time."""
-
-    def __init__(self, pairs: list[Pair], groups: list[list[int]], splits: np.ndarray, held_out: float) -> None:
-        self.pairs = pairs  # of each row
-        self.splits = splits.astype(np.int8)
-        self.shares = np.array([1 - held_out, held_out / 2, held_out / 2])
-        self.photo_totals = Counter(pairs)
-        self.group_totals: Counter[Pair] = Counter()
-        for rows in groups:
-            self.group_totals.update({pairs[row] for row in rows})
-        self.counts: dict[Pair, np.ndarray] = defaultdict(lambda: np.zeros(len(SPLITS)))  # [splits] photos so far
-        for pair, split in zip(pairs, self.splits.tolist(), strict=True):
-            if split != UNPLACED:
-                self.counts[pair][split] += 1
-        self.unseen = {pair: counts > 0 for pair, counts in self.counts.items() if not counts[TRAIN]}  # [splits] bool
-        self.added = np.zeros(len(SPLITS))  # new photos, by which ties are broken
-
-    def place(self, rows: list[int]) -> None:
-        """Put the new photos of a group in one split."""
-        new_rows = [row for row in rows if self.splits[row] == UNPLACED]
-        if not new_rows:
-            return
-        is_partial = any(UNKNOWN in self.pairs[row] for row in new_rows)
-        split = TRAIN if is_partial else self._choose_split(rows)
-        for row in new_rows:
-            self.splits[row] = split
-            self.counts[self.pairs[row]][split] += 1
-        self.added[split] += len(new_rows)
-
-    def _choose_split(self, rows: list[int]) -> int:
-        old_splits = [int(split) for split in self.splits[rows] if split != UNPLACED]
-        if old_splits:
-            return min(old_splits)
-        photos = Counter(self.pairs[row] for row in rows)
-        unseen = [self.unseen[pair] for pair in photos if pair in self.unseen]
-        if unseen:
-            allowed = np.flatnonzero(np.any(unseen, axis=0)).tolist()
-            return min(allowed, key=lambda split: self.added[split])
-        if not all(self.counts[pair][TRAIN] for pair in photos):
-            return TRAIN
-
-        fullness = np.zeros(len(SPLITS))  # against each split's share
-        for pair, count in photos.items():
-            # Half of a typical group is added, and not of this one, or the large groups would all go to training.
-            reached = self.counts[pair] / self.photo_totals[pair] + 0.5 / self.group_totals[pair]
-            fullness += reached * count / self.shares
-        fullness = fullness.round(6)
-        return min((TRAIN, VAL, TEST), key=lambda split: (fullness[split], self.added[split]))

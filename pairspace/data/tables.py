@@ -1,48 +1,35 @@
-"""Tables as people save them. Every cell stays text, so that `NA` and `007` survive."""
+"""Tables as people save them. Every cell stays text, so that `007` survives."""
 
+import ast
 import csv
 import io
-import logging
-import math
 import re
-from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from itertools import chain, islice
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
+from warnings import catch_warnings
 
-from pairspace.data.text import SEPARATORS, Grid, Unusable, candidate_grids, name_key, parse_json
+import numpy as np
+
+from pairspace.data.sheets import HEADER_WITHIN, INSIDE, UNUSABLE, Rows, read_sheets
+from pairspace.data.text import GARBLED, WHY_GARBLED, name_key, parse_json
 from pairspace.errors import PairspaceError, some
 from pairspace.storage.files import write_text
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 Columns = Mapping[str, Sequence[str]]  # our name for a column -> the headers that may stand for it
 STATE_HEADERS = ("state", "attr", "attribute", "states", "attributes", "adjective")
 OBJECT_HEADERS = ("object", "obj", "objects", "noun")
-_LABELS = ("state", "object", "label", "split")  # the columns that labelling tools fill with lists
+MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "none", "null", "\\n", "?", "-"}
+_LABELS = ("state", "object", "label", "split", "group")
 _FORMULA = re.compile(r"['\s]*[=+@-]")
-_LIST = re.compile(r"""[\[{]|(c|list|array)?\(["'\[]""")
-_HEADER_WITHIN = 30  # rows
-
-
-class Row(NamedTuple):
-    number: int  # the line, or the spreadsheet's row, counting from 1
-    cells: dict[str, str]
-
-
-class _Header(NamedTuple):
-    grid_name: str  # such as "the separator ','"
-    titles: list[str]
-    meanings: list[str | None]  # our name for each column that is read
-
-
-class _PassedRow(NamedTuple):
-    """A row that was tried as the header, and is not."""
-
-    grid_name: str
-    number: int
-    filled: list[str]  # its cells that hold something
+_NOT_PLAIN = re.compile("[^ -&(-9;-~]")  # a cell that is guarded, unusable, garbled or a photo has such a character
 
 
 def read_table(
@@ -52,199 +39,202 @@ def read_table(
     remedy: str = "Mend the header.",
     long: Container[str] = (),
     either: Container[str] = (),
-) -> list[Row]:
-    """Read the rows under the first one that names the required columns.
+    missing: Collection[str] | None = ("",),
+) -> "DataFrame":
+    """Read the rows under the first one that names the required columns. The frame's index has their numbers.
 
-    Of the rows left out, only titles and empty ones get no warning. Only the cells of `long` columns may have
-    several lines. One of the columns `either` may be absent.
+    Only the cells of `long` columns may have several lines. One of the columns `either` may be absent, unless the
+    table has an unknown one. `missing` spells an empty cell, and "" among them makes a label of every other word.
+    It is None for a table that --missing does not apply to.
     """
+    from pandas import DataFrame  # slow to import
+
     name_of = {_header_key(title): name for name, titles in columns.items() for title in titles}
-    grids = candidate_grids(path, lambda title: _header_key(title) in name_of)
-    headers, passed = _find_headers(grids, name_of, required, either)
-    if len(headers) > 1:
-        rivals = " and under ".join(header.grid_name for header in headers)
-        raise PairspaceError(f"{path} has a table under {rivals}. Save the right one alone.")
-    if not headers:
-        wanted = ", ".join(columns[name][0] for name in required)
-        widest = max((row.filled for row in passed), key=len, default=[])
-        shown = some((repr(cell[:40]) for cell in widest), 8)
-        has = f"Its widest row reads: {shown}" if widest else "It is empty"
-        raise PairspaceError(f"{path} has no header with the columns {wanted}. {has}. {remedy}")
-    header = headers[0]
-    for name in columns:
-        titles = [repr(title) for title, meaning in zip(header.titles, header.meanings, strict=True) if meaning == name]
-        if len(titles) > 1:
-            raise PairspaceError(f"{path}: {' and '.join(titles)} could each be the {name}. {remedy}")
+    sheets = read_sheets(path, lambda title: _header_key(title) in name_of)
+    tops = {sheet: top for sheet, rows in sheets.items() for top in _headers(rows, name_of, required, either)[:1]}
+    if not tops:
+        raise _no_header(path, max(sheets.values(), key=len), [columns[name][0] for name in required], remedy)
+    if len(tops) > 1:
+        raise PairspaceError(f"{path} has a table in the sheets {some(map(repr, tops))}. Save the right one alone.")
+    ((sheet, top),) = tops.items()
+    rows = sheets[sheet]
+    header = rows.pop(top)
+    places: dict[str, int] = {}
+    for place, title in enumerate(header):
+        name = name_of.get(_header_key(title))
+        if name and places.setdefault(name, place) != place:
+            raise PairspaceError(f"{path}: {header[places[name]]!r} and {title!r} could each be the {name}. {remedy}")
 
-    notes: dict[str, list[int]] = defaultdict(list)  # each warning, and its rows
-    for row in passed:
-        if len(row.filled) < len(required):  # a title
-            continue
-        if row.grid_name == header.grid_name:
-            notes["Rows above the header are not read"].append(row.number)
-        elif "sheet" in row.grid_name:
-            notes[f"Rows of {row.grid_name}, which lacks the header, are not read"].append(row.number)
-    places = {name: place for place, name in enumerate(header.meanings) if name}
-    rows = list(_rows(path, list(grids[header.grid_name]), header.titles, places, long, notes))
-    for note, numbers in notes.items():
-        log.warning(f"{path}, {'row' if len(numbers) == 1 else 'rows'} {some(numbers, 10)}: {note}.")
-    return rows
+    sheets[sheet] = {number: rows.pop(number) for number in range(top) if number in rows}
+    for title, outside in sheets.items():
+        for number in _like_data(outside, rows, header, places.values()):
+            where = "above the header" if title == sheet else f"in the sheet {title!r}, which has no header"
+            raise PairspaceError(f"{path}, row {number} looks like data, but is {where}. Move it, or delete it.")
+    _require_widths(path, rows, len(header), max(places.values()))
+    _drop_headers(path, rows, places, name_of)
 
-
-def _find_headers(
-    grids: Mapping[str, Grid], name_of: Mapping[str, str], required: Sequence[str], either: Container[str]
-) -> tuple[list[_Header], list[_PassedRow]]:
-    """Advance each grid to just past its header. Return the headers that are found, and the rows passed on the way."""
-    headers = []
-    passed: list[_PassedRow] = []
-    errors = []
-    for grid_name, grid in grids.items():
-        try:
-            for number, cells in islice(grid, _HEADER_WITHIN):
-                meanings = [name_of.get(_header_key(cell)) for cell in cells]
-                absent = [name for name in required if name not in meanings]
-                if not absent or (len(absent) == 1 and absent[0] in either):
-                    headers.append(_Header(grid_name, cells, meanings))
-                    if len(cells) == 1 and "separator" in grid_name:  # one column is the same under every separator
-                        return headers, passed
-                    break
-                passed.append(_PassedRow(grid_name, number, [cell for cell in cells if cell.strip()]))
-        except PairspaceError as error:  # under a wrong separator, quotes may only seem open
-            errors.append(error)
-    if errors and len(errors) == len(grids):
-        raise errors[0]
-    return headers, passed
+    blank = None if missing is None else set(map(name_key, missing))
+    table = {}
+    for name, place in places.items():
+        texts = list(map(str.strip, map(itemgetter(place), rows.values())))
+        if name in _LABELS or any(blank or ()) or _NOT_PLAIN.search("".join(texts)):
+            meanings = {}
+            for text in dict.fromkeys(texts):
+                try:
+                    meanings[text] = _meaning(text, name, name in long, blank)
+                except PairspaceError as error:
+                    raise PairspaceError(f"{path}, row {list(rows)[texts.index(text)]}: the {name} {error}") from None
+            texts = [meanings[text] for text in texts]
+        table[name] = texts
+    return DataFrame(table, np.fromiter(rows, int), dtype=object)
 
 
+@lru_cache(maxsize=1 << 16)
 def _header_key(cell: str) -> str:
-    return re.sub(r"[ _-]", "", name_key(cell))
+    return re.sub('[ _"-]', "", name_key(cell))
 
 
-def _rows(
-    path: Path,
-    grid: list[tuple[int, list[str]]],
-    header: list[str],
-    places: dict[str, int],
-    long: Container[str],
-    notes: dict[str, list[int]],
-) -> Iterator[Row]:
-    """Check the rows under the header, and yield the cells at `places`. Warnings are added to `notes`."""
-    last = max(places.values())
-    titles = [title.strip().casefold() for title in header]
-    forms = _column_forms(grid, len(header))
-    for number, cells in grid:
-        joined = "".join(cells).strip()
-        if not joined:
-            continue
-        if len(cells) <= last or (len(cells) > len(header) and _is_shifted(cells, len(header), last, forms)):
+def _headers(rows: Rows, name_of: Mapping[str, str], required: Sequence[str], either: Container[str]) -> list[int]:
+    """The numbers of the first rows that name the required columns."""
+    found = []
+    for number, titles in islice(rows.items(), HEADER_WITHIN):
+        names = {name_of.get(_header_key(title)) for title in titles if title.strip()}
+        absent = [name for name in required if name not in names]
+        if not absent or (len(absent) == 1 and absent[0] in either and None not in names):
+            found.append(number)
+    return found
+
+
+def _no_header(path: Path, rows: Rows, wanted: Sequence[str], remedy: str) -> PairspaceError:
+    """The error for a table that lacks some of the wanted columns."""
+    start = f"{path} has no header with the columns {', '.join(wanted)}."
+    if not rows:
+        return PairspaceError(f"{start} It is empty. {remedy}")
+    top = max(islice(rows, HEADER_WITHIN), key=lambda number: sum(map(bool, rows[number])))
+    titles = rows[top]
+    columns = zip(*(cells for number, cells in rows.items() if number > top), strict=False)
+    values = [set(map(name_key, set(column))) - {"", "0", "0.0", "false"} for column in columns]
+    flags = [title.strip() for title, on in zip(titles, values, strict=False) if on and on <= {"1", "1.0", "true", "x"}]
+    if len(flags) > 1:
+        return PairspaceError(
+            f"{start} It is one-hot, with a column for each label: {some(map(repr, flags))}. Make one column of the "
+            "states' names and one of the objects', as pandas does with table[those_columns].idxmax(axis=1)."
+        )
+    shown = some((repr(title[:40]) for title in titles if title.strip()), 12)
+    return PairspaceError(f"{start} Its widest row reads: {shown}. {remedy}")
+
+
+def _like_data(outside: Rows, table: Rows, header: Sequence[str], places: Collection[int]) -> Iterator[int]:
+    """Yield the rows outside a table that have the like of its cells in two columns, or in one if they are as wide."""
+
+    def forms(cells: Sequence[str]) -> set[tuple[int, str]]:
+        """Each filled cell's place and its form, in which all numbers are alike, and all files of one type."""
+        return {(place, re.sub(r"^.*(?=\.\w+$)|\d+", "0", cell[-200:])) for place, cell in enumerate(cells) if cell}
+
+    known = {form for cells in islice(table.values(), 1000) for form in forms(cells) if form[0] in places}
+    anywhere = {form for _, form in known}
+    width = max(len(forms(header)), 2)
+    for number, cells in islice(outside.items(), 1000):
+        own = forms(cells)
+        is_full = len(own) == width and (width == 2 or any(form in anywhere for _, form in own))
+        if is_full or len(own & known) >= min(len(places), 2):
+            yield number
+
+
+def _require_widths(path: Path, rows: Rows, width: int, last: int) -> None:
+    """Refuse a row that ends before `last`, the last column that is read, or that goes on beyond the header."""
+    widest = max(width, min(map(len, rows.values()), default=0))  # a separator may end every row
+    for number, cells in rows.items():
+        if len(cells) != width and (not last < len(cells) <= widest or any(cells[width:])):
             raise PairspaceError(
-                f"{path}, row {number} has {len(cells)} cells under a header of {len(header)}: {str(cells)[:200]}. "
-                "Give it one for each column, with quotes around any that holds the separator, or delete the row."
+                f"{path}, row {number} has {len(cells)} cells under a header of {width}: {str(cells)[:200]}. "
+                "Give it one for each column, in quotes if it holds the separator."
             )
-        if all(cells[place].strip(' "\ufeff').casefold() == titles[place] for place in places.values()):
-            notes["A row that repeats the header is passed over"].append(number)
-            continue
-        if "".join(cells[len(header) :]).strip():
-            notes["The cells beyond the header are taken for part of a last column, which is not read"].append(number)
-        if "\n" in joined and any(_holds_rows(cell.strip(), last) for cell in cells):
-            notes["The lines of one cell look like rows, which are not read. Look for a stray quote"].append(number)
-        row = {name: _unguarded(cells[place].strip()) for name, place in places.items()}
-        for name, cell in row.items():
-            if name in _LABELS and _LIST.match(cell):
-                row[name] = _one_label(cell, f"{path}, row {number}: the {name}")
-            elif isinstance(cells[places[name]], Unusable) or ("\n" in cell and name not in long):
-                raise PairspaceError(
-                    f"{path}, row {number}: the {name} is {cell[:40]!r}, which is not one line of text or a "
-                    "number. Type it as text, and look for a stray quote."
-                )
-        yield Row(number, row)
 
 
-def _holds_rows(cell: str, least: int) -> bool:
-    """Whether a cell has the `least` separators of a row for each line break, or on one of its inner lines."""
-    counts = [max(map(line.count, SEPARATORS)) for line in cell.split("\n")]
-    needed = (len(counts) - 1) * least
-    return 0 < needed <= sum(counts) or max(counts[1:-1], default=0) >= least
+def _drop_headers(path: Path, rows: Rows, places: Mapping[str, int], name_of: Mapping[str, str]) -> None:
+    """Drop the headers that joined files leave among the rows. One with its columns in another order is refused."""
+    place = places.get("object", min(places.values()))  # a column with few values is the quickest to search
+    titles = {cell for cell in {cells[place] for cells in rows.values()} if _header_key(cell) in name_of}
+    for number in [number for number, cells in rows.items() if cells[place] in titles]:
+        names = [name_of.get(_header_key(rows[number][place])) for place in places.values()]
+        if names == list(places):
+            del rows[number]
+        elif set(names) == set(places):
+            raise PairspaceError(f"{path}, row {number} is a header in another order. Give all rows one order.")
 
 
-def _form(cell: str) -> str:
-    """A cell with every number made alike."""
-    return re.sub(r"\d+", "0", cell.strip())
+def _meaning(text: str, name: str, is_long: bool, blank: set[str] | None) -> str:
+    """What a cell in the named column stands for."""
+    if text.startswith((UNUSABLE, "data:image/")):
+        raise PairspaceError(f"is {text[1:] if text[0] == UNUSABLE else INSIDE}.")
+    if text.startswith("'") and _needs_guard(text):
+        return text[1:]
+    if GARBLED.search(text) and not is_long:
+        raise PairspaceError(f"is garbled: {text[:40]!r}. {WHY_GARBLED}. If it is meant so, put a ' in front of it.")
+    if name in _LABELS and (labels := _listed_labels(text)) is not None:
+        if len(labels) > 1:
+            raise PairspaceError(f"has several labels: {some(map(repr, sorted(labels)))}. Keep one.")
+        text = "".join(labels)
+    if "\n" in text and not is_long:
+        raise PairspaceError(f"is {text[:40]!r}, which is not one line. Look for a stray quote.")
+    key = name_key(text)
+    if key in (blank or ()) or (key in MISSING and name == "group"):
+        return ""
+    if key in MISSING and name in ("state", "object") and "" not in (blank or ()):
+        flags = f"pass --missing {text!r}", "pass --missing ''"
+        if_empty, if_label = ("empty it", "put a ' in front of it") if blank is None else flags
+        raise PairspaceError(f"is {text!r}. If that means missing, {if_empty}. If it is a label, {if_label}.")
+    return text
 
 
-def _column_forms(grid: list[tuple[int, list[str]]], width: int) -> list[set[str]]:
-    """The forms of each column's cells in the rows of the right width. Only a table with longer rows needs them."""
-    if all(len(cells) <= width for _, cells in grid):
-        return []
-    regular = [cells for _, cells in grid if len(cells) == width]
-    return [{_form(cell) for cell in set(column)} for column in zip(*regular, strict=True)]
+def _listed_labels(cell: str) -> set[str] | None:
+    """The labels in a cell that is from end to end a list or an object of JSON, Python or R, and otherwise None."""
+    if not re.match(r"[\[{]|(c|array)?\(", cell):
+        return None
+    with suppress(PairspaceError, RecursionError):
+        return _labels_within(parse_json(cell, "A cell"))
+    literal = re.sub(r"^c|^array|, dtype=\S+(?=\)$)", "", re.sub(r"(?<=\w')\s+(?=')", ",", cell))  # NumPy has no commas
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), catch_warnings(action="ignore"):
+        value = ast.literal_eval(literal)
+        return _labels_within(value) if isinstance(value, list | tuple | set | dict) else None
+    return None
 
 
-def _is_shifted(cells: list[str], width: int, last: int, forms: list[set[str]]) -> bool:
-    """Whether a long row's extra separators may lie at or before `last`, the last column that is read.
-
-    Each column is tried as their place. The likeliest leaves most other cells with a form that their column has.
-    """
-    # Whether each column has a known form, with the row aligned at its start and at its end.
-    before = [_form(cell) in known for cell, known in zip(cells, forms, strict=False)]
-    after = [_form(cell) in known for cell, known in zip(cells[-width:], forms, strict=False)]
-    fits = [sum(before[:place]) + sum(after[place + 1 :]) for place in range(width)]
-    if not "".join(cells[width:]).strip():  # separators at the end of a line are common, and get the benefit of doubt
-        return max(fits[: last + 1]) > sum(before)
-    return max(fits[: last + 1]) >= max(fits[last + 1 :], default=0)
-
-
-def _one_label(cell: str, subject: str) -> str:
-    """The label in a list or an object, as JSON, Python, R or a database writes one."""
-    try:
-        labels = _json_labels(parse_json(cell, subject))
-    except (PairspaceError, RecursionError):
-        quoted = re.findall(r"""(["'])(.*?)\1(:(?! True))?""", cell)
-        labels = {label for _, label, is_key in quoted if not is_key}
-        if not labels:  # {dry,wet} is a list, and [odd] is a label
-            labels = set(re.split(r", *", cell[1:-1])) if "," in cell else {cell}
-    if len(labels) > 1:
-        raise PairspaceError(f"{subject} has several labels: {some(map(repr, sorted(labels)))}. Keep one.")
-    return "".join(labels)
-
-
-def _json_labels(value: Any) -> set[str]:
-    """All the labels within a JSON value."""
+def _labels_within(value: Any) -> set[str]:
     if isinstance(value, dict):  # {"choices": ["dry"]}, or {"dry": true}
-        value = [key if item is True else item for key, item in value.items()]
-    if isinstance(value, list):
-        return set().union(*map(_json_labels, value))
-    return {str(value)} if value else set()
+        value = [key if item is True else item for key, item in value.items() if item is not False]
+    if isinstance(value, list | tuple | set):
+        return set().union(*map(_labels_within, value))
+    return set() if value in (None, "") else {str(value)}
 
 
-def parse_number(text: str, where: str) -> float:
-    """Parse a finite number, with a decimal point or a decimal comma."""
-    plain = name_key(text).replace("−", "-")
-    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", plain):
-        raise PairspaceError(f"{where}: the comma in {text!r} could mark decimals or thousands. Use a decimal point.")
-    if re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", plain):
-        number = float(plain.replace(",", "."))
-        if math.isfinite(number):
-            return number
-    raise PairspaceError(f"{where}: {text!r} is not a finite number. Write it as in -0.25, or leave it empty.")
+@lru_cache(maxsize=1 << 16)
+def _needs_guard(text: str) -> bool:
+    """Whether a spreadsheet would run this text, or `read_table` take it for a list, an empty cell or garbled."""
+    bare = text.lstrip("'")
+    return (
+        bool(_FORMULA.match(text) or GARBLED.search(text))
+        or name_key(bare) in MISSING
+        or _listed_labels(bare) is not None
+    )
 
 
-def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def csv_text(
+    header: Sequence[str], rows: Iterable[Sequence[object]], needs_guard: Callable[[str], object] = _FORMULA.match
+) -> str:
     """Format rows as CSV. A cell that a spreadsheet would run gets a ' in front, which `read_table` takes off."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     for row in chain([header], rows):
-        writer.writerow(map(_guarded, row))
+        writer.writerow(f"'{cell}" if isinstance(cell, str) and needs_guard(cell) else cell for cell in row)
     return text.getvalue()
 
 
+def table_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Format rows as CSV that `read_table` reads back the same."""
+    return csv_text(header, rows, _needs_guard)
+
+
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    write_text(path, csv_text(header, rows))
-
-
-def _guarded(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
-
-
-def _unguarded(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+    write_text(path, table_text(header, rows))

@@ -121,7 +121,7 @@ def extract_claims(
     root, claims = _read_all([files] if isinstance(files, str | os.PathLike) else files, images)
     split_of = {claim.image: claim.split for claim in claims}
     if leaked := sorted({claim.image for claim in claims if split_of[claim.image] != claim.split}):
-        raise PairspaceError(f"{len(leaked):,} photos have claims in two splits: {some(leaked)}. Keep each in one.")
+        raise PairspaceError(f"Some photos have claims in two splits: {some(leaked)}. Keep each in one.")
     network = load_backbone(backbone, weights)
     stages = blank_stages(network, recipe_preprocessing("default", network.model.pretrained_cfg, size=size))
     require_ours(folder, MANIFEST, "claims")

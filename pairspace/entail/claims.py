@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pairspace.data.dataset import SPLITS
+from pairspace.data.labels import parse_split
 from pairspace.data.paths import locate_photos
-from pairspace.data.readers import PHOTO_COLUMNS, parse_split, warn_of_missing
+from pairspace.data.readers import PHOTO_COLUMNS
 from pairspace.data.tables import read_table
 from pairspace.data.text import name_key, parse_json, read_text
 from pairspace.entail.elements import Elements, amr_elements, named_elements, pair_elements
@@ -70,9 +71,8 @@ def claim_elements(amr: str | None, state: str | None, object_: str | None) -> E
 
 
 def _rows(path: Path) -> Iterator[Claim]:
-    rows = read_table(path, _COLUMNS, ("image", "label", "split"), long=("amr", "elements"))
-    warn_of_missing(path, rows, "empty those cells")
-    for number, cells in rows:
+    table = read_table(path, _COLUMNS, ("image", "label", "split"), long=("amr", "elements"), missing=None)
+    for number, cells in zip(table.index, table.to_dict("records"), strict=True):
         with located(f"{path}, row {number}"):
             if not cells["image"]:
                 raise PairspaceError("It names no image. Fill that in, or delete the row.")

@@ -55,7 +55,7 @@ def predict(
     vectors = torch.from_numpy(encode_words([*words, probe], opened.spec, opened.text_model, device)).float()
     opened.require_same_encoder(lambda _: vectors[-1])
 
-    encoder = PhotoEncoder(opened.spec, weights, device)
+    encoder = PhotoEncoder(opened.spec_at_hand, weights, device)
     edges = np.cumsum([encoder.shapes[layer][-1] for layer in opened.spec.layers])[:-1]
 
     def judge(names: list[str], features: np.ndarray) -> list[Finding]:

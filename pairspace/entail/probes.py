@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from pairspace.data import SPLITS, Dataset, read_dataset
-from pairspace.data.tables import csv_text
+from pairspace.data.tables import table_text
 from pairspace.entail.claims import CONTRADICTED, ENTAILED, LABELS
 from pairspace.entail.elements import pair_elements
 from pairspace.errors import PairspaceError
@@ -33,7 +33,7 @@ def write_pair_claims(
     root = relative_path(dataset.root.resolve(), Path(out).parent)
     rows = _rows(dataset, root, np.random.default_rng(seed), by_frequency)
     with lone_file(Path(out), overwrite, "a table of claims", has_header(_HEADER)) as temporary:
-        temporary.write_text(csv_text(_HEADER, rows), encoding="utf-8", newline="")
+        temporary.write_text(table_text(_HEADER, rows), encoding="utf-8", newline="")
     return 4 * len(dataset)
 
 

@@ -1,6 +1,5 @@
 """Evaluating a model whose pair scores are p(state) × p(object), or the inner product of two embeddings."""
 
-import logging
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,6 @@ from pairspace.eval.kernels import Group, group_of, rank_true_pairs, shortlist_p
 from pairspace.eval.result import Ranking, Result
 from pairspace.eval.stream import Shortlists, Stream
 from pairspace.runtime.threads import quick_map
-
-log = logging.getLogger(__name__)
 
 _VALUES_PER_PART = 500_000  # less work than this does not pay for waking a thread
 _SCORES_PER_BLOCK = 25_000_000
@@ -74,7 +71,7 @@ def rank(
     if np.isnan(largest):
         inputs.require_valid(state_probs, object_probs)
     if largest > 1.01:
-        log.warning(f"A probability is {largest:g}. The published protocol takes probabilities: apply softmax.")
+        raise PairspaceError(f"A probability is {largest:g}, which is over 1. Apply softmax to the logits.")
     state_accuracy, object_accuracy = label_hits.mean(axis=1).tolist()
     return Ranking(outcomes, state_accuracy, object_accuracy)
 

@@ -65,6 +65,12 @@ class Ranking(NamedTuple):
     state_accuracy: float
     object_accuracy: float
 
+    def take(self, rows: np.ndarray) -> "Ranking":
+        """The ranking of some of the images."""
+        outcomes = self.outcomes.take(rows)
+        assert outcomes.label_hits is not None
+        return Ranking(outcomes, *outcomes.label_hits.mean(axis=1).tolist())
+
     def result(self, warn: bool = True) -> Result:
         """Draw the curves, which needs both seen and unseen images."""
         require_both_kinds(self.outcomes.is_seen)

@@ -57,6 +57,8 @@ def _serialised(predictor: Predictor) -> bytes:
     model.doc_string = predictor.classifier.caption()
     for key, names in (("states", run.vocabulary.states), ("objects", run.vocabulary.objects)):
         model.metadata_props.add(key=key, value=json.dumps(names))
+    applies_profiles = any(source.preprocessing and source.preprocessing.faithful for source in run.spec.sources)
+    model.metadata_props.add(key="colours", value="sRGB" if applies_profiles else "as stored")
     content = model.SerializeToString()
     _check(content, pipeline, run)
     return content

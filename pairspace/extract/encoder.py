@@ -182,7 +182,7 @@ def _list_photos(photos: Photos) -> tuple[list[Photo], Problems]:
 def _photos_in_table(table: Path) -> list[Path]:
     """The photo of each row. No other column is read, so the table needs no labels."""
     rows = read_table(table, {"image": PHOTO_COLUMNS["image"]}, ["image"], "Head the column of photos `image`.")
-    images = [row.cells["image"] for row in rows if row.cells["image"]]
+    images = [image for image in rows["image"] if image]
     if not images:
         raise PairspaceError(f"{table} has no rows under its header. Add a row for each photo.")
     root = photo_root(table, images)

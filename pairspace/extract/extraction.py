@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pairspace.backbones.load import load_backbone
+from pairspace.backbones.load import Recorded, load_backbone
 from pairspace.cluster import Cluster
 from pairspace.data import Dataset, read_dataset
 from pairspace.errors import PairspaceError
@@ -70,7 +70,7 @@ def extract(
             follow(ranks)
             return open_cache(out)
         dataset = read_dataset(dataset)
-        network = load_backbone(backbone, weights)
+        network = load_backbone(backbone, weights, None if overwrite else _recorded_in(out))
         if held_out_only:
             dataset = _held_out_part(dataset, out, overwrite)
         spec = describe_features(network, recipe, view=view, size=size, layers=layers, views=views, dtype=dtype)
@@ -88,6 +88,19 @@ def extract(
                 any_precision=any_precision,
                 helpers=helpers,
             )
+
+
+def _recorded_in(out: Path) -> Recorded | None:
+    """The backbone of the cache that is to be updated, if it has rows to keep."""
+    try:
+        cache = Cache(out)
+        has_rows = cache.complete or cache.intact_rows().any()
+    except PairspaceError:  # `update_cache` says what is wrong with the folder
+        return None
+    spec = cache.spec
+    if has_rows and spec.architecture and spec.weights_sha256:
+        return Recorded(spec.architecture, spec.weights_sha256)
+    return None
 
 
 def _held_out_part(dataset: Dataset, out: Path, overwrite: bool) -> Dataset:

@@ -16,12 +16,13 @@ from torch import Tensor
 
 from pairspace.backbones.fast_resnet import CPU_BATCH
 from pairspace.backbones.hub import load_recorded
-from pairspace.backbones.load import Backbone, load_backbone
+from pairspace.backbones.load import Backbone, Recorded, load_backbone
 from pairspace.backbones.network import Network, plain_network, tuned_network
 from pairspace.backbones.pooling import pool
 from pairspace.errors import PairspaceError
 from pairspace.extract.images import BatchDecoder, Photo, Problems
 from pairspace.extract.recipes import backbone_revision, blank_stages
+from pairspace.extract.thumbnails import thumbnails_of
 from pairspace.features import FeatureSpec
 from pairspace.features.layers import Shape, choose_layout, finite_rows, require_float16_range, view_name
 from pairspace.runtime.hardware import (
@@ -43,7 +44,7 @@ MIN_COSINE = 0.998  # between a feature from the tuned network and the plain flo
 GPU_BATCH = 64
 
 Batches = Sequence[Sequence[Photo]]
-Outputs = tuple[list[Tensor], Problems]  # of one batch: each view's layers on the CPU, and the unreadable photos
+Outputs = tuple[list[Tensor], Problems]  # of a batch: each view's layers and the thumbnails, and the unreadable photos
 
 
 class Imprecise(PairspaceError):
@@ -57,6 +58,7 @@ class Imprecise(PairspaceError):
 class Extracted(NamedTuple):
     features: dict[str, np.ndarray]  # layer -> [photos, ..., channels] as it is stored; NaN for an unreadable photo
     problems: Problems
+    thumbnails: np.ndarray  # [photos, values] uint8
 
 
 def recorded_backbone(spec: FeatureSpec, weights: PathLike | None = None) -> Backbone:
@@ -69,16 +71,16 @@ def recorded_backbone(spec: FeatureSpec, weights: PathLike | None = None) -> Bac
             "matching ones. Use a cache from `pairspace extract`."
         )
     file = weights or spec.weights_file
-    if file and not Path(file).is_file():
+    if file and not Path(file).exists():
         raise PairspaceError(f"The backbone's weights are not at {file}. Say where they are with --weights.")
-    backbone = load_recorded(partial(load_backbone, weights=file), spec.architecture, spec.commit)
-    if spec.weights_sha256 not in backbone.hashes():
+    load = partial(load_backbone, weights=file, recorded=Recorded(spec.architecture, spec.weights_sha256))
+    backbone = load_recorded(load, spec.architecture, spec.commit)
+    if not backbone.recorded_hash:
         raise PairspaceError(
             f"{file or backbone.name} does not have the weights that made these features. "
             "Pass the original file with --weights."
         )
-    name = backbone.name if file else spec.backbone
-    return replace(backbone, name=name, recorded_hash=spec.weights_sha256)
+    return backbone if file else replace(backbone, name=spec.backbone)
 
 
 class Extractor:
@@ -159,15 +161,15 @@ class Extractor:
         """Yield the features of the batches from `start` on, in the current precision."""
         indices = range(start, len(batches))
         loop = self._on_cores if self.device.type == "cpu" else self._on_accelerator
-        with closing(loop(_for_each_view(self._network()), batches, indices)) as results:
-            for index, (outputs, problems) in zip(indices, results, strict=True):
+        with closing(loop(_with_thumbnails(_for_each_view(self._network())), batches, indices)) as results:
+            for index, ((*outputs, thumbnails), problems) in zip(indices, results, strict=True):
                 self._check(batches[index], outputs, problems)
                 features = {}
                 for layer, output in zip(self.shapes, outputs, strict=True):
                     with np.errstate(over="ignore"):  # only in the row of an unreadable photo
                         features[layer] = output.numpy().astype(self._spec.dtype, "C")
                     features[layer][list(problems)] = np.nan
-                yield Extracted(features, problems)
+                yield Extracted(features, problems, thumbnails.numpy())
 
     def _network(self) -> Network:
         if self.precision not in self._networks:
@@ -260,6 +262,11 @@ def _for_each_view(network: Network) -> Network:
         return outputs
 
     return run
+
+
+def _with_thumbnails(network: Network) -> Network:
+    """Wrap a network of views to give the plain view's thumbnails last."""
+    return lambda views: [*network(views), thumbnails_of(views[0])]
 
 
 def _run_overlapped(

@@ -10,7 +10,8 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from pairspace.backbones.preprocessing import Preprocessing
-from pairspace.data.images import UnreadablePhoto, black_and_white, opened
+from pairspace.data.colours import to_rgb
+from pairspace.data.images import UnreadablePhoto, opened, require_full_range
 from pairspace.runtime.threads import ordered_map
 
 _WIDEST = 50  # times the shorter side
@@ -65,7 +66,7 @@ def load_pixels(photo: Photo, preprocessing: Preprocessing) -> np.ndarray:
 
 def load_views(photo: Photo, preprocessing: Preprocessing, augmented: int) -> list[np.ndarray]:
     """Load the plain view, and then `augmented` random crops and flips."""
-    image = open_rgb(photo, preprocessing.draft_side)
+    image = open_rgb(photo, preprocessing.draft_side, preprocessing.faithful)
     plain = np.asarray(_plain_view(image, preprocessing))
     if not augmented:
         return [plain]
@@ -101,17 +102,22 @@ def _centre_crop(image: Image.Image, width: int, height: int) -> Image.Image:
     return image.crop((left, top, left + width, top + height))
 
 
-def open_rgb(photo: Photo, draft_side: int | None = None) -> Image.Image:
+def open_rgb(photo: Photo, draft_side: int | None = None, faithful: bool = True) -> Image.Image:
     """Open a photo as a viewer shows it: upright, 8-bit RGB, with white behind what is transparent.
 
     A JPEG at least four times `draft_side` is decoded at a reduced size no smaller than that.
+    Without `faithful`, its colour profile is passed over, and a reduced JPEG may be stretched by up to a pixel.
     """
     with opened(photo) as image:
         is_jpeg_file = image is not photo and image.format in ("JPEG", "MPO")  # drafting would change a caller's image
+        box: tuple[float, float, float, float] = (0, 0, *image.size)
         if draft_side and is_jpeg_file and min(image.size) >= 4 * draft_side:
-            image.draft(None, (draft_side, draft_side))
+            _, box = image.draft(None, (draft_side, draft_side)) or (None, box)
+        require_full_range(image)
         image.load()
-        rgb = _to_rgb(image)
+        rgb = to_rgb(image, faithful)
+        if faithful and box[2:] != rgb.size:  # the last row or column lies partly outside the photo
+            rgb = rgb.resize(rgb.size, Image.Resampling.BICUBIC, box)
         turn = None
         with suppress(Exception):  # EXIF can be malformed in any way, and only a readable orientation matters
             turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
@@ -121,23 +127,3 @@ def open_rgb(photo: Photo, draft_side: int | None = None) -> Image.Image:
 def try_decoding(path: Path) -> None:
     """Raise UnreadablePhoto for what only decoding reveals, such as a file cut short."""
     open_rgb(path, draft_side=32)
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":
-        image = _to_8_bits(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Scale a deep grey image, which Pillow's own conversion would clip to white."""
-    values = np.asarray(image)
-    black, white = black_and_white(image)
-    highest = black + white  # one of the two is 0
-    if not 0 <= values.min() <= values.max() <= highest:
-        raise UnreadablePhoto(f"its pixel values are outside 0 to {highest}; save it with 8 or 16 bits")
-    if black:
-        values = black - values
-    return Image.fromarray((values * (255 / highest)).round().astype(np.uint8))

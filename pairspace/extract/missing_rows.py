@@ -14,7 +14,7 @@ import numpy as np
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.images import Problems
 from pairspace.features import Cache
-from pairspace.features.layers import CHUNK_ROWS, chunk_rows, split_rows
+from pairspace.features.layers import CHUNK_ROWS, THUMBNAIL, chunk_rows, split_rows
 from pairspace.features.writer import write_rows
 from pairspace.runtime.progress import progress
 
@@ -93,9 +93,10 @@ class MissingRows:
             for rows, batches in zip(piece_rows, piece_batches, strict=True):
                 piece = self._stored_rows(rows)
                 for batch in batches:
-                    features, unreadable = next(results)
+                    features, unreadable, thumbnails = next(results)
+                    computed = features | {THUMBNAIL: thumbnails}
                     for layer, values in piece.items():
-                        values[batch - rows[0]] = features[layer]
+                        values[batch - rows[0]] = computed[layer]
                     for place, reason in unreadable.items():
                         log.warning(f"{images[batch[place]]} cannot be read: {reason}")
                         problems[int(batch[place])] = reason

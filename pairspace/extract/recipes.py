@@ -12,6 +12,7 @@ from pairspace.backbones.load import Backbone
 from pairspace.backbones.pooling import Stage, pool, run_stages, usual_layers
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.errors import PairspaceError, first_line, look_up
+from pairspace.extract.agreement import require_agreement
 from pairspace.features import FeatureSpec
 from pairspace.settings import COLOURS, EMBEDDING, parse_setting
 
@@ -39,6 +40,7 @@ def describe_features(
     look_up(RECIPE_POOLS, recipe, "recipe")
     if preprocessing is None:
         preprocessing = recipe_preprocessing(recipe, backbone.model.pretrained_cfg, view, size)
+        check_backbone(backbone)
     layers = parse_setting("layers", layers)
     if not layers:
         layers = recipe_layers(recipe, backbone, blank_stages(backbone, preprocessing))
@@ -56,6 +58,15 @@ def describe_features(
         views=views,
         dtype=dtype,
     )
+
+
+def check_backbone(backbone: Backbone) -> None:
+    """Refuse a backbone whose features would not be its library's. Stored work goes on with the one that it has."""
+    if backbone.recorded_hash:
+        return
+    config = backbone.model.pretrained_cfg
+    side = min(config["input_size"][-1], _SIDES[-1])
+    require_agreement(backbone, recipe_preprocessing("default", config, "crop", side))
 
 
 def backbone_revision(backbone: Backbone) -> int:
@@ -109,16 +120,20 @@ def recipe_preprocessing(
         base = Preprocessing()
         view = view or "crop"
     else:
-        side = config["input_size"][-1]
+        _, native_height, side = config["input_size"]
         base = Preprocessing(
             resize=round(side / crop_pct),
             crop=side,
             mean=tuple(config["mean"]),
             std=tuple(config["std"]),
             draft=True,
+            faithful=True,
             interpolation=config.get("interpolation", "bilinear"),
+            bgr=config.get("bgr", False),
         )
         view = view or "whole"
+        if size is None and view == "whole":
+            size = f"{side}x{native_height}"
 
     width, height = parse_size(base.crop if size is None else size)
     look_up(dict.fromkeys(["whole", "crop"]), view, "view")
@@ -126,9 +141,23 @@ def recipe_preprocessing(
         return replace(base, whole=(width, height))
     if width != height:
         raise PairspaceError(f"A centre crop is square, not {width} × {height}. Give one side, or pass --view whole.")
-    if recipe != "paper" and "resize" not in config:  # as timm sizes it
-        return replace(base, resize=math.floor(width / crop_pct), crop=width)
-    return replace(base, resize=round(base.resize * width / base.crop), crop=width)
+    if recipe == "paper":
+        resize = round(base.resize * width / base.crop)
+    elif "resize" in config:
+        resize = round(config["resize"] * width / base.crop)
+    else:
+        resize = math.floor(width / crop_pct)  # as timm sizes it
+    return replace(base, resize=resize, crop=width)
+
+
+def stated_preprocessing(model: Any, preprocessing: Preprocessing) -> Preprocessing:
+    """The same view and size as a processor's settings state them, with nothing measured. Stored caches have that."""
+    if not preprocessing.draft or not hasattr(model, "stated_cfg"):  # the paper's recipe, or a timm model
+        return preprocessing
+    width, height = preprocessing.size
+    view = "whole" if preprocessing.whole else "crop"
+    is_native = preprocessing == recipe_preprocessing("default", model.pretrained_cfg, view)
+    return recipe_preprocessing("default", model.stated_cfg, view, None if is_native else f"{width}x{height}")
 
 
 def parse_size(size: str | int) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """Bringing a cache up to date with a data set, computing only the rows that no cache holds."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,15 @@ from pairspace.data import Dataset
 from pairspace.data.images import fingerprint_all
 from pairspace.data.readers import keep_rows
 from pairspace.data.splits import with_stored_split
-from pairspace.errors import PairspaceError, some
+from pairspace.errors import PairspaceError, counted, some
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.images import Problems, open_rgb, try_decoding
 from pairspace.extract.missing_rows import MissingRows
-from pairspace.extract.recipes import RECIPE_POOLS, blank_stages, recipe_layers
+from pairspace.extract.recipes import RECIPE_POOLS, blank_stages, recipe_layers, stated_preprocessing
 from pairspace.extract.shards import Helpers
 from pairspace.features import Cache, FeatureSpec
 from pairspace.features.folder import CacheFolder, hold_cache_folder
+from pairspace.features.layers import THUMBNAIL, THUMBNAIL_LAYOUT, Layout
 from pairspace.features.writer import amend_record
 from pairspace.runtime.hardware import wider_precision
 from pairspace.storage.files import PathLike
@@ -69,7 +70,8 @@ def update_cache(
             if current:
                 readable = with_stored_split(readable, current.dataset)
             lenders = _lenders(folder, spec)
-            cache = folder.begin(readable, [fingerprints[row] for row in kept], spec, extractor.layouts)
+            layouts = _layouts(extractor, folder, lenders)
+            cache = folder.begin(readable, [fingerprints[row] for row in kept], spec, layouts)
             missing = MissingRows(cache, [lender for lender in lenders if lender.path != cache.path])
             if not missing.count and not unreadable:
                 log.info("No photo is new or changed: nothing to extract.")
@@ -135,7 +137,9 @@ def _is_older_form(stored: FeatureSpec, extractor: Extractor) -> bool:
     stages = blank_stages(backbone, extractor.preprocessing)
     default_layers = any(recipe_layers(recipe, backbone, stages) == extractor.spec.layers for recipe in RECIPE_POOLS)
     config = getattr(backbone.model, "pretrained_cfg", {})
-    return is_older_form(stored.as_json(), extractor.spec.as_json(), config, default_layers)
+    stated = replace(extractor.spec, preprocessing=stated_preprocessing(backbone.model, extractor.preprocessing))
+    forms = (extractor.spec, stated)
+    return any(is_older_form(stored.as_json(), form.as_json(), config, default_layers) for form in forms)
 
 
 def _conflict(cache: Cache, wanted: FeatureSpec, names: list[str]) -> PairspaceError:
@@ -178,6 +182,16 @@ def _lenders(folder: CacheFolder, spec: FeatureSpec) -> list[Cache]:
     return [cache for cache in folder.caches() if replace(cache.spec, commit=spec.commit) == spec]
 
 
+def _layouts(extractor: Extractor, folder: CacheFolder, lenders: Sequence[Cache]) -> dict[str, Layout]:
+    """The layers, and thumbnails unless rows are to be kept from a cache that has none."""
+    arrays_of_caches: list[Collection[str]] = [lender.layouts for lender in lenders]
+    if folder.damage and not folder.overwrite:
+        arrays_of_caches.append([path.name for path in folder.path.iterdir()])
+    if all(THUMBNAIL in arrays for arrays in arrays_of_caches):
+        return {THUMBNAIL: THUMBNAIL_LAYOUT} | extractor.layouts
+    return extractor.layouts
+
+
 def _fill(missing: MissingRows, root: Path, extractor: Extractor, helpers: Helpers | None) -> Problems:
     """Write the missing rows, through the helpers if there are any, and return those whose photos cannot be read."""
     cache = missing.cache
@@ -187,7 +201,8 @@ def _fill(missing: MissingRows, root: Path, extractor: Extractor, helpers: Helpe
         reused = len(cache.dataset) - missing.count
         note = f"; {reused:,} are already there" if reused else ""
         where = "in parts" if helpers else f"on {extractor.device}"
-        log.info(f"Extracting {missing.count:,} photos with {cache.backbone} {where} in {extractor.precision}{note}.")
+        photos = counted(missing.count, "photo")
+        log.info(f"Extracting {photos} with {cache.backbone} {where} in {extractor.precision}{note}.")
     if missing.chunks:
         amend_record(cache, complete=False)
     if missing.count and helpers:
@@ -210,5 +225,5 @@ def _readable_rows(dataset: Dataset, problems: Problems, skip_unreadable: bool) 
 
 def _listing(dataset: Dataset, problems: Problems) -> str:
     lines = [f"{dataset.images[row]}: {reason}" for row, reason in sorted(problems.items())]
-    count = "1 photo" if len(problems) == 1 else f"{len(problems):,} photos"
+    count = counted(len(problems), "photo")
     return f"{count} in {dataset.root} cannot be read:\n  " + some(lines, 50, "\n  ")

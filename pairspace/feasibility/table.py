@@ -3,27 +3,32 @@
 import itertools
 import logging
 import math
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pairspace.data.dataset import Vocabulary
-from pairspace.data.tables import OBJECT_HEADERS, STATE_HEADERS, parse_number, read_table, write_csv
-from pairspace.data.text import name_key, tidy
+from pairspace.data.labels import is_typo, spelling_key
+from pairspace.data.tables import OBJECT_HEADERS, STATE_HEADERS, read_table, write_csv
+from pairspace.data.text import FULL_WIDTH, name_key, tidy
 from pairspace.errors import PairspaceError, some
 from pairspace.storage.files import PathLike
 from pairspace.storage.inputs import first_bytes, reading, why_absent
 from pairspace.storage.ownership import has_header, require_replaceable
 from pairspace.storage.unpickle import load_pickle
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
 log = logging.getLogger(__name__)
 
 _COLUMNS = {"state": STATE_HEADERS, "object": OBJECT_HEADERS, "score": ("score", "feasibility", "scores")}
-_Entry = tuple[str, str, str, float]  # where it stands in its file, state, object, score
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,41 +76,33 @@ def read_feasibility(file: PathLike, vocabulary: Vocabulary | None = None) -> Fe
         raise PairspaceError(f"There is no feasibility file {path}. Check the path.")
     with reading(path):
         is_array = first_bytes(path).startswith(np.lib.format.MAGIC_PREFIX) or path.suffix.lower() == ".npy"
-    entries = list(_dict_entries(path) if is_array else _table_entries(path))
-    if not entries:
+    table = _read_dict(path) if is_array else _read_rows(path)
+    if table.empty:
         raise PairspaceError(f"{path} has no scores. Add a row for each pair.")
-    state_counts = Counter(state for _, state, _, _ in entries)
-    object_counts = Counter(object_ for _, _, object_, _ in entries)
+    state_counts = Counter(table["state"].tolist())
+    object_counts = Counter(table["object"].tolist())
     vocabulary = vocabulary or Vocabulary(_commonest_spellings(state_counts), _commonest_spellings(object_counts))
-    state_index = _match_names(state_counts, vocabulary.states)
-    object_index = _match_names(object_counts, vocabulary.objects)
+    state_index = _match_names(path, state_counts, vocabulary.states)
+    object_index = _match_names(path, object_counts, vocabulary.objects)
 
-    scores = np.full(vocabulary.shape, np.nan)
-    first_given: dict[tuple[int, int], str] = {}  # where in the file each pair got its score
-    unknown_names = set()
-    for where, state, object_, score in entries:
-        if state not in state_index:
-            unknown_names.add(state)
-        elif object_ not in object_index:
-            unknown_names.add(object_)
-        elif not math.isnan(score):
-            pair = (state_index[state], object_index[object_])
-            if pair not in first_given:
-                first_given[pair] = where
-                scores[pair] = score
-            elif scores[pair] != score:
-                raise PairspaceError(
-                    f"{path}, {where}: '{state} {object_}' scores {score:g}, but {scores[pair]:g} at "
-                    f"{first_given[pair]}. Keep one of them."
-                )
-    if not first_given:
+    pairs = table["state"].map(state_index) * len(vocabulary.objects) + table["object"].map(object_index)
+    given = table.assign(pair=pairs).dropna().drop_duplicates(["pair", "score"])
+    if given.empty:
         raise PairspaceError(
             f"{path} scores no pair of this data set, whose states are {some(vocabulary.states, 3)} and "
             f"objects {some(vocabulary.objects, 3)}. Is it for another data set, or are its columns swapped?"
         )
-    if unknown_names:
-        names = some(map(repr, sorted(unknown_names)))
-        log.warning(f"{path}: scores for names that the data set lacks are unused: {names}.")
+    for pair in given["pair"][given["pair"].duplicated()]:
+        (first, one), (second, other), *_ = given["score"][given["pair"] == pair].items()
+        raise PairspaceError(
+            f"{path}, row {second}: '{vocabulary.pair_name(int(pair))}' scores {other:g}, but {one:g} at row {first}. "
+            "Keep one of them."
+        )
+    scores = np.full(vocabulary.shape, np.nan)
+    scores.flat[given["pair"].to_numpy(np.int64)] = given["score"].to_numpy()
+
+    if unknown := (state_counts.keys() - state_index.keys()) | (object_counts.keys() - object_index.keys()):
+        log.warning(f"{path}: scores for names that the data set lacks are unused: {some(map(repr, sorted(unknown)))}.")
     unscored = np.flatnonzero(np.isnan(scores))
     if len(unscored):
         names = some(map(vocabulary.pair_name, unscored.tolist()))
@@ -122,41 +119,56 @@ def _commonest_spellings(counts: Counter[str]) -> tuple[str, ...]:
     return tuple(sorted(spellings.values()))
 
 
-def _match_names(given: Iterable[str], names: Sequence[str]) -> dict[str, int]:
-    """Find each given name's index in `names`. Failing an exact match, case, spacing and _ for a space are ignored."""
-
-    def loose_key(name: str) -> str:
-        return name_key(name.replace("_", " "))
-
+def _match_names(path: Path, rows: Counter[str], names: Sequence[str]) -> dict[str, int]:
+    """Find the index in `names` of each name that `rows` counts. Failing an exact match, another spelling will do."""
     exact = {name: index for index, name in enumerate(names)}
-    loose = {loose_key(name): index for name, index in exact.items()}
-    matches = {}
-    for name in given:
-        if name in exact:
-            matches[name] = exact[name]
-        elif loose_key(name) in loose:
-            matches[name] = loose[loose_key(name)]
+    loose = {spelling_key(name.replace("_", " ")): index for name, index in exact.items()}
+    found = {name: exact.get(name, loose.get(spelling_key(name.replace("_", " ")))) for name in rows}
+    matches = {name: index for name, index in found.items() if index is not None}
+    most = max(rows.values())
+    incomplete = [name for name in names if rows[name] < most]
+    for unknown, name in itertools.product(sorted(rows.keys() - matches.keys())[:100], incomplete):
+        if rows[unknown] + rows[name] <= most and is_typo(unknown, name):
+            raise PairspaceError(f"{path}: {unknown!r} looks like a typo of {name!r}. Mend it, or delete its rows.")
     return matches
 
 
-def _table_entries(path: Path) -> Iterator[_Entry]:
-    for number, cells in read_table(path, _COLUMNS, required=list(_COLUMNS)):
-        if not cells["state"] or not cells["object"]:
-            raise PairspaceError(f"{path}, row {number} lacks its state or its object. Fill it in, or delete the row.")
-        score = parse_number(cells["score"], f"{path}, row {number}") if cells["score"] else math.nan
-        yield f"row {number}", cells["state"], cells["object"], score
+def _read_rows(path: Path) -> "DataFrame":
+    """Read a table of state, object and score, which is NaN where its cell is empty."""
+    table = read_table(path, _COLUMNS, required=list(_COLUMNS))
+    for number in table.index[(table["state"] == "") | (table["object"] == "")]:
+        raise PairspaceError(f"{path}, row {number} lacks its state or its object. Fill it in, or delete the row.")
+    scores = np.fromiter(map(_number, table["score"].tolist()), float)
+    unparsed = table["score"][~np.isfinite(scores)]
+    for number, text in unparsed[unparsed != ""].items():
+        fault = "has a comma that could mark decimals or thousands" if "," in text else "is not a finite number"
+        raise PairspaceError(f"{path}, row {number}: {text!r} {fault}. Write it as in -0.25, or leave it empty.")
+    return table.assign(score=scores)
 
 
-def _dict_entries(path: Path) -> Iterator[_Entry]:
+def _number(text: str) -> float:
+    """Parse a number with a decimal point or a decimal comma. Anything else, such as 1,234, is NaN."""
+    if "," in text or not text.isascii():
+        text = text.translate(FULL_WIDTH).replace("−", "-")
+        if not re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
+            text = text.replace(",", ".")
+    try:
+        return math.nan if "_" in text else float(text)
+    except ValueError:
+        return math.nan
+
+
+def _read_dict(path: Path) -> "DataFrame":
+    import pandas as pd
+
     table = load_pickle(path)
     if not isinstance(table, dict) or not all(isinstance(row, dict) for row in table.values()):
         raise PairspaceError(
             f"{path} does not hold {{object: {{state: score}}}}. A bare matrix has no names to check: "
             "save it as a state,object,score table."
         )
-    for object_, row in table.items():
-        for state, score in row.items():
-            where = f"[{object_!r}][{state!r}]"
-            if not isinstance(score, Real) or not math.isfinite(score):
-                raise PairspaceError(f"{path}, {where}: {score!r} is not a finite number. Mend or remove it.")
-            yield where, str(state), str(object_), float(score)
+    rows = [(str(state), str(object_), score) for object_, row in table.items() for state, score in row.items()]
+    for state, object_, score in rows:
+        if not isinstance(score, Real) or not math.isfinite(score):
+            raise PairspaceError(f"{path}, [{object_!r}][{state!r}]: {score!r} is not a finite number. Mend it.")
+    return pd.DataFrame(rows, columns=list(_COLUMNS), dtype=object).astype({"score": float})

@@ -18,6 +18,7 @@ from pairspace.data.benchmarks import read_pair_lists
 from pairspace.errors import PairspaceError, first_line, look_up, some
 from pairspace.features.layers import (
     DTYPES,
+    THUMBNAIL,
     choose_layers,
     chunk_file,
     chunk_rows,
@@ -58,8 +59,9 @@ class Cache:
         self.spec = FeatureSpec.from_json(self.record["extraction"])
         self.skipped: dict[str, dict[str, str]] = self.record["skipped"]
         self.layouts = recorded_layouts(self.record)
-        self.shapes = {layer: layout.shape for layer, layout in self.layouts.items()}  # of a row, channels last
-        self.widths = {layer: layout.width for layer, layout in self.layouts.items()}  # the values in a row
+        layers = {layer: layout for layer, layout in self.layouts.items() if layer != THUMBNAIL}
+        self.shapes = {layer: layout.shape for layer, layout in layers.items()}  # of a row, channels last
+        self.widths = {layer: layout.width for layer, layout in layers.items()}  # the values in a row
 
         with _as_damage(path, MARKER):
             self.group = zarr.open_group(_zarr_store(self.path), mode=mode, zarr_format=3, use_consolidated=False)
@@ -88,13 +90,17 @@ class Cache:
         channels = [look_up(self.shapes, name, f"layer in {self.path} named")[-1] for name in names]
         shape = joined_shape(self.shapes, names)
         values = np.empty((len(rows), *shape), np.float32) if out is None else out
-        lost = []
-        for name, part in zip(names, np.split(values, np.cumsum(channels)[:-1], axis=-1), strict=True):
-            for chunk in self._read_into(part, name, rows):
-                lost.append(self.chunk_file(name, chunk))
-        self.require_unchanged()
-        if lost:
-            raise DamagedCache(self.path, f"it has missing, cut or corrupt chunks: {some(lost)}")
+        self._read_intact(zip(names, np.split(values, np.cumsum(channels)[:-1], axis=-1), strict=True), rows)
+        return values
+
+    def thumbnails(self, rows: np.ndarray | None = None) -> np.ndarray | None:
+        """Read [rows, values] uint8, or None if the cache has no thumbnails."""
+        if THUMBNAIL not in self.layouts:
+            return None
+        rows = np.arange(len(self.dataset)) if rows is None else rows
+        values = np.empty((len(rows), self.layouts[THUMBNAIL].width), np.uint8)
+        with np.errstate(invalid="ignore"):  # the NaN of a lost chunk
+            self._read_intact([(THUMBNAIL, values)], rows)
         return values
 
     def prefetch(self, layers: Sequence[str], rows: np.ndarray, view: int = 0) -> None:
@@ -109,7 +115,7 @@ class Cache:
 
     def salvage(self, layer: str, rows: np.ndarray) -> np.ndarray:
         """Read [rows, ...] float32, with NaN where a chunk is missing or fails its checksum."""
-        values = np.empty((len(rows), *self.shapes[layer]), np.float32)
+        values = np.empty((len(rows), *self.layouts[layer].shape), np.float32)
         self._read_into(values, layer, rows)
         return values
 
@@ -126,12 +132,21 @@ class Cache:
         return intact
 
     def chunk_file(self, layer: str, chunk: int) -> str:
-        return chunk_file(layer, chunk, len(self.shapes[layer]))
+        return chunk_file(layer, chunk, len(self.layouts[layer].shape))
 
     def require_unchanged(self) -> None:
         """Check that no other command has put a new cache in this place, whose rows would not match these labels."""
         if read_record(self.path)["identity"] != self.identity:
             raise PairspaceError(f"The cache {self.path} was replaced while it was in use. Run the command again.")
+
+    def _read_intact(self, parts: Iterable[tuple[str, np.ndarray]], rows: np.ndarray) -> None:
+        """Fill each layer's array with these rows. A chunk that lacks any is an error."""
+        lost = []
+        for layer, values in parts:
+            lost += [self.chunk_file(layer, chunk) for chunk in self._read_into(values, layer, rows)]
+        self.require_unchanged()
+        if lost:
+            raise DamagedCache(self.path, f"it has missing, cut or corrupt chunks: {some(lost)}")
 
     def _read_into(self, values: np.ndarray, layer: str, rows: np.ndarray) -> list[int]:
         """Fill `values` with these rows, and return the chunks that lack any of them."""

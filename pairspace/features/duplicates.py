@@ -6,6 +6,7 @@ from pairspace.data import SPLITS
 from pairspace.errors import PairspaceError
 from pairspace.features.cache import Cache
 from pairspace.features.layers import choose_layers
+from pairspace.features.likeness import Likeness
 
 _BLOCK = 2048  # rows on each side of one product, which makes 16 MB of cosines
 
@@ -21,19 +22,26 @@ def vector_layers(cache: Cache) -> list[str]:
     return layers
 
 
-def near_duplicates(cache: Cache, least_cosine: float) -> list[tuple[int, int, float]]:
-    """List each held-out photo whose nearest in an earlier split is this close: (row, row, cosine), closest first."""
+def near_duplicates(cache: Cache, least_cosine: float | None = None) -> np.ndarray:
+    """[images]: for each held-out photo, the row of one in an earlier split with nearly its features, or −1.
+
+    That is the nearest, if it has `least_cosine`. With none given, it must be far nearer than is usual in a label.
+    """
     layers = vector_layers(cache)
-    matches = []
+    originals = np.full(len(cache.dataset), -1)
     for split in range(1, len(SPLITS)):
         held_out = np.flatnonzero(cache.dataset.splits == split)
         earlier = np.flatnonzero(cache.dataset.splits < split)
         if not len(held_out) or not len(earlier):
             continue
-        cosines, nearest = nearest_rows(cache.features(layers, held_out), cache.features(layers, earlier))
-        for place in np.flatnonzero(cosines >= least_cosine):
-            matches.append((int(held_out[place]), int(earlier[nearest[place]]), float(cosines[place])))
-    return sorted(matches, key=lambda match: -match[2])
+        features = cache.features(layers, held_out)
+        if least_cosine is None:
+            places = Likeness(cache, layers, earlier).originals(features)
+        else:
+            cosines, places = nearest_rows(features, cache.features(layers, earlier))
+            places[cosines < least_cosine] = -1
+        originals[held_out] = np.where(places >= 0, earlier[places], -1)
+    return originals
 
 
 def nearest_rows(queries: np.ndarray, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

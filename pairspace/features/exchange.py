@@ -21,6 +21,8 @@ from pairspace.errors import PairspaceError, located, some
 from pairspace.features.cache import Cache, open_cache
 from pairspace.features.folder import hold_cache_folder
 from pairspace.features.layers import (
+    THUMBNAIL,
+    THUMBNAIL_LAYOUT,
     Layout,
     choose_layers,
     choose_layout,
@@ -255,11 +257,14 @@ def join_caches(caches: Sequence[PathLike | Cache], out: PathLike, overwrite: bo
     sources = {}
     layouts = {}
     for number, part in enumerate(parts, 1):
-        for layer in plain_layers(part.layouts):
+        for layer in plain_layers(part.shapes):
             for view in range(1 + count_views(part.layouts, [layer])):
                 name = part_name(view_name(layer, view), number)
                 sources[name] = (part, layer, view)
                 layouts[name] = part.layouts[layer]
+    thumbnails = next((part.thumbnails() for part in parts if THUMBNAIL in part.layouts), None)
+    if thumbnails is not None:
+        layouts[THUMBNAIL] = THUMBNAIL_LAYOUT
     spec = FeatureSpec(backbone=" + ".join(part.backbone for part in parts), parts=tuple(part.spec for part in parts))
     groups = next((part.dataset.groups for part in parts if part.dataset.groups), None)
     dataset = replace(reference.dataset, groups=groups)
@@ -272,4 +277,6 @@ def join_caches(caches: Sequence[PathLike | Cache], out: PathLike, overwrite: bo
         for name, (part, layer, view) in sources.items():
             for rows in layouts[name].chunks(np.arange(len(dataset))):
                 write_rows(cache, rows, {name: part.features([layer], rows, view)})
+        if thumbnails is not None and THUMBNAIL in cache.layouts:
+            write_rows(cache, np.arange(len(dataset)), {THUMBNAIL: thumbnails})
         return folder.finish(cache, dataset, reference.skipped)

@@ -17,6 +17,9 @@ ALL = "all"  # in place of a list of layers
 CHUNK_ROWS = 256  # of float32 vectors. Every other layer's chunks divide it
 CHUNK_BYTES = 4 << 20  # the most in any other chunk of several rows, and so the most that reading one row costs
 DTYPES: dict[str, np.dtype] = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2")}
+# Beside its layers, an extracted cache keeps a tiny picture of each photo, by which near-copies are found.
+THUMBNAIL = "thumbnail"
+THUMBNAIL_SIDE = 16
 
 Shape = tuple[int, ...]
 
@@ -111,6 +114,9 @@ class Layout(NamedTuple):
     def chunks(self, rows: np.ndarray) -> list[np.ndarray]:
         """Divide consecutive rows, which begin at the start of a chunk, by chunk."""
         return split_rows(rows, self.chunk_rows)
+
+
+THUMBNAIL_LAYOUT = Layout((THUMBNAIL_SIDE**2 * 3,), "float16", CHUNK_ROWS)  # floats, so that NaN marks a lost row
 
 
 def choose_layout(shape: Shape, dtype: str) -> Layout:

@@ -1,4 +1,4 @@
-"""Telling near-copies by their features: photos that were saved again, resized, or shot twice."""
+"""Telling by their features which photos show the same thing, as two shots or two crops do."""
 
 from collections.abc import Sequence
 from statistics import NormalDist
@@ -11,7 +11,7 @@ from pairspace.features.cache import Cache
 _WIDTH = 256  # random directions, which keep a distance to within a few percent
 _SAMPLE = 2048  # photos, or pairs of them, that set a scale
 _VALUES_AT_A_TIME = 1 << 22
-_NEIGHBOURS = 20  # the distance to the last of these is what is usual around a photo
+NEIGHBOURS = 20  # the distance to the last of these is what is usual around a photo
 _ROUNDING = 0.02  # of the distance within a label: what is usual is never less, however many copies there are
 _COPY = 0.5  # of the usual distance
 _COPY_BY_CHANCE = 0.001
@@ -29,7 +29,7 @@ class Neighbours(NamedTuple):
     @classmethod
     def of(cls, queries: np.ndarray, among: np.ndarray) -> Self:
         """Search `among` for each of the queries. Both are [photos, width] points."""
-        count = min(_NEIGHBOURS, len(among))
+        count = min(NEIGHBOURS, len(among))
         lengths = np.square(among).sum(axis=1)
         size = max(1, _VALUES_AT_A_TIME // len(among))
         distances = []
@@ -83,19 +83,19 @@ class Likeness:
         """
         # A squared distance is then about chi-squared, and its cube root about normal (Wilson and Hilferty).
         variance = 2 / (9 * self.dimensions)
-        root = NormalDist(1 - variance, variance**0.5).inv_cdf(by_chance / _NEIGHBOURS)
+        root = NormalDist(1 - variance, variance**0.5).inv_cdf(by_chance / NEIGHBOURS)
         share = min(share, max(root, _ROUNDING ** (2 / 3)) ** (3 / 2))
         return nearest.distances <= share * nearest.distances[:, -1:].clip(_ROUNDING, 1)
 
-    def has_near_copies(self, features: np.ndarray) -> np.ndarray:
-        """[photos] bool: whether each of some other photos is a near-copy of one of these."""
+    def originals(self, features: np.ndarray) -> np.ndarray:
+        """[photos]: for each of some other photos, the place of the one among these that it repeats, or −1."""
         nearest = Neighbours.of(self._points_of(features), self.points)
         is_copy = self.are_near(nearest, _COPY, _COPY_BY_CHANCE)[:, 0]
         if self.dimensions >= _MANY_DIMENSIONS:
             # Heavy compression moves a photo away from all of these alike, and its original then only stands out.
             first, second = nearest.distances[:, :2].T
             is_copy |= (first <= _COPY_IF_ALONE) & (second**2 - first**2 >= _LEAD)
-        return is_copy
+        return np.where(is_copy, nearest.rows[:, 0], -1)
 
     def _points_of(self, features: np.ndarray) -> np.ndarray:
         scaled = (_roots(features) - self._mean) * self._scale

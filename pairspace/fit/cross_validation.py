@@ -63,7 +63,9 @@ def cross_validate(
     """Try the members on `examples`, which are those of the cache's `rows`. `run` takes checkpoints."""
     given_groups = group_numbers(cache.dataset, cache.fingerprints)[rows]
     images = [cache.dataset.images[row] for row in rows]
-    groups = group_specimens(Likeness(cache, readable_layers(cache), rows), images, given_groups)
+    groups = group_specimens(
+        Likeness(cache, readable_layers(cache), rows), images, given_groups, cache.thumbnails(rows)
+    )
     if len(np.unique(groups)) < 2:
         raise PairspaceError(
             "All the photos are of one group, or copies of one file, so none can be held out to judge a model by. "
@@ -151,8 +153,7 @@ def nearest_learnt(cache: Cache, rows: np.ndarray, labels: Tensor, folds: Sequen
     Shots of one specimen from several sides need not be close in features. But each then looks most like the shot that
     was taken next, which a camera gives the next name. Each tensor has the folds' photos, and NaN for those left out:
 
-    cosine: with the nearest photo that was learnt from.
-    beside: 1 if that has the same labels and stands beside it by name.
+    beside: 1 if the nearest photo that was learnt from has the same labels and stands beside it by name.
     by_chance: how likely that is at most, if names say nothing.
     """
     features = cache.features(vector_layers(cache), rows)
@@ -164,16 +165,16 @@ def nearest_learnt(cache: Cache, rows: np.ndarray, labels: Tensor, folds: Sequen
     for learnt, held_out in folds:
         stride = -(-len(held_out) // _COMPARED_PHOTOS)
         compared = held_out[::stride]
-        cosines, nearest = nearest_rows(features[compared], features[learnt])
+        _, nearest = nearest_rows(features[compared], features[learnt])
         nearest = learnt[nearest]
         alike = kinds[compared] == kinds[nearest]
         beside = alike & (np.abs(ranks[compared] - ranks[nearest]) <= BESIDE)
         by_chance = alike * 2 * BESIDE / np.maximum(counts[kinds[compared]] - 1, 2 * BESIDE)
-        part = np.full((3, len(held_out)), np.nan, np.float32)
-        part[:, ::stride] = cosines, beside, by_chance
+        part = np.full((2, len(held_out)), np.nan, np.float32)
+        part[:, ::stride] = beside, by_chance
         parts.append(part)
-    cosine, beside, by_chance = (torch.tensor(row) for row in np.hstack(parts))
-    return {"nearest.cosine": cosine, "nearest.beside": beside, "nearest.by_chance": by_chance}
+    beside, by_chance = (torch.tensor(row) for row in np.hstack(parts))
+    return {"nearest.beside": beside, "nearest.by_chance": by_chance}
 
 
 def _score_folds(

@@ -12,8 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from pairspace.data.dataset import UNKNOWN
 from pairspace.heads.blend import Terms
+from pairspace.heads.pairs import blocks
 from pairspace.runs.accuracy import FoldAnswers
-from pairspace.runs.calibration import blocks, minimise
+from pairspace.runs.calibration import SCORES_AT_A_TIME, minimise
 
 _PHOTOS = 1000  # of each fold: plenty for a handful of weights
 _NEW_PAIRS = 0.05  # the share of new photos that are taken to show a pair with no photos, at least
@@ -57,7 +58,7 @@ class Ensemble(NamedTuple):
         parts = []
         for fold in folds:
             offsets = self.offsets(fold.offsets, fold.priors)
-            for block in blocks(len(fold.labels), len(offsets)):
+            for block in blocks(len(fold.labels), len(offsets), SCORES_AT_A_TIME):
                 weighted = [weight * fold.terms[name][block] for name, weight in self.members.items()]
                 scores = terms.pair_scores(torch.stack(weighted).sum(0)) + offsets
                 parts.append(self._answer(scores, fold.labels[block], fold.unseen, terms))

@@ -13,7 +13,7 @@ from torch import Tensor
 from pairspace.data import Dataset
 from pairspace.data.dataset import TEST, TRAIN
 from pairspace.data.leaks import PhotoIndex, SplitLeaks
-from pairspace.errors import PairspaceError, look_up, some
+from pairspace.errors import PairspaceError, counted, look_up, some
 from pairspace.features import Cache, open_cache
 from pairspace.features.cache import Data, is_cache
 from pairspace.fit.cross_validation import Fold, cross_validate, nearest_learnt
@@ -27,7 +27,8 @@ from pairspace.report.writer import require_report_folder
 from pairspace.runs import Run, open_run
 from pairspace.runs.accuracy import suspects_of
 from pairspace.runs.calibration import Novelty, close_gap
-from pairspace.runs.provenance import backbone_runs, index_of, index_tensors, photos_of
+from pairspace.runs.photo_index import index_of
+from pairspace.runs.provenance import backbone_photos, index_tensors
 from pairspace.runs.record import ANSWERS, CALIBRATION, OWN_CACHE, PAIRS, PHOTOS, WEIGHTS, CacheReference, RunRecord
 from pairspace.runs.writer import Checkpoint, RunWriter
 from pairspace.runtime.hardware import choose_device
@@ -133,7 +134,7 @@ def _fit(
     rows = dataset.rows("train")
     test_images = len(dataset) - len(rows)
     if test_images:
-        log.info(f"The {test_images:,} photos of the test split stay out. --all-photos learns from them too.")
+        log.info(f"The test split of {counted(test_images, 'photo')} stays out. --all-photos learns from it too.")
     photos = index_of(cache, layers, dataset)
     for known in tuned_on:
         photos = photos.with_training_of(known)
@@ -216,14 +217,13 @@ def _require_new_to_backbone(
 def _backbone_photos(cache: CacheReference) -> dict[Path, PhotoIndex]:
     """The photos of each run that fine-tuned a backbone of this cache, by the run's folder."""
     tuned_on = {}
-    for earlier in backbone_runs(cache.spec, cache.path):
-        known = photos_of(earlier)
+    for origin, known in backbone_photos(cache.spec, cache.path).items():
         if known is None:
             raise PairspaceError(
-                f"{earlier.path} does not record its photos, and its cache is gone, so it may have learnt these. "
-                "Repeat the command that made it, which restores the cache, or choose another --backbone."
+                f"The photos that {origin} learnt from are no longer known, and may be among these. "
+                "Restore the run that made it, with its cache, or choose another --backbone."
             )
-        tuned_on[earlier.path] = known
+        tuned_on[origin] = known
     return tuned_on
 
 

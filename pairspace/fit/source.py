@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -56,12 +57,13 @@ class GivenPhotos:
         self.dataset, self.fingerprints = readable_part(dataset, options.get("skip_unreadable", False))
 
     def identities(self) -> Iterator[str]:
-        """The same, under each hash by which the weights may be known."""
-        for weights in self.backbone.hashes():
+        """The same, under each hash by which the weights may be known, and as if no colour profile were applied."""
+        for weights, profiles in product(self.backbone.hashes(), ({"faithful": True}, {})):
             made = {
                 "weights": weights,
                 "preprocessing": repr(self.preprocessing),
                 "layers": self.extraction.get("layers"),
+                **profiles,
             }
             yield _hash(cache_identity(self.dataset, self.fingerprints, made), groups_hash(self.dataset.groups))
 

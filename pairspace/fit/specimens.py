@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pairspace.features.likeness import Likeness, Neighbours
+from pairspace.features.near_copies import near_copies
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +22,10 @@ _STANDARD_ERRORS = 3
 _LONGEST_RUN = 0.3  # of a label's photos, so that each label has a run for most folds
 
 
-def group_specimens(likeness: Likeness, images: Sequence[str], groups: np.ndarray) -> np.ndarray:
-    """[photos]: the `groups`, joined where photos of one label are near-copies or a run of consecutive shots.
+def group_specimens(
+    likeness: Likeness, images: Sequence[str], groups: np.ndarray, thumbnails: np.ndarray | None = None
+) -> np.ndarray:
+    """[photos]: the `groups`, joined where a label's photos are near-copies, nearly alike or consecutive shots.
 
     Shots from several sides need not be near-copies. But each then looks most like one beside it by name, and only
     where that is common are runs joined.
@@ -31,6 +34,9 @@ def group_specimens(likeness: Likeness, images: Sequence[str], groups: np.ndarra
     by_label = _by_label_and_name(likeness.labels, images)
     neighbours = [Neighbours.of(points[places], points[places]) for places in by_label]
     joined = _Groups(groups)
+    if thumbnails is not None:
+        for copy, original in zip(*near_copies(thumbnails, likeness.labels, thumbnails, likeness.labels), strict=True):
+            joined.join(copy, original, most=math.inf)
     for places, nearest in zip(by_label, neighbours, strict=True):
         photos, ranks = np.nonzero(likeness.are_near(nearest, _NEAR, _NEAR_BY_CHANCE))
         links = zip(nearest.distances[photos, ranks], places[photos], places[nearest.rows[photos, ranks]], strict=True)

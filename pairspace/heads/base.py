@@ -244,8 +244,8 @@ def checked_probabilities(head: Head, features: Tensor) -> tuple[Tensor, Tensor]
     if [getattr(part, "shape", None) for part in parts] != shapes:
         found = " and ".join(map(_shown, parts))
         raise _mistake(head, f"gives {found} as its `probabilities`. Return two tensors, of shapes {shapes}.")
-    if any(part.numel() and part.min() < 0 for part in parts):
-        raise _mistake(head, "gives negative `probabilities`. Apply softmax to the logits.")
+    if any(part.numel() and (part.min() < 0 or 1.01 < part.max() < torch.inf) for part in parts):
+        raise _mistake(head, "gives `probabilities` outside 0 to 1. Apply softmax to the logits.")
     return parts[0], parts[1]
 
 

@@ -1,6 +1,6 @@
 """What the heads share that score a pair as a whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,7 +16,7 @@ from pairspace.heads.pseudo_labels import PseudoLabels
 from pairspace.options import option
 from pairspace.settings import Settings
 
-_SCORES_PER_BLOCK = 1 << 26
+_MOST_ROWS, _MOST_VALUES = 1024, 1 << 26  # in a block of photos
 
 
 class PairHead(Head):
@@ -38,7 +38,8 @@ class PairHead(Head):
     def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
         score = self.scorer()
         shape = (self.task.states, self.task.objects)
-        parts = [log_marginals(self.scale * score(part), shape) for part in features.split(block_rows(self.task))]
+        rows = block_rows(self.task.states * self.task.objects)
+        parts = [log_marginals(self.scale * score(part), shape) for part in features.split(rows)]
         states, objects = zip(*parts, strict=True)
         return torch.cat(states).exp(), torch.cat(objects).exp()
 
@@ -63,9 +64,15 @@ class PromptHead(PairHead):
         return self.text.encoder.scale * F.normalize(features, dim=1) @ prompts.T
 
 
-def block_rows(task: Task) -> int:
-    """How many images to score over all pairs at a time."""
-    return min(1024, max(1, _SCORES_PER_BLOCK // (task.states * task.objects)))
+def block_rows(width: int, most_values: int = _MOST_VALUES) -> int:
+    """How many photos to take at a time, where each has `width` features or scores."""
+    return min(_MOST_ROWS, max(1, most_values // width))
+
+
+def blocks(photos: int, width: int, most_values: int = _MOST_VALUES) -> Iterator[slice]:
+    """The places of that many photos at a time."""
+    size = block_rows(width, most_values)
+    return (slice(start, start + size) for start in range(0, photos, size))
 
 
 def log_marginals(logits: Tensor, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pairspace.data.benchmarks import recognise
-from pairspace.errors import PairspaceError, look_up
+from pairspace.errors import PairspaceError, counted, look_up
 from pairspace.feasibility import Mask
 from pairspace.feasibility.mask import oracle_mask
 from pairspace.options import show_setting
@@ -257,7 +257,8 @@ def _masking_table(variants: Sequence[_Variant], split: str) -> Table:
     caption = (
         f"Feasibility masks: {caption_of(evaluations)}. {protocol_text(evaluations[0])}, "
         f"in percent, mean ± sd over seeds {seed_lists}. "
-        f"Removed counts pairs, of {totals['of_pairs']:,} candidates and {totals['of_true_pairs']:,} true pairs. "
+        f"Removed counts pairs, of {totals['of_pairs']:,} candidates and "
+        f"{counted(totals['of_true_pairs'], 'true pair')}. "
         "The oracle keeps just the pairs that occur in any split, and shows what perfect knowledge would give. "
         f"The gain over no mask has a {INTERVAL}. Thresholds are tuned on validation"
     )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pairspace.data.dataset import UNKNOWN, Vocabulary
+from pairspace.errors import counted
 from pairspace.report.document import Block, Cell, Note, Percent, Range, Table
 from pairspace.report.formats import blocks_text
 from pairspace.runs.accuracy import Answers, Share, Suspect, label_name, told_apart
@@ -18,7 +19,7 @@ _CONFUSIONS = 15
 def photo_evaluation_text(evaluation: PhotoEvaluation, per_class: bool = False) -> str:
     """A run's accuracy on some photos, for a terminal."""
     answers = evaluation.answers
-    caption = f"{evaluation.run.path} on {len(answers):,} photos. {evaluation.conditions}"
+    caption = f"{evaluation.run.path} on {counted(len(answers), 'photo')}. {evaluation.conditions}"
     blocks: list[Block] = [accuracy_table("accuracy", caption, answers, evaluation.vocabulary)]
     blocks += unsure_notes(answers, evaluation.unsure, "unsure")
     if per_class:

@@ -1,6 +1,5 @@
 """What is in a data set, and what is wrong with it."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,12 +10,12 @@ import numpy as np
 from pairspace.data import SPLITS, UNKNOWN, Dataset, Vocabulary, read_dataset
 from pairspace.data.images import fingerprint_all
 from pairspace.data.leaks import SplitLeaks, leaves_out_leaks
-from pairspace.data.readers import MISSING
 from pairspace.errors import PairspaceError, some
 from pairspace.extract.images import try_decoding
 from pairspace.features import Cache
 from pairspace.features.cache import Data, is_cache, read_either
 from pairspace.features.duplicates import near_duplicates
+from pairspace.features.near_copies import NO_ORIGINAL, split_originals
 from pairspace.report.document import Cell, Note, Table
 from pairspace.report.formats import blocks_text
 
@@ -44,8 +43,8 @@ class Check:
         return record
 
 
-def check(data: Data, *, near: float = 0.98, **layout: Any) -> Check:
-    """Check a data set and decode its photos, or check a cache and search it for photos with cosine ≥ `near`."""
+def check(data: Data, *, near: float | None = None, **layout: Any) -> Check:
+    """Check a data set and decode its photos, or check a cache and search it for near-copies. `near` is a cosine."""
     dataset, cache, refusal = _read(data, layout)
     result = Check(split_tables(dataset), errors=[], warnings=_label_warnings(dataset), notes=[])
     if refusal:
@@ -58,7 +57,7 @@ def check(data: Data, *, near: float = 0.98, **layout: Any) -> Check:
     if cache:
         _check_cache(cache, near, result)
     else:
-        result.notes.append("To look for near-duplicates across splits, check the cache once it is extracted.")
+        result.notes.append("To look for near-copies across splits, check the cache once it is extracted.")
     return result
 
 
@@ -132,33 +131,19 @@ def _label_warnings(dataset: Dataset) -> list[str]:
     repeated = [image for (image, _), labels in labels_of.items() if len(labels) > len(set(labels))]
     ambiguous = [image for (image, _), labels in labels_of.items() if len(set(labels)) > 1]
 
-    placeholders = {name for name in (*vocabulary.states, *vocabulary.objects) if name.casefold() in MISSING}
-    lists = _lists_of_others(vocabulary.states) + _lists_of_others(vocabulary.objects)
     findings = {
         "States absent from training": np.delete(vocabulary.states, states[states >= 0]).tolist(),
         "Objects absent from training": np.delete(vocabulary.objects, objects[objects >= 0]).tolist(),
         "Seen pairs with no training photo": [vocabulary.pair_name(pair) for pair in unphotographed],
         "Photos listed twice in one split": repeated,
-        "Labels that may stand for a missing value, which --missing reads as empty": sorted(placeholders),
-        "Labels that look like several others in one cell": lists,
         "Photos with two different labels": ambiguous,
     }
     return [f"{what}: {len(names):,}: {some(names)}." for what, names in findings.items() if names]
 
 
-def _lists_of_others(names: Sequence[str]) -> list[str]:
-    """The names such as 'red, wet' whose parts are all names too, in quotes."""
-    found = []
-    for name in names:
-        parts = re.split(r"\s*[,;|]\s*", name)
-        if len(parts) > 1 and all(part in names for part in parts):
-            found.append(repr(name))
-    return found
-
-
 def _check_photos(dataset: Dataset, result: Check) -> Sequence[str]:
     """Decode every photo, and return their fingerprints."""
-    fingerprints, unreadable = fingerprint_all(dataset, try_decoding, result.warnings.append)
+    fingerprints, unreadable = fingerprint_all(dataset, try_decoding)
     if unreadable:
         photos = [f"{dataset.images[row]} ({reason})" for row, reason in sorted(unreadable.items())]
         error = f"Photos that cannot be read: {len(photos):,}: {some(photos, 50)}."
@@ -194,13 +179,16 @@ def _check_leaks(dataset: Dataset, fingerprints: Sequence[str], result: Check) -
     leaks = SplitLeaks.of(dataset, fingerprints)
     if leaks.paths and leaks.trained_on:
         result.errors.append(leaks.paths)
-    if leaves_out_leaks(dataset, allowed=False):
-        outcome = "Those in the later split are not scored."
-    else:
-        outcome = "The benchmark's published split keeps them."
     for finding in (None if leaks.trained_on else leaks.paths, leaks.copies, leaks.groups):
         if finding:
-            result.warnings.append(f"{finding} {outcome}")
+            result.warnings.append(f"{finding} {_outcome(dataset)}")
+
+
+def _outcome(dataset: Dataset) -> str:
+    """What becomes of this data set's leaks."""
+    if leaves_out_leaks(dataset, allowed=False):
+        return "Those in the later split are not scored."
+    return "The benchmark's published split keeps them."
 
 
 def _check_curves(dataset: Dataset, result: Check) -> None:
@@ -215,31 +203,44 @@ def _check_curves(dataset: Dataset, result: Check) -> None:
             )
 
 
-def _check_cache(cache: Cache, near: float, result: Check) -> None:
-    """List the photos that extraction skipped, and search for near-duplicates across splits."""
-    if not 0 < near <= 1:
+def _check_cache(cache: Cache, near: float | None, result: Check) -> None:
+    """List the photos that extraction skipped, and search for near-copies and near-duplicates across splits."""
+    if near is not None and not 0 < near <= 1:
         raise PairspaceError(f"near is {near}. Give a cosine above 0, and at most 1.")
     if cache.skipped:
         result.warnings.append(f"Photos skipped as unreadable: {len(cache.skipped):,}: {some(cache.skipped)}.")
     dataset = cache.dataset
-    held_out = np.count_nonzero(dataset.splits)
-    if not held_out:
+    if not dataset.splits.any():
         return
+    thumbnails = cache.thumbnails()
+    copied = np.full(len(dataset), NO_ORIGINAL) if thumbnails is None else split_originals(dataset, thumbnails)
+    if listing := _matches(cache, copied):
+        result.warnings.append(f"Held-out photos with a near-copy in an earlier split: {listing}. {_outcome(dataset)}")
+
     try:
-        matches = near_duplicates(cache, near)
+        duplicated = near_duplicates(cache, near)
     except PairspaceError as error:  # no layer is a vector
         result.warnings.append(f"Near-duplicates were not looked for. {error}")
         return
+    measure = "by their features" if near is None else f"cosine ≥ {near}"
+    if listing := _matches(cache, np.where(copied == NO_ORIGINAL, duplicated, NO_ORIGINAL)):
+        result.warnings.append(
+            f"Held-out photos with a near-duplicate in another split ({measure}): {listing}. If they show one "
+            "specimen, give them one group, and `split` with --anew."
+        )
+    elif (copied == NO_ORIGINAL).all() and (duplicated == NO_ORIGINAL).all():
+        result.notes.append(f"No held-out photo has a near-duplicate in another split ({measure}).")
+
+
+def _matches(cache: Cache, originals: np.ndarray) -> str:
+    """Count and name the photos that have an original, less identical files, which have a warning of their own."""
+    dataset = cache.dataset
+    hashes = cache.fingerprints
 
     def described(row: int) -> str:
         return f"{dataset.images[row]} ({SPLITS[dataset.splits[row]]})"
 
-    if matches:
-        examples = [f"{described(first)} ≈ {described(second)}, {cosine:.3f}" for first, second, cosine in matches[:3]]
-        result.warnings.append(
-            f"Held-out photos with a near-duplicate in another split (cosine ≥ {near}): {len(matches):,} of "
-            f"{held_out:,}, such as {some(examples, 3, '; ')}. If they show one specimen, "
-            "give them one group, and `split` with --anew."
-        )
-    else:
-        result.notes.append(f"No held-out photo has a near-duplicate in another split (cosine ≥ {near}).")
+    matched = np.flatnonzero(originals != NO_ORIGINAL).tolist()
+    rows = [row for row in matched if not hashes[row] or hashes[row] != hashes[originals[row]]]
+    examples = some([f"{described(row)} ≈ {described(originals[row])}" for row in rows], 10, "; ")
+    return f"{len(rows):,} of {np.count_nonzero(dataset.splits):,}, such as {examples}" if rows else ""

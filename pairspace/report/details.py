@@ -7,17 +7,18 @@ from pathlib import Path
 import numpy as np
 
 from pairspace.data.images import UnreadablePhoto, fingerprint
+from pairspace.errors import counted
 from pairspace.extract.images import open_rgb
 from pairspace.features import Cache
 from pairspace.options import show_setting
 from pairspace.report import plots
-from pairspace.report.document import Block, Cell, Gallery, Note, Percent, Plot, Section, Table, Thumbnail
+from pairspace.report.document import TITLES, Block, Cell, Gallery, Note, Percent, Plot, Section, Table, Thumbnail
 from pairspace.report.maps import PairAccuracy, accuracy_maps
 from pairspace.report.tables import class_tables
 from pairspace.runs.comparison import Setting
 from pairspace.runs.evaluation import caption_of
 from pairspace.runs.run import Run
-from pairspace.runs.titles import used_settings
+from pairspace.runs.titles import trials_text, used_settings
 from pairspace.settings import FILE_SETTINGS, FINETUNE_SETTINGS
 
 THUMBNAILS = 24
@@ -36,8 +37,10 @@ def details_section(setting: Setting, split: str) -> Section:
     truth = evaluations[0].true_pairs()  # [images]
     hits = np.array([evaluation.outcomes.hits(evaluation.bias) for evaluation in evaluations])  # [seeds, images]
     conditions = caption_of(evaluations)
-    bias = "zero bias" if run.is_partial else "the bias chosen on validation"
-    at_bias = f"at {bias}, over seeds {setting.seeds}: {conditions}"
+    bias = "the bias chosen on validation" if run.criterion == "auc" else "zero bias"
+    at_bias = (
+        f"at {bias}, over {'seeds' if len(setting.runs + setting.failed) > 1 else 'seed'} {setting.seeds}: {conditions}"
+    )
 
     blocks: list[Block] = []
     if evaluations[0].has_curve:
@@ -137,6 +140,8 @@ def provenance_section(setting: Setting) -> Section:
     run = setting.first
     settings = _shown_settings(run) | {"seed": setting.seeds}
     settings["epochs kept"] = ", ".join(str(seed_run.best_epoch) for seed_run in setting.runs)
+    if run.record.trials:
+        settings["strengths tried"] = trials_text(run.record.trials, TITLES[run.selected_by])
     features = {"cache": run.record.cache.identity[:16]}
     features |= {name: _plain(value) for name, value in run.spec.as_json().items() if name != "weights_file"}
     software = run.record.environment | run.record.versions
@@ -147,7 +152,7 @@ def provenance_section(setting: Setting) -> Section:
     cache = setting.scorer.cache(run)
     data = f"Data: {cache.dataset.summary()}."
     if cache.skipped:
-        data += f" {len(cache.skipped):,} unreadable photos were skipped."
+        data += f" It is without {counted(len(cache.skipped), 'unreadable photo')}."
     return Section("Provenance", [Note(data), Table("provenance", f"How {setting.label} was made.", rows)])
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pairspace.errors import PairspaceError, some
+from pairspace.errors import PairspaceError, counted, some
 from pairspace.feasibility import Feasibility, read_feasibility
 from pairspace.feasibility.table import distinct_names
 from pairspace.features.cache import Data, read_pairs
@@ -39,7 +39,9 @@ def extremes(feasibility: Feasibility, top: int = 5, of: str | None = None) -> T
     ]
     low = np.count_nonzero(feasibility.scores.take(pairs) <= 0)
     return Table(
-        "extremes", f"{feasibility.name}: {len(pairs):,} pairs have a score, and {low:,} of them score 0 or less.", rows
+        "extremes",
+        f"{feasibility.name}: {counted(len(pairs), 'pair')} with a score, {low:,} of them at 0 or less.",
+        rows,
     )
 
 

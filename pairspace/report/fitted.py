@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 
-from pairspace.errors import PairspaceError
+from pairspace.errors import PairspaceError, counted
 from pairspace.features import Cache, open_cache
 from pairspace.report import plots
 from pairspace.report.accuracy import (
@@ -17,7 +17,8 @@ from pairspace.report.accuracy import (
 from pairspace.report.details import THUMBNAILS, thumbnail_of
 from pairspace.report.document import Block, Cell, Gallery, Note, Percent, Plot, Section, Table
 from pairspace.report.maps import PairAccuracy, accuracy_maps
-from pairspace.runs.accuracy import Estimate, suspects_of, told_apart
+from pairspace.runs.accuracy import suspects_of, told_apart
+from pairspace.runs.estimate import Estimate
 from pairspace.storage.files import PathLike
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ def summary(estimate: Estimate) -> list[Block]:
         )
         blocks.append(Note(text))
     if tested := estimate.findings["test_images"]:
-        blocks.append(Note(f"The {tested:,} photos of the test split stayed out. `pairspace evaluate` scores them."))
+        blocks.append(Note(f"The test split of {counted(tested, 'photo')} stayed out. `pairspace evaluate` scores it."))
     return blocks
 
 
@@ -145,7 +146,7 @@ def _suspect_blocks(estimate: Estimate, given_cache: PathLike | Cache | None) ->
         )
         blocks.append(Gallery(caption, thumbnails))
     if absent := min(len(suspects), THUMBNAILS) - len(thumbnails):
-        blocks.append(Note(f"{absent} photos are not shown: they are not in {cache.dataset.root}, or have changed."))
+        blocks.append(Note(f"Not shown: {counted(absent, 'photo')}, changed or gone from {cache.dataset.root}."))
     return [*blocks, suspects_table(suspects, THUMBNAILS)]
 
 
@@ -162,7 +163,8 @@ def _method_blocks(estimate: Estimate) -> list[Block]:
         rows.append(row)
     states, objects = run.vocabulary.shape
     note = Note(
-        f"{len(estimate.answers):,} photos of {states:,} states and {objects:,} objects, through the backbone "
+        f"{len(estimate.answers):,} photos of {counted(states, 'state')} and {counted(objects, 'object')}, "
+        "through the backbone "
         f"{run.spec.backbone}, with seed {run.settings.seed}. The chosen head then learnt from all of them."
     )
     caption = (

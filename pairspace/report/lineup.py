@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pairspace.data import Dataset
 from pairspace.data.benchmarks import recognise
 from pairspace.errors import PairspaceError, some
-from pairspace.features.cache import Data, read_either
+from pairspace.features.cache import Cache, Data, read_either
 from pairspace.runs.comparison import count_settings
 from pairspace.runs.run import Run
 from pairspace.runs.scorer import Scorer
@@ -49,6 +49,7 @@ class Column:
 
     dataset: Dataset
     scorer: Scorer
+    cache: Cache | None = None  # one of its caches, which knows copies without reading the photos
     places: list[Path] = field(default_factory=list)  # of its caches and folders
     runs: dict[str, list[Run]] = field(default_factory=dict)  # by method
     files: dict[str, list[Path]] = field(default_factory=dict)  # by method
@@ -109,8 +110,9 @@ def line_up(
     by_digest: dict[str, Column] = {}
     by_cache: dict[str, Column] = {}
 
-    def column_of(dataset: Dataset, place: object) -> Column:
+    def column_of(dataset: Dataset, place: object, cache: Cache | None = None) -> Column:
         column = by_digest.setdefault(dataset.digest(), Column(dataset, new_scorer()))
+        column.cache = column.cache or cache
         column.places.append(Path(str(place)))
         return column
 
@@ -123,7 +125,7 @@ def line_up(
             identity = run.record.cache.identity
             if identity not in by_cache:
                 run_cache = new_scorer().cache(run)
-                by_cache[identity] = column_of(run_cache.dataset, run_cache.path)
+                by_cache[identity] = column_of(run_cache.dataset, run_cache.path, run_cache)
             method = source_name or _method_name(run, names)
             by_cache[identity].runs.setdefault(method, []).append(run)
             methods.append(method)
@@ -137,7 +139,7 @@ def line_up(
     for entry in scores:
         dataset, cache = read_either(entry.data)
         if cache:
-            column = column_of(dataset, cache.path)
+            column = column_of(dataset, cache.path, cache)
         else:
             column = column_of(dataset, dataset.root if isinstance(entry.data, Dataset) else entry.data)
         method = names.find([entry.method]) or entry.method

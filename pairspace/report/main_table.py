@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pairspace.errors import PairspaceError
+from pairspace.errors import PairspaceError, counted
 from pairspace.eval.curves import Curve
 from pairspace.eval.result import PerClass
 from pairspace.options import show_setting
@@ -149,7 +149,13 @@ def _entry_of_files(column: Column, method: str, world: str) -> Entry:
     phrases = []
     for file in column.files[method]:
         evaluation = evaluate_file(
-            file, column.dataset, world=world, topk=scorer.topk, exact=scorer.exact, **scorer.masking
+            file,
+            column.cache or column.dataset,
+            world=world,
+            topk=scorer.topk,
+            exact=scorer.exact,
+            allow_leaks=scorer.allow_leaks,
+            **scorer.masking,
         )
         if any(np.array_equal(evaluation.outcomes.thresholds, other, equal_nan=True) for other in thresholds.values()):
             continue
@@ -158,7 +164,8 @@ def _entry_of_files(column: Column, method: str, world: str) -> Entry:
         entry.notes += [Note(f"{file}, {world} world: {text}", urgent=True) for text in evaluation.warnings()]
         phrases.append(evaluation.conditions.phrases())
     entry.origin = f"scores from {', '.join(file.name for file in thresholds)}"
-    entry.conditions = _stated(phrases) | {"labels": "full labels", "seeds": _seeds_phrase(len(phrases)), "leaks": ""}
+    entry.conditions = _stated(phrases) | {"labels": "full labels", "seeds": _seeds_phrase(len(phrases))}
+    entry.conditions["leaks"] = leak_phrase([evaluation])  # alike in every file
     return entry
 
 
@@ -171,7 +178,7 @@ def _stated(phrases: Sequence[dict[str, str]]) -> dict[str, str]:
 
 
 def _seeds_phrase(finished: int, failed: int = 0) -> str:
-    phrase = "1 seed" if finished == 1 else f"{finished} seeds"
+    phrase = counted(finished, "seed")
     return f"{phrase} and {failed} that failed" if failed else phrase
 
 

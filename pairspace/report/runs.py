@@ -8,7 +8,15 @@ from pairspace.feasibility.mask import world_variants
 from pairspace.report import plots
 from pairspace.report.document import TITLES, Block, Cell, Difference, Note, Percent, Plot, Section, Table
 from pairspace.report.formats import blocks_text
-from pairspace.report.tables import INTERVAL, evaluation_cells, figure_cells, protocol_text, removal_notes
+from pairspace.report.tables import (
+    INTERVAL,
+    capitalised,
+    curve_text,
+    evaluation_cells,
+    figure_cells,
+    protocol_text,
+    removal_notes,
+)
 from pairspace.runs.comparison import (
     FoldedSetting,
     Setting,
@@ -17,7 +25,7 @@ from pairspace.runs.comparison import (
     rank_settings,
     selected_in_closed_world,
 )
-from pairspace.runs.evaluation import SPLIT_NAMES, Evaluation, caption_of
+from pairspace.runs.evaluation import SPLIT_NAMES, Evaluation, caption_of, mask_phrase
 from pairspace.runs.run import Run
 from pairspace.runs.scorer import Scorer
 from pairspace.runs.sweep import Stopped, Sweep
@@ -60,13 +68,13 @@ def ranking_section(ranked: Sequence[Setting], test: str, compared: Sequence[tup
 
 def _ranking_blocks(ranked: Sequence[Setting], test: str) -> list[Block]:
     several = len(ranked) > 1
-    title = f"Ranked by {ranked_by(ranked[0])}" if several else "Validation"
+    title = f"Ranked by {ranked_by(ranked[0])}" if several else ""
     blocks: list[Block] = [figures_table("validation", title, ranked, "val")]
     shown = {"val": ranked}
     if test != "none":
         shown["test"] = ranked if test == "all" else ranked[:1]
         title = "In validation's order" if test == "all" else "The setting that validation chose"
-        blocks.append(figures_table("test", title if several else "Test", shown["test"], "test"))
+        blocks.append(figures_table("test", title if several else "", shown["test"], "test"))
     for setting in ranked:
         blocks += [Note(f"{run.path.name} failed: {run.failure}.", urgent=True) for run in setting.failed]
     evaluations = []
@@ -110,7 +118,8 @@ def figures_table(name: str, title: str, settings: Sequence[Setting], split: str
             if split == "val" and setting.ranking_world != setting.scorer.world:
                 row[f"Closed-world {criterion_title(setting)}"] = Percent(setting.ranking_scores())
         rows.append(row)
-    return Table(name, f"{title}: {caption_of(evaluations)}. {_method_text(settings, evaluations[0])}", rows)
+    conditions = f"{title}: {caption_of(evaluations)}" if title else capitalised(caption_of(evaluations))
+    return Table(name, f"{conditions}. {_method_text(settings, evaluations[0])}", rows)
 
 
 def worlds_tables(name: str, settings: Sequence[Setting], split: str) -> list[Table]:
@@ -132,7 +141,7 @@ def worlds_tables(name: str, settings: Sequence[Setting], split: str) -> list[Ta
 
 
 def _setting_cells(setting: Setting) -> dict[str, Cell]:
-    return {**(setting.values or {"head": setting.label}), "Seeds": setting.seeds}
+    return {**(setting.values or {"head": setting.label}), "Seed numbers": setting.seeds}
 
 
 def _method_text(settings: Sequence[Setting], evaluation: Evaluation) -> str:
@@ -169,19 +178,23 @@ def _learning_plots(finished: Sequence[Setting]) -> list[Plot]:
     """The learning curves of the best settings, with a plot for each figure that chose epochs."""
     by_figure = defaultdict(list)
     for setting in finished[:_PLOTTED]:
-        by_figure[setting.first.selected_by].append(setting)
+        by_figure[setting.first.selected_by, setting.first.record.exact].append(setting)
     which = f" of the best {_PLOTTED} settings" if len(finished) > _PLOTTED else ""
     drawn: list[Plot] = []
-    for figure, settings in by_figure.items():
-        world = settings[0].first.settings.select
+    for (figure, is_exact), settings in by_figure.items():
+        world = settings[0].first.settings.world
         caption = (
             f"Learning curves{which}: a line for each seed, with a dot at the epoch that was kept. "
             f"Validation split, {world} world, top-1, under each run's own mask."
         )
+        if settings[0].first.criterion == "auc":
+            caption += f" {curve_text(is_exact)}."
         histories = {}
         for setting in settings:
             histories[setting.label] = [(run.validations, run.best_epoch or 0) for run in setting.runs]
         name = f"learning-{world}" if drawn else "learning"
+        if any(plot.name == name for plot in drawn):
+            name += "-exact" if is_exact else "-published"
         drawn.append(Plot(name, caption, plots.learning_curves(histories, figure)))
     return drawn
 
@@ -194,7 +207,8 @@ def folds_section(runs: Sequence[Run], scorer: Scorer) -> Section:
         if run.status == "failed":
             blocks.append(Note(f"{run.path.name} failed, so its setting is left out: {run.failure}.", urgent=True))
     histories = {setting.label: [(_mean_history(setting), setting.epoch)] for setting in ranked[:_PLOTTED]}
-    caption = f"Learning curves of the best {len(histories)}, averaged over folds, with a dot at the best epoch."
+    which = f" of the best {_PLOTTED} settings" if len(ranked) > _PLOTTED else ""
+    caption = f"Learning curves{which}, averaged over folds, with a dot at the best epoch."
     blocks.append(Plot("folds", caption, plots.learning_curves(histories, "auc")))
     return Section("Cross-validation", blocks)
 
@@ -205,21 +219,19 @@ def _folds_table(ranked: Sequence[FoldedSetting]) -> Table:
     rows = []
     for setting in ranked:
         row: dict[str, Cell] = {**(setting.values or {"head": setting.label})}
-        row["Seeds"] = ", ".join(map(str, sorted({run.settings.seed for run in setting.runs})))
+        row["Seed numbers"] = ", ".join(map(str, sorted({run.settings.seed for run in setting.runs})))
         row["Epoch"] = setting.epoch
         row |= figure_cells([{name: setting.at_epoch(name)[fold] for name in FIGURES} for fold in range(folds)])
         row["AUC behind"] = None if setting is best else Percent((best.at_epoch() - setting.at_epoch()).tolist(), 2)
         rows.append(row)
     run = best.runs[0]
-    if best.values.keys() & {"feasibility", "threshold", "mask_seen"}:
-        mask = "mask as shown"
-    else:
-        mask = f"mask {run.mask}" if run.mask else "no mask"
+    masks_differ = best.values.keys() & {"feasibility", "threshold", "mask_seen"}
+    mask = "mask as shown" if masks_differ else mask_phrase(run.mask)
     backbone = "as shown" if "backbone" in best.values else run.spec.backbone
     caption = (
         f"Ranked by AUC over {folds} folds of held-out pairs: training and validation images, open world, {mask}, "
-        f"top-1, backbone {backbone}. Published protocol, in percent, mean ± sd over folds, at the epoch of the best "
-        "mean. The last column is paired, fold by fold. "
+        f"top-1, backbone {backbone}. {curve_text(run.record.exact)}, in percent, mean ± sd over folds, "
+        "at the epoch of the best mean. The last column is paired, fold by fold. "
         "Folds differ from the data set's own split, and so do their figures."
     )
     return Table("folds", caption, rows)

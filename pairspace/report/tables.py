@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+from pairspace.errors import counted
 from pairspace.eval.result import PerClass
 from pairspace.report.document import TITLES, Cell, Note, Percent, Table
 from pairspace.report.formats import blocks_text, table_text, wrap
@@ -32,20 +33,27 @@ def protocol_text(evaluation: Evaluation) -> str:
         return "Partial labels, at zero bias"
     if labels == "none":
         return "No seen pairs, at zero bias"
-    return "Exact curve" if evaluation.is_exact else "Published protocol"
+    if evaluation.predictions.criterion == "accuracy":
+        return "Pair accuracy, at zero bias"
+    return curve_text(evaluation.is_exact)
+
+
+def curve_text(is_exact: bool) -> str:
+    return "Exact curve" if is_exact else "Published protocol"
 
 
 def evaluation_text(evaluation: Evaluation, biased: bool = False) -> str:
     """One evaluation, for a terminal. `biased` adds the curve's figures for a run on partial labels."""
     is_partial = evaluation.run is not None and evaluation.run.is_partial
+    is_by_auc = evaluation.predictions.criterion == "auc"
     figures = {}
-    if is_partial:
+    if not is_by_auc:
         figures["at zero bias"] = evaluation.figures()
-    if biased or not is_partial:
-        curves = [("published protocol", evaluation.result.published), ("exact curve", evaluation.result.exact)]
-        for name, curve in reversed(curves) if evaluation.is_exact else curves:
-            figures[f"{name} (best)"] = curve.figures()
-    if evaluation.run and not is_partial:
+    if biased or (evaluation.has_curve and not is_partial):
+        if not evaluation.is_exact:
+            figures["published protocol (best)"] = evaluation.result.published.figures()
+        figures["exact curve (best)"] = evaluation.result.exact.figures()
+    if evaluation.run and is_by_auc:
         points = {
             f"at validation's bias, {evaluation.bias:.3g}": evaluation.deployed,
             "at zero bias, as `predict`": evaluation.result.at(0.0),
@@ -59,7 +67,7 @@ def evaluation_text(evaluation: Evaluation, biased: bool = False) -> str:
     lines = [
         table_text(Table("", f"{evaluation.predictions.title}: {caption_of([evaluation])}", rows)),
         f"State accuracy {Percent([ranking.state_accuracy])}, object accuracy {Percent([ranking.object_accuracy])}, "
-        f"over {is_seen.sum():,} seen and {(~is_seen).sum():,} unseen images.",
+        f"over {is_seen.sum():,} seen and {counted((~is_seen).sum(), 'unseen image')}.",
     ]
     if biased and is_partial:
         lines.append("The curves use the list of seen pairs, which a model trained on partial labels lacks.")
@@ -159,8 +167,8 @@ def removal_notes(evaluations: Iterable[Evaluation]) -> list[Note]:
 def _counts_text(removed: Mapping[str, int]) -> str:
     return (
         f"The mask removes {removed['pairs']:,} of {removed['of_pairs']:,} candidate pairs, among them "
-        f"{removed['true_pairs']:,} of this split's {removed['of_true_pairs']:,} true pairs "
-        f"({removed['images']:,} images)."
+        f"{removed['true_pairs']:,} of this split's {counted(removed['of_true_pairs'], 'true pair')} "
+        f"({counted(removed['images'], 'image')})."
     )
 
 

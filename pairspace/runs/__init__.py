@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from pairspace.runtime.extras import lazy_names
 
 if TYPE_CHECKING:
-    from pairspace.runs.accuracy import Estimate
+    from pairspace.runs.estimate import Estimate
     from pairspace.runs.evaluation import Evaluation
     from pairspace.runs.photo_evaluation import PhotoEvaluation, evaluate_photos
     from pairspace.runs.prediction import Predictor, predict
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 # Every name is loaded on first use, so that a file of scores is evaluated without torch.
 __getattr__ = lazy_names(
     __name__,
-    Estimate=".accuracy",
+    Estimate=".estimate",
     Evaluation=".evaluation",
     PhotoEvaluation=".photo_evaluation",
     Predictor=".prediction",

@@ -1,6 +1,6 @@
 """What turns a head's scores into calibrated probabilities, and tells a photo that is unlike the training photos."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pairspace.heads import Head
 from pairspace.heads.standardise import Standardise
 
-_SCORES_AT_A_TIME = 1 << 22
+SCORES_AT_A_TIME = 1 << 22  # few, since calibrating them takes many copies
 _RANKS = 40  # kept of a photo's seen pairs, and of its unseen ones
 _TINY = 1e-30
 _CLOSE_SHARE = 0.07  # of held-out photos that may be too close to call, at most
@@ -31,12 +31,6 @@ def all_scores(head: Head, features: Tensor) -> Tensor:
 def pair_products(states: Tensor, objects: Tensor) -> Tensor:
     """[photos, states] and [photos, objects] -> [photos, pairs]."""
     return (states[:, :, None] * objects[:, None]).flatten(1).float()
-
-
-def blocks(photos: int, pairs: int) -> Iterator[slice]:
-    """Runs of photos whose scores for every pair take little memory."""
-    size = min(1024, max(1, _SCORES_AT_A_TIME // pairs))
-    return (slice(start, start + size) for start in range(0, photos, size))
 
 
 class ScoreSample(NamedTuple):

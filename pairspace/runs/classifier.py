@@ -16,19 +16,20 @@ from pairspace.eval import Stream, top_pairs
 from pairspace.feasibility import Mask, read_feasibility
 from pairspace.feasibility.mask import partial_label_mask
 from pairspace.heads.base import checked_probabilities
+from pairspace.heads.pairs import blocks
 from pairspace.runs.calibration import (
     EVEN_ODDS,
+    SCORES_AT_A_TIME,
     Novelty,
     ScoreSample,
     all_scores,
-    blocks,
     close_gap,
     curve_logits,
     fit_curve,
     pair_products,
     plain_curve,
 )
-from pairspace.runs.evaluation import refuse_idle_mask_options
+from pairspace.runs.evaluation import mask_phrase, refuse_idle_mask_options
 from pairspace.runs.provenance import photos_of
 from pairspace.runs.record import CALIBRATION
 from pairspace.runs.run import Run, open_run
@@ -108,16 +109,16 @@ class Classifier(nn.Module):
     def top_pairs(self, features: Tensor, topk: int) -> TopPairs:
         """Each photo's best pairs, ranked by the evaluator's kernels so that ties fall as in a run's figures."""
         features = features.to(self.device)
+        places = blocks(len(features), self.candidates.size, SCORES_AT_A_TIME)
         with true_float32(), self._repeatably():
-            parts = [self._describe(features[rows], topk) for rows in blocks(len(features), self.candidates.size)]
+            parts = [self._describe(features[rows], topk) for rows in places]
         columns = [torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)]
         pairs, of_pairs, states, objects, *doubts = columns
         of_pairs = np.minimum.accumulate(of_pairs, axis=1)  # rounding must not put them out of order
         return TopPairs(pairs, of_pairs, states, objects, list(map(_reason, *doubts)))
 
     def caption(self) -> str:
-        masks = " and ".join(str(mask) for mask in (self.mask, self.run.own_mask) if mask)
-        mask = f"mask {masks}" if masks else "no mask"
+        mask = mask_phrase(self.mask, self.head.own_mask())
         text = f"{self.world.capitalize()} world, {mask}, backbone {self.run.spec.backbone}."
         if self.bias:
             text += f" Pairs are ranked by the head's score, plus {self.bias:.3g} if unseen."

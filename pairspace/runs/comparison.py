@@ -55,7 +55,7 @@ class Setting:
 
     def scores(self, split: str, world: str | None = None) -> list[float]:
         """Each seed's value of the figure that settings are ranked by."""
-        return [evaluation.headline for evaluation in self.evaluations(split, world)]
+        return [evaluation.score for evaluation in self.evaluations(split, world)]
 
     def ranking_scores(self) -> list[float]:
         return self.scores("val", self.ranking_world)
@@ -90,7 +90,8 @@ def require_some_finished(runs: Sequence[Run]) -> None:
 def require_one_criterion(criteria: set[str]) -> None:
     if len(criteria) > 1:
         raise PairspaceError(
-            "Full and partial labels are scored in different ways, and cannot share a table. Make a report for each."
+            "Full and partial labels, and runs chosen by accuracy, are scored in different ways, and cannot share a "
+            "table. Make a report for each."
         )
 
 
@@ -196,6 +197,11 @@ def rank_folded_settings(runs: Sequence[Run], scorer: Scorer) -> list[FoldedSett
     """The cross-validated settings, best first. One with a failed run is left out."""
     if len({run.settings.folds for run in runs}) > 1:
         raise PairspaceError("These runs were not validated on the same folds. Make a report for each sweep.")
+    if len({run.record.exact for run in runs}) > 1:
+        raise PairspaceError(
+            "Some of these folds have the exact curve's figures, and some the published protocol's. "
+            "Make a report for each sweep."
+        )
     if scorer.worlds != ("open",) or scorer.topk != 1 or scorer.masking:
         raise PairspaceError(
             "Folds are ranked as they were validated: open world, top-1. Leave out --world and --topk, "

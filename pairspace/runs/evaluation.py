@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pairspace.data.benchmarks import BENCHMARKS
-from pairspace.errors import PairspaceError
+from pairspace.errors import PairspaceError, counted
 from pairspace.eval import Outcomes, Point, Result
 from pairspace.eval.result import PerClass, Ranking, per_class, per_class_json
 from pairspace.feasibility import Mask
 from pairspace.feasibility.mask import removed_by, world_variants
-from pairspace.runs.criteria import figures
+from pairspace.runs.criteria import figures, is_benchmark
 
 if TYPE_CHECKING:
     from pairspace.runs.run import Run
@@ -39,11 +38,10 @@ class Conditions:
 
     def phrases(self) -> dict[str, str]:
         """Each condition that a caption states, in words."""
-        masks = " and ".join(filter(None, (self.mask, self.head_mask)))
         return {
             "split": f"{SPLIT_NAMES[self.split]} split" if self.split else "the file's own images",
             "world": f"{self.world} world",
-            "mask": f"mask {masks}" if masks else "no mask",
+            "mask": mask_phrase(self.mask, self.head_mask),
             "k": f"top-{self.topk}",
             "backbone": f"backbone {self.backbone or 'unknown'}",
         }
@@ -165,7 +163,8 @@ class Evaluation:
     @property
     def has_curve(self) -> bool:
         """Whether there are both seen and unseen images, which `result` needs."""
-        return self.predictions.criterion != "accuracy"
+        is_seen = self.outcomes.is_seen
+        return bool(is_seen.any() and not is_seen.all())
 
     @cached_property
     def result(self) -> Result:
@@ -187,21 +186,16 @@ class Evaluation:
 
     def figures_of(self, outcomes: Outcomes) -> dict[str, float]:
         """The same figures of other outcomes, such as a resample."""
-        return outcomes.exact().figures() if self.is_exact else figures(outcomes, self.predictions.criterion)
+        return figures(outcomes, self.predictions.criterion, self.is_exact)
 
     @property
     def score(self) -> float:
-        """The figure that chooses a run's epoch, as its history has it. An AUC is the published protocol's."""
-        return figures(self.outcomes, self.predictions.criterion)[self.predictions.criterion]
-
-    @property
-    def headline(self) -> float:
-        """The headline figure that tables rank by."""
+        """The headline figure that epochs are chosen by, and that tables rank by."""
         return self.figures()[self.predictions.criterion]
 
     @cached_property
     def bias(self) -> float:
-        """Validation's bias: that of the best harmonic mean there, or zero with partial labels."""
+        """Validation's bias: that of the best harmonic mean there, or zero for a run that was not chosen by AUC."""
         recorded = self.predictions.recorded_bias(self.world, self.mask, self.topk)
         if recorded is not None:
             return recorded
@@ -278,12 +272,15 @@ class Evaluation:
 def leads_with_exact(seen: np.ndarray, runs: Sequence["Run"]) -> bool:
     """Whether a table of these runs, or of files alone, leads with the exact curve's figures.
 
-    The published protocol leads only where figures are set beside a paper's: on a benchmark, or if every run has the
-    paper recipe. A run that records no recipe counts as one of those.
+    Runs are shown as their epochs were chosen. Where those differ, the exact curve leads.
     """
-    if any(seen.shape == benchmark.shape and seen.sum() == benchmark.seen_pairs for benchmark in BENCHMARKS.values()):
-        return False
-    return not runs or any(run.record.recipe not in ("paper", None) for run in runs)
+    return any(run.record.exact for run in runs) if runs else not is_benchmark(seen)
+
+
+def mask_phrase(*masks: object) -> str:
+    """Some masks in words. Any may be None."""
+    names = " and ".join(str(mask) for mask in masks if mask)
+    return f"mask {names}" if names else "no mask"
 
 
 def caption_of(evaluations: Sequence[Evaluation], without: Sequence[str] = ()) -> str:
@@ -302,8 +299,8 @@ def leak_phrase(evaluations: Iterable[Evaluation]) -> str:
         return ""
     most = max(evaluation.leaked or 0 for evaluation in leaky)
     if all(evaluation.predictions.leaves_out_leaks for evaluation in leaky):
-        return f"{most:,} leaked photos left out"
-    return f"a LEAK of {most:,} photos that were trained or validated on"
+        return f"{counted(most, 'leaked photo')} left out"
+    return f"a LEAK of {counted(most, 'photo')} from training or validation"
 
 
 def refuse_idle_mask_options(threshold: float | None, mask_seen: bool | None) -> None:

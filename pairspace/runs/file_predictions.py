@@ -1,21 +1,25 @@
 """Evaluating a file of scores that any program saved. This needs no torch."""
 
 import logging
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pairspace.data.dataset import Dataset
+from pairspace.data.images import fingerprint_all
+from pairspace.data.leaks import Leaks, Overlap, PhotoIndex, leaves_out_leaks
 from pairspace.errors import PairspaceError, located, look_up
 from pairspace.eval.inputs import as_pair_matrix
-from pairspace.eval.order import refuse_chance, refuse_objects_first
+from pairspace.eval.order import refuse_chance, refuse_objects_first, refuse_other_sorting
 from pairspace.eval.result import Ranking
 from pairspace.eval.score_files import LABELS, rank_arrays, read_arrays
 from pairspace.feasibility import Mask, read_feasibility
 from pairspace.feasibility.mask import world_variants
-from pairspace.features.cache import Data, read_either
+from pairspace.features.cache import Cache, Data, read_either
 from pairspace.runs.evaluation import SPLIT_NAMES, Conditions, Evaluation, Predictions, refuse_idle_mask_options
+from pairspace.runs.photo_index import index_of
 from pairspace.storage.files import PathLike
 
 log = logging.getLogger(__name__)
@@ -32,21 +36,29 @@ def evaluate_file(
     threshold: float | None = None,
     mask_seen: bool | None = None,
     exact: bool | None = None,
+    allow_leaks: bool = False,
 ) -> Evaluation:
     """Score a .npz or .npy from any model. The labels are the file's, or those of `split` in a data set or cache.
 
     `exact` says whether the exact curve's figures lead. By default they do, but on a benchmark.
+    Unless `allow_leaks`, the copies of training photos in `data` and the members of their groups are left out.
     """
-    predictions = FilePredictions(Path(file), data, split)
+    predictions = FilePredictions(Path(file), data, split, allow_leaks)
     mask = predictions.read_mask(feasibility, threshold, mask_seen)
     return _scored(Evaluation(predictions, split, world, mask, topk, exact))
 
 
 def evaluate_file_worlds(
-    file: PathLike, data: Data | None = None, split: str = "test", *, topk: int = 1, **masking: Any
+    file: PathLike,
+    data: Data | None = None,
+    split: str = "test",
+    *,
+    topk: int = 1,
+    allow_leaks: bool = False,
+    **masking: Any,
 ) -> dict[str, Evaluation]:
     """`evaluate_file` in each world, and also without the mask if `masking` has a `feasibility`."""
-    predictions = FilePredictions(Path(file), data, split)
+    predictions = FilePredictions(Path(file), data, split, allow_leaks)
     variants = world_variants(predictions.read_mask(**masking))
     return {name: _scored(Evaluation(predictions, split, world, mask, topk)) for name, world, mask in variants}
 
@@ -58,17 +70,36 @@ def _scored(evaluation: Evaluation) -> Evaluation:
     return evaluation
 
 
+@lru_cache(maxsize=1)  # a table scores many files on one data set
+def _overlap(data: Dataset | Cache) -> Overlap:
+    """What a model that was trained and validated on a data set's own splits had of each photo."""
+    if isinstance(data, Cache):
+        vectors = [layer for layer, shape in data.shapes.items() if len(shape) == 1]
+        photos = index_of(data, vectors or list(data.shapes)[:1])
+    else:
+        fingerprints, _ = fingerprint_all(data)  # a photo that is absent is still known by its name and group
+        photos = PhotoIndex.of(data, fingerprints)
+    return photos.overlap(photos)
+
+
 class FilePredictions(Predictions):
     """A file's scores of one split. Without a data set, states and objects are named by their indices."""
 
-    def __init__(self, path: Path, data: Data | None, split: str) -> None:
+    def __init__(self, path: Path, data: Data | None, split: str, allow_leaks: bool = False) -> None:
         self.path = path
         self.title = str(path)
         self._arrays = read_arrays(path)
         self._has_own_labels = "states" in self._arrays and "objects" in self._arrays
-        self._dataset = None if data is None else read_either(data)[0]
+        self._dataset: Dataset | None
+        self._dataset, cache = (None, None) if data is None else read_either(data)
+        self._leaks: Leaks | None = None
+        self._scored: np.ndarray | None = None  # the places of the file's rows that count, unless all do
         if self._dataset:
             self._take_labels(self._dataset, split)
+            self.leaves_out_leaks = leaves_out_leaks(self._dataset, allow_leaks)
+            self._leaks = Leaks(path, self._dataset, _overlap(cache or self._dataset), self.leaves_out_leaks)
+            self._leaks.require_rest(split)
+            self._scored = np.searchsorted(self._dataset.rows(split), self._leaks.scored.rows(split))
         for name in LABELS:
             if name not in self._arrays:
                 raise PairspaceError(f"{path} lacks `{name}`. Save it too, or take the labels from --data DATASET.")
@@ -101,6 +132,9 @@ class FilePredictions(Predictions):
         return Mask(read_feasibility(str(feasibility), self._dataset.vocabulary), threshold or 0.0, bool(mask_seen))
 
     def labels(self, split: str) -> tuple[np.ndarray, np.ndarray]:
+        return self._leaks.scored.labels(split) if self._leaks else self._all_labels()
+
+    def _all_labels(self) -> tuple[np.ndarray, np.ndarray]:
         return self._arrays["states"].astype(np.int64), self._arrays["objects"].astype(np.int64)
 
     def world_pairs(self, split: str, world: str) -> np.ndarray:
@@ -119,13 +153,14 @@ class FilePredictions(Predictions):
 
     def rank(self, split: str, candidates: np.ndarray, topk: int) -> Ranking:
         ranking, first_pairs = rank_arrays(self.path, self._arrays, candidates, topk)
-        states, objects = self.labels(split)
+        states, objects = self._all_labels()
         with located(self.path):
             if "pairs" not in self._arrays:
                 refuse_objects_first(first_pairs, states, objects, self.seen.shape)
             if not self._has_own_labels:
+                refuse_other_sorting(first_pairs, states, objects, self.names)
                 refuse_chance(first_pairs, states, objects, self.seen.shape)
-        return ranking
+        return ranking if self._scored is None else ranking.take(self._scored)
 
     def conditions(self, split: str, world: str, mask: Mask | None, topk: int) -> Conditions:
         pairs = None if "state_probs" in self._arrays else self._arrays.get("pairs")
@@ -139,7 +174,13 @@ class FilePredictions(Predictions):
         return Conditions(split if self._dataset else None, world, " and ".join(masks) or None, topk, None, None)
 
     def origin(self, split: str) -> dict[str, Any]:
-        return {"file": str(self.path)}
+        return {"file": str(self.path), "leaked_images": self.leaked(split), "leaks_left_out": self.leaves_out_leaks}
+
+    def leaked(self, split: str) -> int | None:
+        return self._leaks.count(split) if self._leaks else None
+
+    def warnings(self, split: str) -> list[str]:
+        return self._leaks.warnings(split) if self._leaks else []
 
     def _pair_matrix(self, name: str) -> np.ndarray:
         states, objects = self.seen.shape

@@ -23,6 +23,7 @@ from pairspace.runs.record import (
     SWEEP_MANIFEST,
     WEIGHTS,
     RunFolder,
+    kept_backbone_name,
 )
 from pairspace.storage.files import DRAFT_RUN, FINE_TUNED_FILE, read_manifest
 from pairspace.storage.ownership import discard_report, is_record, is_vacant, remove, remove_if_vacant, require_free
@@ -87,7 +88,9 @@ def require_names(folder: Path, names: Iterable[str]) -> None:
 
 def discard_files(folder: Path) -> None:
     """Delete a run but for its manifest, and for its cache, on which other runs may have been trained."""
-    names = [name for name in _FILES if _is_of_run(folder, name)]
+    stored = stored_run(folder)
+    kept = map(kept_backbone_name, stored.spec.sources) if stored else ()
+    names = [name for name in (*_FILES, *kept) if _is_of_run(folder, name)]
     if is_fine_tuned(folder):
         names.append(FINE_TUNED_FILE)
     discard_views(folder)
@@ -109,10 +112,29 @@ def discard_events(folder: Path) -> None:
     remove_if_vacant(folder / TENSORBOARD)
 
 
+def trial_folder(folder: Path, strength: str) -> Path:
+    """Where an unfinished fine-tuning keeps the trial of a strength, which is an unfinished run itself."""
+    return folder / f"pairspace-trial-{strength}"
+
+
+def has_checkpoint(folder: Path) -> bool:
+    """Whether an unfinished run has work to lose, in its own checkpoint or in a trial's."""
+    return any((place / CHECKPOINT).exists() for place in (folder, *_trials(folder)))
+
+
+def discard_trials(folder: Path) -> None:
+    for trial in _trials(folder):
+        if is_record(trial / MANIFEST, "run"):
+            discard_files(trial)
+            (trial / MANIFEST).unlink()
+        remove_if_vacant(trial)
+
+
 def discard_draft(folder: Path) -> None:
     """Delete an unfinished draft, with its cache."""
     draft = folder / DRAFT_RUN
     if is_record(draft / MANIFEST, "run"):
+        discard_trials(draft)
         discard_files(draft)
         clear_cache_place(draft / OWN_CACHE)
         (draft / MANIFEST).unlink()  # last, so that what a kill leaves is still known as ours
@@ -140,6 +162,10 @@ def install_draft(folder: Path) -> None:
     discard_draft(folder)
     (draft / FINISHED).replace(folder / MANIFEST)
     remove_if_vacant(draft)
+
+
+def _trials(folder: Path) -> list[Path]:
+    return list(folder.glob(trial_folder(folder, "*").name))
 
 
 def _is_event_file(name: str) -> bool:

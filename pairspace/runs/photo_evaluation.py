@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,18 +12,18 @@ import torch
 
 from pairspace.data import read_dataset
 from pairspace.data.dataset import UNKNOWN, Dataset, Vocabulary
-from pairspace.data.leaks import UNRECORDED, Overlap, PhotoIndex, group_numbers
-from pairspace.data.readers import ANY
-from pairspace.data.text import name_key
+from pairspace.data.labels import ANY, spelling_key
+from pairspace.data.leaks import UNRECORDED, Leaks, Overlap, PhotoIndex, group_numbers
 from pairspace.errors import PairspaceError, some
 from pairspace.extract.encoder import PhotoEncoder
+from pairspace.extract.thumbnails import read_thumbnails
 from pairspace.extract.update import readable_part
 from pairspace.features import Cache, open_cache
 from pairspace.features.cache import Data, is_cache
-from pairspace.features.likeness import Likeness
+from pairspace.features.layers import split_rows
 from pairspace.runs.accuracy import Answers
 from pairspace.runs.classifier import Classifier
-from pairspace.runs.provenance import check_cache, photos_of
+from pairspace.runs.provenance import LearntPhotos, check_cache, photos_of
 from pairspace.runs.run import Run, open_run
 from pairspace.storage.files import PathLike
 
@@ -74,7 +75,7 @@ def evaluate_photos(
     """How often the first pair of `predict` is right, on folders, a table or a cache, or on one `split` of them.
 
     With no `photos` it is the test split of the run's own cache. Unless `allow_leaks`, photos that the run was trained
-    or validated on are left out, with their copies and groups, and outside its own cache their near-copies.
+    or validated on are left out, with their copies, near-copies and groups.
     A label that the run does not know counts as a miss.
     `choices` are the `pattern`, `columns`, `images` and `missing` of `read_dataset`, and those of `Predictor`.
     """
@@ -114,23 +115,25 @@ def evaluate_photos(
 
     # The run's own split has only the leaks that the protocol finds in it, so that both score the same photos.
     is_own_split = found.cache and found.cache.identity == run.record.cache.identity
-    known = None if is_own_split else _likeness_of(run)
-    if found.overlap and not known and not is_own_split:
+    learnt = None if is_own_split else LearntPhotos.of(run)
+    if found.overlap and not learnt and not is_own_split:
         warnings.append("The run's own cache is gone, so near-copies of its photos cannot be told from new ones.")
+    labels = np.stack([states, objects], 1)
     guesses = []
-    near_copies = []
-    for features in _feature_blocks(run, found, rows, weights, str(classifier.device)):
+    are_copies = []
+    for places, features in _feature_blocks(run, found, rows, weights, str(classifier.device)):
         guesses.append(classifier.top_pairs(torch.from_numpy(features), 1))
-        near_copies.append(known.has_near_copies(features) if known else np.zeros(len(features), bool))
-    is_new = ~np.isin(rows, _leaked_rows(leaks))
-    leaks[_NEAR_COPIES] = rows[np.concatenate(near_copies) & is_new]
+        if learnt:
+            are_copies.append(learnt.are_repeated(features, _thumbnails(run, found, rows[places]), labels[places]))
+    if learnt:
+        leaks[_NEAR_COPIES] = np.setdiff1d(rows[np.concatenate(are_copies)], _leaked_rows(leaks))
     scored = np.isin(rows, _rows_to_score(run, found, leaks, allow_leaks))
 
     pairs = np.concatenate([block.pairs[:, 0] for block in guesses])[scored]
     answers = Answers(
         rows=rows[scored],
         groups=group_numbers(dataset, found.fingerprints)[rows[scored]],
-        labels=np.stack([states, objects], 1)[scored],
+        labels=labels[scored],
         named=np.stack(np.divmod(pairs, len(run.vocabulary.objects)), 1),
         probabilities=np.concatenate([block.probabilities[:, 0] for block in guesses])[scored],
     )
@@ -156,6 +159,9 @@ class _Photos(NamedTuple):
     cache: Cache | None
     overlap: Overlap | None  # with the run's own photos, if those are known
     warnings: list[str]
+
+    def paths(self, rows: np.ndarray) -> list[Path]:
+        return [self.dataset.root / self.dataset.images[row] for row in rows]
 
 
 def _from_cache(run: Run, cache: Cache, split: str | None) -> _Photos:
@@ -187,17 +193,6 @@ def _rows_of(dataset: Dataset, split: str | None) -> np.ndarray:
     return rows
 
 
-def _likeness_of(run: Run) -> Likeness | None:
-    """The photos that a run was trained or validated on, from its own cache or the one that has taken its place."""
-    try:
-        cache = run.cache(run.find_cache(), any_labels=True)
-        overlap, _ = check_cache(run, cache, cache.dataset)
-    except PairspaceError:
-        return None
-    rows = np.flatnonzero(overlap.trained | overlap.copied | overlap.validated) if overlap else np.empty(0, int)
-    return Likeness(cache, run.settings.layers, rows) if len(rows) else None
-
-
 def _known_leaks(photos: _Photos) -> _Leaks:
     """The leaks that the run's index tells, before any photo is decoded."""
     overlap = photos.overlap
@@ -218,6 +213,8 @@ def _leaked_rows(leaks: _Leaks) -> np.ndarray:
 def _rows_to_score(run: Run, photos: _Photos, leaks: _Leaks, allow_leaks: bool) -> np.ndarray:
     if allow_leaks:
         return photos.rows
+    if not photos.overlap:
+        Leaks(run.path, photos.dataset, None).refuse()
     rows = np.setdiff1d(photos.rows, _leaked_rows(leaks))
     if not len(rows):
         findings = " ".join(_findings(photos.dataset, leaks, len(photos.rows)))
@@ -240,17 +237,24 @@ def _findings(dataset: Dataset, leaks: _Leaks, total: int | None = None) -> list
 
 def _feature_blocks(
     run: Run, photos: _Photos, rows: np.ndarray, weights: PathLike | None, device: str
-) -> Iterator[np.ndarray]:
-    blocks = np.split(rows, range(_BLOCK, len(rows), _BLOCK))
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield places among the `rows`, and their photos' features."""
+    blocks = split_rows(np.arange(len(rows)), _BLOCK)
     if photos.cache:
-        for block in blocks:
-            yield photos.cache.features(run.settings.layers, block)
+        for places in blocks:
+            yield places, photos.cache.features(run.settings.layers, rows[places])
         return
 
-    encoder = PhotoEncoder(run.spec, weights or run.own_backbone, device)
-    for block in blocks:
-        paths = [photos.dataset.root / photos.dataset.images[row] for row in block]
-        yield encoder(paths, run.settings.layers)[1]
+    encoder = PhotoEncoder(run.spec_at_hand, weights, device)
+    for places in blocks:
+        yield places, encoder(photos.paths(rows[places]), run.settings.layers)[1]
+
+
+def _thumbnails(run: Run, photos: _Photos, rows: np.ndarray) -> np.ndarray | None:
+    if photos.cache:
+        return photos.cache.thumbnails(rows)
+    preprocessing = run.spec.sources[0].preprocessing
+    return read_thumbnails(photos.paths(rows), preprocessing) if preprocessing else None
 
 
 def _translate(
@@ -260,13 +264,13 @@ def _translate(
 
     Those names are numbered after the run's own, in the order of the counter.
     """
-    run_numbers = {_spelling_key(name): number for number, name in enumerate(run_names)}
+    run_numbers = {spelling_key(name): number for number, name in enumerate(run_names)}
     run_numbers |= {name: number for number, name in enumerate(run_names)}
     if run_names == (ANY,):  # the run names only the other kind
         run_numbers = dict.fromkeys(photo_names, 0)
     elif photo_names == (ANY,):  # the photos are labelled with only the other kind
         run_numbers.setdefault(ANY, UNKNOWN)
-    numbers = {name: run_numbers.get(name, run_numbers.get(_spelling_key(name))) for name in photo_names}
+    numbers = {name: run_numbers.get(name, run_numbers.get(spelling_key(name))) for name in photo_names}
 
     given = [photo_names[label] for label in labels[labels != UNKNOWN].tolist()]
     unknown = Counter(name for name in given if numbers[name] is None)
@@ -278,8 +282,3 @@ def _translate(
     numbers |= {name: number for number, name in enumerate(unknown, len(run_names))}
     table = [UNKNOWN if numbers[name] is None else numbers[name] for name in photo_names]
     return np.array([*table, UNKNOWN])[labels], unknown  # UNKNOWN is −1, and so picks the last entry
-
-
-def _spelling_key(name: str) -> str:
-    """A key that is equal for two spellings which the readers take for one label."""
-    return name_key(name).replace(" ", "")

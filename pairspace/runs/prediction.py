@@ -80,7 +80,7 @@ class Predictor:
         with GENERATORS:  # building a network borrows them
             self.run = _WiderRun(run, new_states, new_objects) if is_wider else run
             self.classifier = Classifier(self.run, device=device, **choices)
-            self.encoder = PhotoEncoder(run.spec, weights or run.own_backbone, device)
+            self.encoder = PhotoEncoder(run.spec_at_hand, weights, device)
 
     def __call__(self, photos: Photos, topk: int = 3, skip_unreadable: bool = False) -> list[Prediction]:
         """The top pairs of files, folders, tables of files, PIL images, RGB arrays or tensors, or the bytes of files.

@@ -1,32 +1,29 @@
 """Whether a run may be scored on a cache: that it has the run's features, and photos that the run has not learnt."""
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pairspace.data.dataset import Dataset
+from pairspace.data.dataset import UNKNOWN, Dataset
 from pairspace.data.folds import fold_dataset
 from pairspace.data.leaks import Leaks, Overlap, PhotoIndex, group_numbers
-from pairspace.errors import PairspaceError
+from pairspace.errors import PairspaceError, counted
 from pairspace.features import Cache, FeatureSpec, open_cache
+from pairspace.features.likeness import Likeness
+from pairspace.features.near_copies import near_copies
 from pairspace.features.record import cache_identity
-from pairspace.runs.record import PHOTOS, RunFolder, array_hash
-from pairspace.storage.files import FINE_TUNED_FILE, PathLike
+from pairspace.runs.backbones import find_backbone, is_tuned
+from pairspace.runs.photo_index import index_of
+from pairspace.runs.record import OWN_CACHE, PHOTOS, RunFolder, array_hash
+from pairspace.storage.files import PathLike
 
-log = logging.getLogger(__name__)
-
-_VALUES_AT_A_TIME = 1 << 22
-
-
-def index_of(cache: Cache, layers: Sequence[str], dataset: Dataset | None = None) -> PhotoIndex:
-    """The index of a cache's photos, as `dataset` splits them. Imported ones are known by these layers' features."""
-    sketches = None if any(cache.fingerprints) else _sketches(cache, layers)
-    return PhotoIndex.of(dataset or cache.dataset, cache.fingerprints, sketches)
+if TYPE_CHECKING:
+    from pairspace.runs.run import Run
 
 
 def index_tensors(index: PhotoIndex) -> dict[str, Tensor]:
@@ -48,7 +45,8 @@ def photos_of(run: RunFolder, at_hand: Cache | None = None) -> PhotoIndex | None
     with suppress(PairspaceError):
         cache = at_hand if at_hand and at_hand.identity == identity else open_cache(run.find_cache())
         if cache.identity == identity:
-            return index_of(cache, run.record.settings["layers"], dataset_of(run, cache))
+            index = index_of(cache, run.record.settings["layers"], dataset_of(run, cache))
+            return index._replace(originals=np.zeros_like(index.originals))  # such a run left no near-copy out
     return None
 
 
@@ -85,45 +83,80 @@ def check_cache(run: RunFolder, cache: Cache, dataset: Dataset) -> tuple[Overlap
                 "photos. Use features from the same model, or train on these."
             )
         if different:
-            doubts.append(f"{different:,} photos have other features there than the run was trained on.")
+            doubts.append(f"It has other features than the run was trained on for {counted(different, 'photo')}.")
         elif not len(same):
             doubts.append("Its features cannot be compared with the run's, and may come from another model.")
     return known and known.overlap(photos), doubts
 
 
-def inherit(photos: PhotoIndex, dataset: Dataset, earlier: RunFolder, held_out: Sequence[str]) -> PhotoIndex:
-    """Add the training photos of a run whose weights a new one builds on. It must not have learnt these splits."""
-    known = photos_of(earlier)
-    if known is None:
-        log.warning(f"The cache of {earlier.path} is gone or has changed. Be sure that it had this run's split.")
-        return photos
-    Leaks(earlier.path, dataset, known.overlap(photos)).refuse(*held_out)
-    return photos.with_training_of(known)
+class LearntPhotos:
+    """The photos that a run was trained or validated on, with which new ones are compared."""
+
+    def __init__(self, run: "Run", cache: Cache, rows: np.ndarray) -> None:
+        self.likeness = Likeness(cache, run.settings.layers, rows)
+        self.thumbnails = cache.thumbnails(rows)
+        dataset = cache.dataset
+        states = _renumbered(dataset.states[rows], dataset.vocabulary.states, run.vocabulary.states)
+        objects = _renumbered(dataset.objects[rows], dataset.vocabulary.objects, run.vocabulary.objects)
+        self.labels = np.stack([states, objects], axis=1)  # as the run numbers them
+
+    @classmethod
+    def of(cls, run: "Run") -> Self | None:
+        """Read them from the run's own cache, or from the one that has taken its place."""
+        try:
+            cache = run.cache(run.find_cache(), any_labels=True)
+            overlap, _ = check_cache(run, cache, cache.dataset)
+        except PairspaceError:
+            return None
+        rows = np.flatnonzero(overlap.trained | overlap.copied | overlap.validated) if overlap else np.empty(0, int)
+        return cls(run, cache, rows) if len(rows) else None
+
+    def are_repeated(self, features: np.ndarray, thumbnails: np.ndarray | None, labels: np.ndarray) -> np.ndarray:
+        """[photos] bool: whether each new photo is a near-copy of one of these. Without thumbnails, features tell."""
+        if thumbnails is None or self.thumbnails is None:
+            return self.likeness.originals(features) >= 0
+        copies, _ = near_copies(thumbnails, labels, self.thumbnails, self.labels)
+        return np.isin(np.arange(len(labels)), copies)
 
 
-def backbone_runs(spec: FeatureSpec, cache: PathLike) -> Iterator[RunFolder]:
-    """The runs that fine-tuned the backbones of a cache, which may lie in one of them."""
-    for source in spec.sources:
-        if not source.backbone.endswith(", fine-tuned") or not source.weights_file:
-            continue
-        for folder in (Path(source.weights_file).parent, Path(cache).parent):
-            with suppress(PairspaceError):
-                run = RunFolder(folder)
-                if FINE_TUNED_FILE in run.record.checksums and run.spec.weights_sha256 == source.weights_sha256:
-                    yield run
-                    break
-        else:
-            log.warning(f"The run that made {source.weights_file} is gone. Be sure that it had this split.")
+def inherit(
+    photos: PhotoIndex, dataset: Dataset, earlier: Mapping[Path, PhotoIndex | None], held_out: Sequence[str]
+) -> PhotoIndex:
+    """Add the training photos of the runs or backbones that a new run builds on. None may have learnt these splits."""
+    for origin, known in earlier.items():
+        if known:
+            Leaks(origin, dataset, known.overlap(photos)).refuse(*held_out)
+            photos = photos.with_training_of(known)
+        elif held_out:
+            raise PairspaceError(
+                f"The photos that {origin} learnt from are no longer known, and may be held out here. Restore the run "
+                "that made it, with its cache, or pass --allow-leaks if you are sure that it had this split."
+            )
+    return photos
 
 
-def _sketches(cache: Cache, layers: Sequence[str]) -> np.ndarray:
-    """[images] int64: two float32 projections of each photo's features."""
-    width = sum(cache.widths[layer] for layer in layers)
-    directions = np.sin(np.outer(np.arange(1, width + 1) ** 2, [1, 2]))  # as good as random
-    size = max(1, _VALUES_AT_A_TIME // width)
-    parts = []
-    for start in range(0, len(cache.dataset), size):
-        rows = np.arange(start, min(start + size, len(cache.dataset)))
-        features = cache.features(layers, rows).reshape(len(rows), -1)
-        parts.append((features @ directions / width).astype(np.float32))
-    return np.concatenate(parts).view(np.int64)[:, 0]
+def backbone_photos(spec: FeatureSpec, cache: PathLike) -> dict[Path, PhotoIndex | None]:
+    """The photos that each fine-tuned backbone of a cache was made from, by its run's folder or else by its file."""
+    return dict(_tuned_on(source, cache) for source in spec.sources if is_tuned(source))
+
+
+def _tuned_on(source: FeatureSpec, cache: PathLike) -> tuple[Path, PhotoIndex | None]:
+    file = Path(str(source.weights_file))
+    for folder in (file.parent, Path(cache).parent):
+        with suppress(PairspaceError):
+            run = RunFolder(folder)
+            if run.record.finetuned and run.spec.weights_sha256 == source.weights_sha256:
+                return run.path, photos_of(run)
+    if stored := find_backbone(source, cache):
+        return stored.path, stored.photos
+    with suppress(PairspaceError):  # a replaced run leaves its cache, which has the photos that it was fine-tuned on
+        if Path(cache).resolve() == file.resolve().with_name(OWN_CACHE):
+            left = open_cache(cache)
+            if RunFolder(file.parent).record.earlier_cache == left.identity:
+                return file, PhotoIndex.of(left.dataset, left.fingerprints)
+    return file, None
+
+
+def _renumbered(labels: np.ndarray, names: Sequence[str], new_names: Sequence[str]) -> np.ndarray:
+    numbers = {name: number for number, name in enumerate(new_names)}
+    return np.array([*(numbers.get(name, UNKNOWN) for name in names), UNKNOWN])[labels]  # UNKNOWN picks the last

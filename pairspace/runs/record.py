@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -14,7 +14,7 @@ from pairspace.errors import PairspaceError, first_line
 from pairspace.features import FeatureSpec
 from pairspace.heads import find_head
 from pairspace.settings import FILE_SETTINGS
-from pairspace.storage.files import DRAFT_RUN, PathLike, is_url, read_versioned, relative_path
+from pairspace.storage.files import DRAFT_RUN, FINE_TUNED_FILE, PathLike, is_url, read_versioned, relative_path
 from pairspace.storage.tensors import load_tensors
 from pairspace.upgrade import upgrade_run
 
@@ -34,6 +34,7 @@ OWN_CACHE = "cache"  # of a fine-tuned run, or of one that was fitted to photos
 _COMMANDS = {"pairs": "evaluate and predict", "entail": "entail evaluate and entail predict"}
 
 Figures = dict[str, float]
+Trials = dict[str, float | None]  # a strength of fine-tuning -> its best validation figure, or None if it diverged
 
 
 class FeatureSource(Protocol):
@@ -79,6 +80,7 @@ class RunRecord:
     objects: tuple[str, ...] = ()
     labels: str = "full"  # what its training photos had: full, partial, or none if there were no such photos
     criterion: str = "accuracy"  # the figure that it is chosen by
+    exact: bool = False  # whether its history has the exact curve's figures, or the published protocol's
     recipe: str | None = None
     earlier_epochs: int = 0  # that its head had in a run that this one began from
     head_code: str | None = None  # the hash of a user's own head
@@ -90,6 +92,7 @@ class RunRecord:
     history: list[Figures] = field(default_factory=list)
     best_epoch: int | None = None
     start: Figures | None = None  # the validation of fine-tuning's frozen start, which is epoch 0
+    trials: Trials | None = None  # by which fine-tuning chose its strength
     kept: Figures | None = None  # that of the weights which were kept, unless it is an entry of the history
     failure: str | None = None
     environment: dict[str, Any] = field(default_factory=dict)
@@ -155,6 +158,16 @@ class RunFolder:
         waiting = self.path / DRAFT_RUN / name
         return waiting if self._is_moving_in and waiting.exists() else self.path / name
 
+    @property
+    def spec_at_hand(self) -> FeatureSpec:
+        """Its spec, with the place of each fine-tuned backbone that the run holds. It is for new photos."""
+        sources = []
+        for source in self.spec.sources:
+            name = FINE_TUNED_FILE if self.record.finetuned else kept_backbone_name(source)
+            is_held = name in self.record.checksums
+            sources.append(replace(source, weights_file=str(self.file(name))) if is_held else source)
+        return replace(self.spec, parts=tuple(sources)) if self.spec.parts else sources[0]
+
     def tensors(self, name: str) -> dict[str, Tensor]:
         """The contents of one of the files in the record's checksums."""
         remedy = "Restore it, or repeat the command that made the run, with --overwrite."
@@ -181,6 +194,11 @@ def run_key(settings: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str,
     """All that decides a run, with each file's hash in place of its name. Runs with equal keys are the same run."""
     values = {name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()}
     return values | dict.fromkeys(FILE_SETTINGS) | dict(inputs)
+
+
+def kept_backbone_name(source: FeatureSpec) -> str:
+    """The file in which a run keeps a backbone that another run fine-tuned."""
+    return f"backbone-{source.weights_sha256!s:.12}.safetensors"
 
 
 def array_hash(array: np.ndarray) -> str:

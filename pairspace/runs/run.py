@@ -23,7 +23,7 @@ from pairspace.runs.criteria import selected_by
 from pairspace.runs.probe import gives_same_loss, gives_same_scores
 from pairspace.runs.record import HISTORY, PAIRS, PROBE, WEIGHTS, Figures, RunFolder, damaged_record, run_key
 from pairspace.settings import Settings
-from pairspace.storage.files import FINE_TUNED_FILE, PathLike
+from pairspace.storage.files import PathLike
 from pairspace.words.text_encoder import TextEncoder
 
 log = logging.getLogger(__name__)
@@ -93,8 +93,9 @@ class Run(RunFolder):
 
     @property
     def own_backbone(self) -> Path | None:
-        """The weights file of a fine-tuned run."""
-        return self.file(FINE_TUNED_FILE) if self.record.finetuned else None
+        """The weights file that it holds, if it has one backbone and that is fine-tuned."""
+        file = self.spec_at_hand.weights_file
+        return Path(file) if file and (self.record.finetuned or file != self.spec.weights_file) else None
 
     def require_trained(self, remedy: str) -> None:
         """Refuse a fitted run, for what needs epochs or a validation split."""
@@ -113,14 +114,12 @@ class Run(RunFolder):
                 f"The head {self.settings.head} no longer gives the scores that it gave in {self.path}, so its code "
                 "has changed since. Restore that code, or train again."
             )
+        if not self._probe and self.code_has_changed:
+            raise PairspaceError(
+                f"The code of the head {self.settings.head} has changed since {self.path} was trained, so its scores "
+                "may have too. Restore that code, or train again."
+            )
         return head
-
-    @cached_property
-    def own_mask(self) -> str | None:
-        """The name of any mask that its head puts on pairs."""
-        if self._head_class().own_mask is Head.own_mask:
-            return None
-        return self.load_head().own_mask()
 
     def cache(self, given: PathLike | Cache | None = None, any_labels: bool = False) -> Cache:
         """The cache that the run was trained on, or another that was made in the same way."""
@@ -162,19 +161,18 @@ class Run(RunFolder):
         if self.best_epoch == 0:
             found.append("Fine-tuning gave nothing: no epoch beat the frozen start on validation, so that was kept.")
         elif self.best_epoch == self.settings.last_epoch and self._head_class().learns and not self.settings.folds:
-            found.append(f"Its best epoch was its last ({self.best_epoch}), so it may gain from more --epochs.")
+            remedy = "a higher --most-epochs" if self.best_epoch > self.settings.epochs else "more --epochs"
+            found.append(f"Its best epoch was its last ({self.best_epoch}), so it may gain from {remedy}.")
         return found
 
     def code_warnings(self) -> list[str]:
         """Doubts of its head's code, where it has no probe to settle them."""
-        if self._probe:
+        if self._probe or self.code_has_changed is not None:
             return []
-        code = f"The code of the head {self.settings.head}"
-        if self.code_has_changed is None:
-            return [f"{code} cannot be checked against the run's, which an older pairspace or another Python made."]
-        if self.code_has_changed:
-            return [f"{code} has changed since the run was trained, so its results may be wrong. Train it again."]
-        return []
+        return [
+            f"The code of the head {self.settings.head} cannot be checked against the run's, which an older pairspace "
+            "or another Python made."
+        ]
 
     def warn_of_changed_code(self) -> None:
         for warning in self.code_warnings():

@@ -81,6 +81,7 @@ class RunPredictions(Predictions):
         self.names = self.dataset.vocabulary.states, self.dataset.vocabulary.objects
         self.criterion = run.criterion
         self._scores: dict[str, Scores] = {}
+        self._head_mask: str | None = None  # known once a split is scored
 
     def scores(self, split: str) -> Scores:
         if split != "val" and self.run.settings.folds:
@@ -94,7 +95,9 @@ class RunPredictions(Predictions):
             if not len(rows):
                 raise PairspaceError(f"{self.cache.path} has no {split} images. Choose another --split.")
             features = held_out_features(self.cache, self.run.settings.layers, rows, self.device)
-            self._scores[split] = score_images(self.run.load_head().to(self.device), features)
+            head = self.run.load_head().to(self.device)
+            self._head_mask = head.own_mask()
+            self._scores[split] = score_images(head, features)
         return self._scores[split]
 
     def labels(self, split: str) -> tuple[np.ndarray, np.ndarray]:
@@ -115,11 +118,12 @@ class RunPredictions(Predictions):
 
     def recorded_bias(self, world: str, mask: Mask | None, topk: int) -> float | None:
         as_validated = self._is_own_cache and world == "open" and mask is self.run.mask and topk == 1
-        return self.run.bias if self.run.is_partial or as_validated else None
+        return self.run.bias if self.criterion != "auc" or as_validated else None
 
     def conditions(self, split: str, world: str, mask: Mask | None, topk: int) -> Conditions:
+        self.scores(split)
         return Conditions(
-            split, world, str(mask) if mask else None, topk, self.cache.backbone, self.run.labels, self.run.own_mask
+            split, world, str(mask) if mask else None, topk, self.cache.backbone, self.run.labels, self._head_mask
         )
 
     def origin(self, split: str) -> dict[str, Any]:
@@ -135,9 +139,9 @@ class RunPredictions(Predictions):
 
     def refuse_leaks(self, split: str) -> None:
         overlap = self._leaks.overlap
-        if self._allow_leaks or self._is_own_cache or not overlap:
+        if self._allow_leaks or self._is_own_cache:
             return
-        if overlap.trained[self._leaks.dataset.rows(split)].any():
+        if not overlap or overlap.trained[self._leaks.dataset.rows(split)].any():
             held_out = ["val"] if self.run.settings.folds else ["val", "test"]
             self._leaks.refuse(*held_out)
 

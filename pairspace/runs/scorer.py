@@ -46,7 +46,7 @@ class Scorer:
         self.exact: bool | None = None  # as `Evaluation` takes it
         self._given_cache = cache
         self._device = device
-        self._allow_leaks = allow_leaks
+        self.allow_leaks = allow_leaks
         self._runs: list[Run] = []
         self._caches: dict[str, Cache] = {}  # by the identity that runs record
         self._masks: dict[Path, Mask | None] = {}
@@ -75,7 +75,7 @@ class Scorer:
 
     def predictions(self, run: Run) -> RunPredictions:
         if run.path not in self._predictions:
-            predictions = RunPredictions(run, self.cache(run), self._device, self._allow_leaks)
+            predictions = RunPredictions(run, self.cache(run), self._device, self.allow_leaks)
             first = next(iter(self._predictions.values()), predictions)
             are_folds = run.settings.folds or first.run.settings.folds
             if not are_folds and (first.dataset.splits != predictions.dataset.splits).any():
@@ -154,7 +154,7 @@ def scan_thresholds(runs: Sequence[Run], mask: Mask, scorer: Scorer) -> Threshol
     seeds = [scorer.predictions(run) for run in runs]
     # These evaluations bypass the scorer, which would warn of thresholds that no table shows.
     scores = [
-        [Evaluation(seed, "val", scorer.world, trial, scorer.topk, scorer.exact).headline for seed in seeds]
+        [Evaluation(seed, "val", scorer.world, trial, scorer.topk, scorer.exact).score for seed in seeds]
         for trial in masks
     ]
     removed = [np.mean(~trial.kept(seen)) for trial in masks]

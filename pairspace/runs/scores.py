@@ -15,12 +15,9 @@ from pairspace.eval.result import Ranking
 from pairspace.features import Cache
 from pairspace.heads import Head
 from pairspace.heads.base import checked_probabilities
-from pairspace.heads.pairs import block_rows
+from pairspace.heads.pairs import blocks
 from pairspace.runtime.hardware import memory_limit, true_float32
 from pairspace.runtime.seeding import seeded
-
-_MOST_ROWS = 1024  # scored at a time
-_MOST_VALUES = 1 << 26  # of features, likewise
 
 Labels = tuple[np.ndarray, np.ndarray]
 
@@ -84,10 +81,9 @@ class PairScores(NamedTuple):
     def _blocks(self) -> Iterator[tuple[slice, Tensor]]:
         head = self.head.eval()
         score = head.scorer()
-        size = min(block_rows(head.task), _rows_at_a_time(head))
-        for start in range(0, len(self.features), size):
-            rows = slice(start, start + size)
-            with true_float32(), seeded(head.settings.seed + start, self.features.device):
+        width = max(head.task.states * head.task.objects, math.prod(head.task.shape))
+        for rows in blocks(len(self.features), width):
+            with true_float32(), seeded(head.settings.seed + rows.start, self.features.device):
                 scores = score(head.standardise(self.features[rows]))
             yield rows, scores
 
@@ -101,16 +97,11 @@ def score_images(head: Head, features: Features) -> Scores:
 
 @torch.no_grad()
 def probabilities(head: Head, features: Features) -> ProductScores:
-    size = _rows_at_a_time(head)
     states = []
     objects = []
     with true_float32(), seeded(head.settings.seed, features.device):
-        for start in range(0, len(features), size):
-            of_states, of_objects = checked_probabilities(head.eval(), features[start : start + size])
+        for rows in blocks(len(features), math.prod(head.task.shape)):
+            of_states, of_objects = checked_probabilities(head.eval(), features[rows])
             states.append(of_states)
             objects.append(of_objects)
     return ProductScores(torch.cat(states).cpu().numpy(), torch.cat(objects).cpu().numpy())
-
-
-def _rows_at_a_time(head: Head) -> int:
-    return max(1, min(_MOST_ROWS, _MOST_VALUES // math.prod(head.task.shape)))

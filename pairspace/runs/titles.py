@@ -8,6 +8,7 @@ from pairspace.heads import HEADS, WORD_SETTINGS, find_head
 from pairspace.heads.options import head_options
 from pairspace.heads.registry import unused_settings
 from pairspace.options import show_setting
+from pairspace.runs.record import Trials
 from pairspace.runs.run import Run
 from pairspace.settings import FILE_SETTINGS, FINETUNE_SETTINGS
 
@@ -45,8 +46,18 @@ def footing_phrases(run: Run) -> dict[str, str]:
     scaling = f"standardised at power {settings.power:g}" if settings.standardise else "not standardised"
     phrases = {"input": f"layers {show_setting(settings.layers)} {scaling}"}
     if find_head(settings.head).learns:
-        phrases["epoch"] = f"epoch chosen in the {settings.select} world"
+        how = "by accuracy" if settings.select == "accuracy" else f"in the {settings.select} world"
+        phrases["epoch"] = f"epoch chosen {how}"
     return phrases
+
+
+def trials_text(trials: Trials, figure: str) -> str:
+    """What fine-tuning's trials gave, in words. `figure` is what they were judged by."""
+    outcomes = []
+    for strength, score in trials.items():
+        outcome = "diverged" if score is None else f"reached a validation {figure} of {100 * score:.1f}"
+        outcomes.append(f"the {strength} trial {outcome}")
+    return ", and ".join(outcomes)
 
 
 def head_title(name: str) -> str:

@@ -17,6 +17,7 @@ from torch import Tensor
 from pairspace import __version__
 from pairspace.errors import PairspaceError
 from pairspace.options import show_setting
+from pairspace.runs.backbones import keep_backbones
 from pairspace.runs.folder import (
     EVENTS_SUFFIX,
     TENSORBOARD,
@@ -24,7 +25,9 @@ from pairspace.runs.folder import (
     discard_draft,
     discard_events,
     discard_files,
+    discard_trials,
     discard_views,
+    has_checkpoint,
     has_own_cache,
     install_draft,
     is_fine_tuned,
@@ -42,6 +45,7 @@ from pairspace.runs.record import (
     Figures,
     RunFolder,
     RunRecord,
+    kept_backbone_name,
 )
 from pairspace.runs.run import Run
 from pairspace.runtime.extras import import_extra
@@ -130,10 +134,7 @@ class RunWriter:
     def holds(self, key: Mapping[str, Any], task: str = "pairs") -> bool:
         """Whether the folder holds the finished run with this key. Other work that is stored there is an error."""
         if self.overwrite or not (self.path / MANIFEST).exists():
-            with suppress(PairspaceError):
-                run = Run(self.workplace)
-                if not _changes(run, key) and run.code_has_changed:
-                    (self.workplace / CHECKPOINT).unlink(missing_ok=True)  # any other checkpoint of this key is resumed
+            self.discard_if_code_changed(key)
             return False
         stored = self._open(task)
         changes = _changes(stored, key)
@@ -143,7 +144,7 @@ class RunWriter:
                 changes = ["the code of its head has changed since"]
             else:
                 stored.warn_of_changed_code()
-        if changes and (is_finished or (self.path / CHECKPOINT).exists()):
+        if changes and (is_finished or has_checkpoint(self.path)):
             listing = "".join(f"\n  {change}" for change in changes)
             raise PairspaceError(
                 f"{self.path} holds another run:{listing}\nChoose another --out, or pass --overwrite to replace it."
@@ -153,6 +154,13 @@ class RunWriter:
                 stored.tensors(name)  # fails if it is damaged
             log.info(f"{self.path} already holds this run: nothing to train.")
         return is_finished
+
+    def discard_if_code_changed(self, key: Mapping[str, Any]) -> None:
+        """Delete a checkpoint of this key if its head's code has changed since. Any other is resumed."""
+        with suppress(PairspaceError):
+            run = Run(self.workplace)
+            if not _changes(run, key) and run.code_has_changed:
+                (self.workplace / CHECKPOINT).unlink(missing_ok=True)
 
     def resume(self, key: Mapping[str, Any], task: str = "pairs") -> Checkpoint | None:
         """The checkpoint of an unfinished run with this key, if there is a sound one."""
@@ -225,6 +233,9 @@ class RunWriter:
             record = replace(record, cache=cache, earlier_cache=None)
         require_names(self.path, files)  # someone may have taken one meanwhile
         checksums = {name: save_tensors(self.workplace / name, tensors) for name, tensors in files.items()}
+        if record.status == "finished" and not record.finetuned:
+            require_names(self.path, map(kept_backbone_name, record.cache.spec.sources))
+            checksums |= keep_backbones(record.cache, self.path, self.workplace)
         record = replace(record, checksums=checksums | record.checksums)
         if self.is_replacing:
             require_names(self.path, [*record.checksums, OWN_CACHE] if record.has_own_cache else record.checksums)
@@ -235,6 +246,7 @@ class RunWriter:
             self._write(record, MANIFEST)
             for name in (CHECKPOINT, HISTORY):
                 (self.path / name).unlink(missing_ok=True)
+            discard_trials(self.path)
             discard_draft(self.path)
 
     def _choose_workplace(self) -> Path:

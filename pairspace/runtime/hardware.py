@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from threading import Lock
+from threading import Lock, Thread, get_ident
 from typing import Any
 
 import torch
@@ -20,6 +20,9 @@ PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": t
 _float32_lock = Lock()
 _float32_switches = ExitStack()
 _float32_users = 0
+_threads_lock = Lock()
+_thread_counts: dict[object, tuple[int, int]] = {}  # for each user of `torch_threads`: its thread, and its count
+_usual_threads = 0
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -102,12 +105,30 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
+    """Give torch this many threads on this thread, and on any that start meanwhile. Users may leave in any order.
+
+    torch has a count for each thread, and one for new threads. Setting the first sets the second too.
+    """
+    global _usual_threads
+    user = object()
+    thread = get_ident()
+    with _threads_lock:
+        current = torch.get_num_threads()  # the first read on a thread would undo an earlier setting
+        if not _thread_counts:
+            _usual_threads = current
+        _thread_counts[user] = thread, count
+        torch.set_num_threads(count)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        with _threads_lock:
+            del _thread_counts[user]
+            torch.set_num_threads(dict(_thread_counts.values()).get(thread, _usual_threads))
+            if _thread_counts:  # the threads that a remaining user has yet to start need its count
+                _, remaining = list(_thread_counts.values())[-1]
+                setter = Thread(target=torch.set_num_threads, args=[remaining])
+                setter.start()
+                setter.join()
 
 
 @contextmanager

@@ -4,10 +4,11 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ FINE_TUNED_FILE = "backbone.safetensors"  # in a run's folder
 DRAFT_RUN = "pairspace-draft"  # in a run's folder: the run that is to replace it
 _SEAL = "checksum"
 _TEMPORARY = ".pairspace-tmp-"
+_DESCRIPTORS = Path("/proc/self/fd")
 
 
 class NewerFormat(PairspaceError):
@@ -55,6 +57,37 @@ def atomic(path: Path, durable: bool = True, last_check: Callable[[], None] | No
         raise
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def nameless(path: Path) -> Iterator[Path]:
+    """Yield a file that gets the name `path` only once it is on the disk, so that a kill leaves nothing behind.
+
+    That takes Linux, and a file system that can do it. Elsewhere the file is `path` itself.
+    """
+    descriptor = None
+    with suppress(AttributeError, OSError):
+        if _DESCRIPTORS.is_dir():
+            descriptor = os.open(path.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
+    if descriptor is None:
+        yield path
+        return
+    try:
+        yield _DESCRIPTORS / str(descriptor)
+        os.fsync(descriptor)
+        os.link(_DESCRIPTORS / str(descriptor), path, src_dir_fd=descriptor)  # only so does it follow the link
+    finally:
+        os.close(descriptor)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Give a file a second name, which takes no room, or copy it where the disk cannot."""
+    try:
+        with atomic(target, durable=False) as temporary:
+            temporary.hardlink_to(source.resolve())
+    except OSError:
+        with atomic(target) as temporary:
+            shutil.copyfile(source, temporary)
 
 
 def discard_leftovers(path: Path) -> None:

@@ -10,8 +10,6 @@ from pathlib import Path
 
 from pairspace.errors import PairspaceError, first_line
 
-ZIP = b"PK\x03\x04"  # the first bytes of a zip archive
-
 # The largest inputs that are taken. Each is far above real use, and is checked before the work that it guards.
 LIMITS = {
     "states": 100_000,

@@ -11,7 +11,15 @@ from functools import partial
 from pathlib import Path
 
 from pairspace.errors import PairspaceError
-from pairspace.storage.files import NewerFormat, PathLike, atomic, discard_leftovers, is_scratch, read_manifest
+from pairspace.storage.files import (
+    NewerFormat,
+    PathLike,
+    atomic,
+    discard_leftovers,
+    is_scratch,
+    nameless,
+    read_manifest,
+)
 
 REPORT_FOLDER = "report"
 REPORT_MANIFEST = "report.json"
@@ -82,8 +90,8 @@ def lone_file(path: Path, overwrite: bool, kind: str, is_of_kind: Callable[[Path
     check = partial(require_replaceable, path, overwrite, kind, is_of_kind)
     check()
     discard_leftovers(path)
-    with atomic(path, last_check=check) as temporary:
-        yield temporary
+    with atomic(path, last_check=check) as temporary, nameless(temporary) as file:
+        yield file
 
 
 def has_header(*headers: Iterable[str]) -> Callable[[Path], bool]:

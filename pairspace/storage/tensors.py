@@ -41,6 +41,15 @@ def load_tensors(path: Path, remedy: str, expected: str | None = None) -> tuple[
     return tensors, notes
 
 
+def stated_checksum(path: Path) -> str | None:
+    """The checksum that a file of ours states, without reading its tensors."""
+    try:
+        with safe_open(path, "pt") as file:
+            return (file.metadata() or {}).get("sha256")
+    except (SafetensorError, OSError):
+        return None
+
+
 def has_our_checksum(path: Path) -> bool:
     try:
         load_tensors(path, "")

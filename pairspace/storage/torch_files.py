@@ -1,8 +1,12 @@
 """Reading torch-saved files, without letting them run code."""
 
+import io
 import pickle
 import re
 import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -33,6 +37,41 @@ def load_torch(path: Path) -> Any:
         is_old = _OLD_MAGIC in file.peek(32)[:32]
         data = _OldFile(file).read() if is_old else _read_zip(path, file)
         return unwrapped(data, {})
+
+
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    """Read only the tensors in a torch-saved file, each under the keys that lead to it, joined by dots.
+
+    Whatever else training saved, such as its settings and callbacks, is neither built nor run.
+    """
+    with reading(path, remedy="Get the file again."), path.open("rb") as file:
+        if _OLD_MAGIC in file.peek(32)[:32]:
+            data = _Checkpoint(file).read()
+        elif members := zip_members(path):
+            data = _read_zipped_checkpoint(file, next(iter(members)).partition("/")[0])
+        else:
+            raise ValueError("torch.save did not write it, or it is cut short")
+        return dict(_named_tensors(data, "", set()))
+
+
+def _read_zipped_checkpoint(file: IO[bytes], folder: str) -> Any:
+    """Since torch 1.6, a file is a zip archive of one folder, with the pickle and a member for each storage."""
+    with zipfile.ZipFile(file) as archive:
+        checkpoint = _Checkpoint(io.BytesIO(archive.read(f"{folder}/data.pkl")))
+        data = checkpoint.load()
+        for key, storage in checkpoint.storages.items():
+            storage.content.extend(archive.read(f"{folder}/data/{key}"))
+    return data
+
+
+def _named_tensors(data: Any, name: str, visited: set[int]) -> Iterator[tuple[str, Any]]:
+    if isinstance(data, _Tensor):
+        yield name.removeprefix("."), data.built()
+    elif isinstance(data, dict | list | tuple) and id(data) not in visited:  # parts may be shared, or hold themselves
+        visited.add(id(data))
+        for key, value in data.items() if isinstance(data, dict) else enumerate(data):
+            if isinstance(key, str | int):
+                yield from _named_tensors(value, f"{name}.{key}", visited)
 
 
 def _read_zip(path: Path, file: IO[bytes]) -> Any:
@@ -108,7 +147,7 @@ class _OldFile(DataUnpickler):
             return name
         if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
             return lambda *arguments: _Tensor(*arguments)
-        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+        if module == "torch._utils" and name in ("_rebuild_parameter", "_rebuild_parameter_with_state"):
             return lambda tensor, *_: tensor
         return super().find_class(module, name)
 
@@ -117,3 +156,33 @@ class _OldFile(DataUnpickler):
         if view is not None:
             raise pickle.UnpicklingError("it holds a view of a storage, as torch wrote before 0.4")
         return self.storages.setdefault(key, _Storage(*_ELEMENTS[kind], count, bytearray()))
+
+
+class _Checkpoint(_OldFile):
+    """A reader that puts a placeholder where a file would call anything but a tensor's constructor."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        class Placeholder(dict):
+            """It keeps the items that it is given, since a subclass of dict may hold the weights."""
+
+            __hash__ = object.__hash__  # type: ignore[assignment]
+
+            def __init__(self, *_: object, **__: object) -> None:
+                pass
+
+            __setstate__ = __call__ = extend = append = __init__
+
+        if (module, name) == ("torch._tensor", "_rebuild_from_type_v2"):  # a tensor with attributes
+            return lambda rebuild, _kind, arguments, _attributes: rebuild(*arguments)
+        if module.partition(".")[0] in ("torch", "collections"):
+            with suppress(pickle.UnpicklingError):
+                return super().find_class(module, name)
+        return Placeholder
+
+    def persistent_load(self, reference: Any) -> Any:
+        if reference[0] == "module":  # the old format stores a module's class with its source code
+            return reference[1]
+        _, kind, key, location, count, *view = reference  # only the old format has views
+        if kind not in _ELEMENTS:  # such as quantised numbers, which fit no network
+            kind = "ByteStorage"
+        return super().persistent_load((_, kind, key, location, count, view[0] if view else None))

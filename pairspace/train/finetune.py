@@ -1,16 +1,16 @@
 """Fine-tuning: from photos to a run that holds its own backbone and its own cache."""
 
-import copy
+import functools
 import logging
-from collections.abc import Callable
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
-import torch
-
-from pairspace.backbones.load import Backbone, load_backbone, stored_names
+from pairspace.backbones.load import Backbone, load_backbone
+from pairspace.backbones.weights import stored_names
 from pairspace.data import Dataset, read_dataset
+from pairspace.errors import PairspaceError
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.recipes import describe_features
 from pairspace.extract.shards import follow, leading
@@ -18,23 +18,22 @@ from pairspace.extract.update import update_cache
 from pairspace.features import Cache
 from pairspace.heads import Head
 from pairspace.runs import Run, open_run
-from pairspace.runs.record import OWN_CACHE, CacheReference, RunFolder
+from pairspace.runs.backbones import photos_note
+from pairspace.runs.record import CHECKPOINT, OWN_CACHE, CacheReference, RunFolder
 from pairspace.runs.scores import StoredRows
-from pairspace.runs.writer import RunWriter, read_checkpoint
-from pairspace.runtime.progress import progress
+from pairspace.runs.writer import RunWriter
 from pairspace.runtime.ranks import Ranks, joined_ranks
+from pairspace.settings import parse_setting
 from pairspace.storage.files import FINE_TUNED_FILE, PathLike
 from pairspace.storage.tensors import save_tensors
 from pairspace.train.config import given_settings, recorded_run, warn_of_other_inputs
 from pairspace.train.learner import Epoch, HeldOut, Learner
-from pairspace.train.photo_batches import PhotoBatches
 from pairspace.train.plan import Plan
-from pairspace.train.start import Choices, frozen_head, plan_finetuning, starting_head
-from pairspace.train.trainer import Trainer
+from pairspace.train.start import Choices, frozen_head, plan_finetuning, starting_head, with_validation
+from pairspace.train.strength import AUTO
+from pairspace.train.tuning import Tuning
 
 log = logging.getLogger(__name__)
-
-_CHECKPOINT_INTERVALS = 2  # a backbone's checkpoint is large, so it is saved half as often as a head's
 
 
 def finetune(
@@ -42,6 +41,7 @@ def finetune(
     out: PathLike,
     *,
     recipe: str = "default",
+    strength: str = AUTO,
     config: PathLike | None = None,
     backbone: str | None = None,
     weights: PathLike | None = None,
@@ -57,33 +57,39 @@ def finetune(
 ) -> Run:
     """Train a backbone and a head together. The same call resumes, from within an epoch.
 
+    `strength` is gentle or bold, or auto to let trials on validation choose.
     `view` and `size` are as for `extract`. `settings` are fields of `Settings`, among them `unfreeze` and `start`.
     At the end the best epoch's backbone is stored and run over the data set, so that the run evaluates like any other.
     `distributed` divides each batch among the ranks of torchrun or srun, all of which must make this call.
     """
-    dataset = read_dataset(dataset)
+    dataset = read_dataset(dataset, split=False, one_kind=True)
     given = given_settings(config, settings)
     choices = Choices(recipe, backbone, str(weights) if weights else None, view, size)
     if earlier := recorded_run(config):
         choices = choices.filled_from(earlier)
     run = RunWriter(out, overwrite, [given.get("start"), choices.backbone, choices.weights], tensorboard)
     start = open_run(given["start"]) if given.get("start") else None
-    plan, initial = plan_finetuning(dataset, run, choices, start, given, skip_unreadable)
+    if start and start.is_fitted:  # its head has no loss, and has learnt from the validation photos
+        choices = choices.with_features_of(start)
+        given = {"layers": start.settings.layers, **given, "start": None}
+        start = None
+    dataset = with_validation(dataset, _needs_unseen(dataset, choices.recipe, start, given))
+    plans, initial = plan_finetuning(dataset, run, choices, start, given, strength, skip_unreadable)
+    plan = next(iter(plans.values()))
     warn_of_other_inputs(config, plan.inputs)
     lent_head = starting_head(start, plan) if start else None
 
+    @functools.cache
     def first_head() -> Head:
         return lent_head or frozen_head(plan, initial, choices.recipe, str(ranks.device))
 
     with joined_ranks(distributed, device, run.path) as ranks, run if ranks.leads else nullcontext():
+        tuning = Tuning(initial, first_head, choices, ranks, callback)
+        chosen = ranks.from_lead(ranks.leads and _earlier_choice(plans, run))
+        plan = plans.get(chosen, plan)
         learner = None
         if ranks.from_lead(ranks.leads and not run.holds(plan.key)):
-            model = copy.deepcopy(initial.model).to(ranks.device, memory_format=torch.channels_last)
-            learner = Learner(plan, run, ranks.device, callback, model)
-            assert plan.source.spec.preprocessing is not None
-            batches = PhotoBatches(plan.dataset, model, learner.head, plan.source.spec.preprocessing, ranks)
-            _begin(learner, batches, choices, first_head if start or plan.settings.warm_start else None)
-            tune(learner, batches)
+            learner = tuning.run(plan, run) if chosen or len(plans) == 1 else tuning.run_the_best(plans, run)
         if ranks.leads:
             _finish(learner, plan, initial, dataset, run, ranks, skip_unreadable)
         else:
@@ -94,55 +100,22 @@ def finetune(
     return finished
 
 
-def _begin(learner: Learner, batches: PhotoBatches, choices: Choices, first_head: Callable[[], Head] | None) -> None:
-    """Bring every rank to the same state: a checkpoint's, or a new one with any first head. Only rank 0 writes."""
-    ranks = batches.ranks
-    has_checkpoint = ranks.from_lead(ranks.leads and learner.begin(ranks=ranks.count, **choices.as_json()))
-    if first_head and not has_checkpoint:
-        if ranks.leads:
-            first = first_head()
-            learner.head.load_state_dict(first.state_dict(), strict=False)  # but for a tuned cutoff
-            learner.state.earlier_epochs = first.epochs_done
-        ranks.tell_all()  # the others wait here for as long as that takes, since NCCL would give up
-        if learner.plan.settings.warm_start:
-            features = batches.first_validation_features()
-            if ranks.leads:
-                learner.validate_start(features)
-        if ranks.leads:
-            learner.run.checkpoint(learner.state.checkpoint())
-        has_checkpoint = ranks.from_lead(True)
-    if has_checkpoint and not ranks.leads:
-        learner.state.restore(read_checkpoint(learner.run.workplace), learner.plan.steps)
+def _needs_unseen(dataset: Dataset, recipe: str, start: Run | None, given: Mapping[str, Any]) -> bool:
+    """Whether a data set with no split must get the compositional one, as `extract` would give it."""
+    if "select" in given:
+        return parse_setting("select", given["select"]) != "accuracy"
+    if start:
+        return start.settings.select != "accuracy"
+    return recipe == "paper" or dataset.is_mostly_partial or bool(given.get("partial"))
 
 
-def tune(learner: Learner, batches: PhotoBatches) -> None:
-    """Train to the end, from wherever the learner stands."""
-    state = learner.state
-    ranks = batches.ranks
-    trainer = Trainer([state], batches)
-    batches.open(state, learner.run.path)
-
-    def photos_done() -> int:
-        return state.epoch * batches.examples + min(state.step * state.settings.batch_size, batches.examples)
-
-    def after_step() -> None:
-        bar.update(photos_done() - bar.n)
-        if ranks.leads and learner.run.checkpoint_is_due(_CHECKPOINT_INTERVALS):
-            trainer.note_progress()
-            learner.run.checkpoint(state.checkpoint())
-
-    total = state.settings.epochs * batches.examples
-    with closing(batches), progress("Fine-tuning", total, "img", photos_done()) as bar:
-        while not state.done:
-            (losses,) = trainer.train_epoch(after_step)
-            with trainer.averaged():
-                features = batches.validation_features()
-                if ranks.leads:
-                    learner.end_epoch(losses, features)
-            state.history, state.start, state.failure = ranks.from_lead([state.history, state.start, state.failure])
-            bar.set_postfix_str(f"best val {state.selected_by} {100 * state.best_score:.1f}")
-    if ranks.leads and not state.failure:
-        learner.run.checkpoint(state.checkpoint())  # extraction comes next, and may be interrupted
+def _earlier_choice(plans: Mapping[str, Plan], run: RunWriter) -> str | None:
+    """The strength of the run in the folder, if it is one of these plans' and is past its trials."""
+    with suppress(PairspaceError):
+        stored = Run(run.workplace)
+        if stored.status == "finished" or (run.workplace / CHECKPOINT).exists():
+            return next((strength for strength, plan in plans.items() if plan.key == stored.key), None)
+    return None
 
 
 def _finish(
@@ -178,7 +151,8 @@ def _finish(
             if learner.state.best_epoch:  # else the start was kept, and its weights are as they were
                 name = f"{name.removesuffix(', fine-tuned')}, fine-tuned"
             file = run.workplace / FINE_TUNED_FILE
-            checksum = save_tensors(file, weights, architecture=initial.architecture, name=name)
+            photos = photos_note(plan.photos)
+            checksum = save_tensors(file, weights, architecture=initial.architecture, name=name, photos=photos)
             cache = update(plan.source.spec.layers, str(run.path.resolve() / FINE_TUNED_FILE), overwrite=True)
             training = StoredRows(cache, plan.settings.layers, plan.dataset.rows("train"), ranks.device)
             validation = StoredRows(cache, plan.settings.layers, plan.dataset.rows("val"), ranks.device)

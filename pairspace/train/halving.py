@@ -25,14 +25,23 @@ def halve(plans: Plans, train: Callable[[Plans, float], None]) -> tuple[Plans, l
 
     All is decided by the runs' histories, so a sweep that is repeated decides the same.
     A setting that has been trained in full all the same stays among the results.
+    Only settings with the same number of epochs compete, since a longer one would be ahead at every share of its own.
     """
-    rivals = _by_setting(plans)
-    if len(rivals) == 1:
-        log.warning("The grid has only one setting, so --halving stops nothing.")
-    if len({plan.settings.epochs for plan in plans.values()}) > 1:
-        log.warning("Halving judges each setting at a share of its own epochs, which favours those with more epochs.")
+    by_length: dict[int, dict[Path, Plan]] = defaultdict(dict)
+    for path, plan in plans.items():
+        by_length[plan.settings.epochs][path] = plan
     is_closed = all(plan.settings.select == "closed" for plan in plans.values())
     figure = "closed_auc" if is_closed else next(iter(plans.values())).criterion
+    stopped = [entry for rivals in by_length.values() for entry in _stop_the_poor(rivals, figure, train)]
+    if len(_by_setting(plans)) == len(by_length):
+        log.info("No two settings have the same number of epochs, so --halving stops nothing.")
+    names = {entry["run"] for entry in stopped}
+    return {path: plan for path, plan in plans.items() if path.name not in names}, stopped
+
+
+def _stop_the_poor(plans: Plans, figure: str, train: Callable[[Plans, float], None]) -> list[dict[str, Any]]:
+    """Take these plans through the rounds, and return a record of each run that is stopped."""
+    rivals = _by_setting(plans)
     stopped: list[dict[str, Any]] = []
     for share in ROUNDS:
         if len(rivals) == 1:
@@ -43,7 +52,7 @@ def halve(plans: Plans, train: Callable[[Plans, float], None]) -> tuple[Plans, l
         scores = {path: _best(runs[path], end, figure) for path, end in ends.items()}
         rivals.sort(key=lambda paths: -np.mean([scores[path] for path in paths]))
         count = math.ceil(len(rivals) / _GO_ON)
-        log.info(f"After {share:.0%} of their epochs, the best {count} of {len(rivals)} settings go on.")
+        log.info(f"After {share:.0%} of their epochs, halving keeps the best {count} of {len(rivals)} settings.")
         behind = [paths for paths in rivals[count:] if any(runs[path].status != "finished" for path in paths)]
         rivals = rivals[:count]
         losers = [path for paths in behind for path in paths]
@@ -54,8 +63,7 @@ def halve(plans: Plans, train: Callable[[Plans, float], None]) -> tuple[Plans, l
         for path in losers:
             if len(runs[path].history) <= ends[path]:  # one that got further belongs to a later round of another grid
                 (path / CHECKPOINT).unlink(missing_ok=True)
-    names = {entry["run"] for entry in stopped}
-    return {path: plan for path, plan in plans.items() if path.name not in names}, stopped
+    return stopped
 
 
 def _by_setting(plans: Plans) -> list[list[Path]]:

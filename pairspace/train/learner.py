@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -11,14 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from pairspace.errors import PairspaceError
+from pairspace.eval import Outcomes, paired_bootstrap
 from pairspace.eval.inputs import InvalidScore
+from pairspace.eval.result import Ranking
 from pairspace.heads import Batch, Head
-from pairspace.runs.calibration import Novelty, ScoreSample, all_scores, blocks, pooled
-from pairspace.runs.criteria import figures
+from pairspace.heads.pairs import blocks
+from pairspace.runs.calibration import SCORES_AT_A_TIME, Novelty, ScoreSample, all_scores, pooled
+from pairspace.runs.criteria import figures, is_benchmark
 from pairspace.runs.probe import PROBE_PHOTOS, can_probe, take_probe
 from pairspace.runs.provenance import index_tensors
 from pairspace.runs.record import CALIBRATION, OWN_CACHE, PAIRS, PHOTOS, PROBE, WEIGHTS, Figures
-from pairspace.runs.scores import Features, ProductScores, score_images
+from pairspace.runs.scores import Features, ProductScores, Scores, score_images
 from pairspace.runs.writer import RunWriter, epoch_figures
 from pairspace.runtime.hardware import training_precision, true_float32
 from pairspace.runtime.seeding import seeded
@@ -29,12 +33,15 @@ from pairspace.train.state import TrainingState, backbone_rates, head_rates
 
 log = logging.getLogger(__name__)
 
+_FILES = (WEIGHTS, PAIRS, PHOTOS, CALIBRATION, PROBE)
+TUNED_FILES = (*_FILES, FINE_TUNED_FILE, OWN_CACHE)
 _CHANCE_CHECK_EPOCH, _CHANCE_CHECK_STEPS = 5, 100  # training is not called at chance before both
 _LEAST_CHANCE_PHOTOS = 30  # with fewer in validation, a head that has learnt can look like chance
 # Every run of a sweep pays for its calibration, so that takes at most this many photos, scores and features' values.
 _TRAINING_PHOTOS, _VALIDATION_PHOTOS = 1024, 512
 _MOST_SCORES, _MOST_VALUES = 1 << 25, 1 << 25
 _LEAST_PHOTOS = 32  # whatever that costs
+_RESAMPLES = 200
 
 
 class Epoch(NamedTuple):
@@ -104,9 +111,7 @@ class Learner:
             is_cuda = self.device.type == "cuda"
             environment["device"] = torch.cuda.get_device_name(self.device) if is_cuda else self.device.type
             environment["precision"] = training_precision(self.plan.settings.precision, self.device)
-            needed = [WEIGHTS, PAIRS, PHOTOS, CALIBRATION, PROBE]
-            if "backbone" in self.state.model:
-                needed += [FINE_TUNED_FILE, OWN_CACHE]
+            needed = TUNED_FILES if "backbone" in self.state.model else _FILES
             self.run.begin(self.plan.record(self.run.path, environment), needed)
         self.run.restart_history(self.state.history)
         return is_resumed
@@ -135,7 +140,7 @@ class Learner:
             self._warn_if_at_chance()
 
     def pause(self) -> None:
-        """Leave a checkpoint that is no interruption, from which a later round of a sweep goes on."""
+        """Leave a checkpoint that is no interruption, from which a sweep or fine-tuning goes on."""
         checkpoint = self.state.checkpoint()
         checkpoint.notes["paused"] = True
         self.run.checkpoint(checkpoint)
@@ -196,6 +201,7 @@ class Learner:
         except PairspaceError as error:
             log.warning(f"{self.run.path}: {error}")
             return False
+        self.plan = replace(self.plan, exact=self.run.record.exact)  # one history has one kind of figures
         if not checkpoint.notes.get("paused"):
             log.info(f"Resuming {self.run.path.name} in epoch {self.state.epoch + 1}.")
         return True
@@ -215,7 +221,7 @@ class Learner:
         remedy = "Check that the labels belong to the photos"
         if self.head.learns:
             when = f"still at chance after epoch {self.state.epoch}"
-            remedy += ", or try more --epochs or another --lr"
+            remedy += ", or try another --lr, or more --epochs or --most-epochs"
         if self.head.uses_text:
             remedy += ", or extract at the backbone's own size, and give obscure names --aliases"
         log.warning(f"{self.run.path.name}: validation is {when} ({'; '.join(findings)}). {remedy}.")
@@ -223,33 +229,64 @@ class Learner:
 
 def validate(head: Head, plan: Plan, features: Features | ProductScores) -> Figures:
     """The figures of an epoch's history, with validation's bias. Scores may stand for the features."""
-    dataset = plan.dataset
-    labels = dataset.labels("val")
     scores = features if isinstance(features, ProductScores) else score_images(head, features)
-    candidates = plan.mask.kept(dataset.seen) if plan.mask else None
-    ranking = scores.rank(labels, dataset.seen, candidates)
-    found = figures(ranking.outcomes, plan.criterion)
+    ranking = _rank(scores, plan)
+    found = figures(ranking.outcomes, plan.criterion, plan.exact)
     found["state_accuracy"] = ranking.state_accuracy
     found["object_accuracy"] = ranking.object_accuracy
     if plan.settings.select == "closed":
-        closed = dataset.closed_world("val")
-        if candidates is not None:
-            closed = closed & candidates
-        found["closed_auc"] = scores.rank(labels, dataset.seen, closed).outcomes.published().auc
+        closed = _rank(scores, plan, plan.dataset.closed_world("val"))
+        found["closed_auc"] = figures(closed.outcomes, "auc", plan.exact)["auc"]
     found["bias"] = ranking.outcomes.best_bias() if plan.criterion == "auc" else 0.0
     return found
 
 
+def _rank(scores: Scores, plan: Plan, world: np.ndarray | None = None) -> Ranking:
+    """Rank the validation photos among the pairs of a world, by default all, that the plan's mask keeps."""
+    seen = plan.dataset.seen
+    candidates = world
+    if plan.mask:
+        candidates = plan.mask.kept(seen) if world is None else world & plan.mask.kept(seen)
+    return scores.rank(plan.dataset.labels("val"), seen, candidates)
+
+
 def _tune(head: Head, plan: Plan, features: Features) -> Figures:
-    """The head's figures after its `choose_on_validation`, or none if that did not use validation."""
+    """The head's figures after its `choose_on_validation`, or none if that did not use validation.
+
+    A mask that the head chooses is undone unless it clearly gains. The papers have no such test, so their recipe on
+    their benchmarks has none.
+    """
     trials: list[float] = []
 
     def score() -> float:
         trials.append(validate(head, plan, features)[plan.selected_by])
         return trials[-1]
 
+    untuned = {name: buffer.clone() for name, buffer in head.named_buffers()}
+    first_mask = head.own_mask()
     head.choose_on_validation(score)
+    is_published = plan.recipe == "paper" and is_benchmark(plan.source.dataset.seen)
+    if head.own_mask() != first_mask and not is_published:
+        tuned = {name: buffer.clone() for name, buffer in head.named_buffers()}
+        after = _rank(score_images(head, features), plan).outcomes
+        head.load_state_dict(untuned, strict=False)
+        if _clearly_gains(after, _rank(score_images(head, features), plan).outcomes, plan):
+            head.load_state_dict(tuned, strict=False)
     return validate(head, plan, features) if trials else {}
+
+
+def _clearly_gains(masked: Outcomes, unmasked: Outcomes, plan: Plan) -> bool:
+    """Whether a mask that was chosen on validation gains more than its photos' noise and its risk to other pairs.
+
+    A mask that just spares n unseen pairs rules out about one in n of the others, and that share of the figure.
+    """
+
+    def figure(outcomes: Outcomes) -> float:
+        return figures(outcomes, plan.criterion, plan.exact)[plan.criterion]
+
+    unseen_pairs = len(np.unique(plan.dataset.true_pairs("val")[~masked.is_seen]))
+    _, least_gain, _ = paired_bootstrap([masked], [unmasked], figure, _RESAMPLES)
+    return least_gain * unseen_pairs > figure(masked)
 
 
 def _sample_scores(head: Head, plan: Plan, held_out: HeldOut) -> ScoreSample:
@@ -261,7 +298,7 @@ def _sample_scores(head: Head, plan: Plan, held_out: HeldOut) -> ScoreSample:
         features, truth = features[possible], truth[possible]
     samples = []
     with torch.no_grad(), true_float32(), seeded(plan.settings.seed, features.device):
-        for block in blocks(len(truth), len(seen)):
+        for block in blocks(len(truth), len(seen), SCORES_AT_A_TIME):
             scores = all_scores(head.eval(), features[block]).cpu().numpy()
             samples.append(ScoreSample.of(scores, truth[block], seen, candidates))
     return ScoreSample.joined(samples)

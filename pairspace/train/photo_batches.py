@@ -110,7 +110,9 @@ class PhotoStream:
         size = self.settings.batch_size
         if step < self.train_steps:
             order = np.random.default_rng(derive_seeds(self.settings.seed, epoch)[0]).permutation(self.train_rows)
-            whole = without_lone_photo(order, size)[step * size :][:size]
+            order = without_lone_photo(order, size)
+            start, stop = (len(order) * edge // self.train_steps for edge in (step, step + 1))
+            whole = order[start:stop]  # all of about one size, since a small batch would upset the batch norms
         else:
             whole = self.val_rows[(step - self.train_steps) * size :][:size]
         rows = whole[self.rank :: self.ranks]
@@ -131,11 +133,11 @@ class PhotoStream:
         preprocessing = self.preprocessing
         if self.settings.crops == "none":
             return load_pixels(path, preprocessing)
-        image = open_rgb(path, preprocessing.draft_side and 2 * preprocessing.draft_side)
+        image = open_rgb(path, preprocessing.draft_side and 2 * preprocessing.draft_side, preprocessing.faithful)
         areas, aspects = crop_ranges(image.size, preprocessing, self.settings.crops)
         top, left, height, width = RandomResizedCrop.get_params(image, areas, aspects)
         image = image.resize(preprocessing.size, preprocessing.resampling, (left, top, left + width, top + height))
-        if torch.rand(()) < 0.5:
+        if self.settings.flips and torch.rand(()) < 0.5:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         return np.asarray(image)
 

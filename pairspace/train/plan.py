@@ -15,7 +15,8 @@ from pairspace.data.dataset import Dataset
 from pairspace.data.folds import fold_dataset
 from pairspace.data.leaks import Leaks, PhotoIndex, group_numbers, leaves_out_leaks, refuse_shared_paths
 from pairspace.data.partial import hide_labels
-from pairspace.errors import PairspaceError
+from pairspace.errors import PairspaceError, counted
+from pairspace.extract.thumbnails import index_of_files
 from pairspace.feasibility import Mask, read_feasibility
 from pairspace.feasibility.mask import partial_label_mask, reveals_seen_pairs
 from pairspace.features import Cache, FeatureSpec
@@ -26,9 +27,10 @@ from pairspace.heads.code_hash import code_hash
 from pairspace.heads.kgsp import KGSP
 from pairspace.heads.options import settings_of
 from pairspace.heads.registry import BUILT_IN, build_head
-from pairspace.runs.criteria import choose_criterion, selected_by
-from pairspace.runs.provenance import backbone_runs, index_of, inherit
-from pairspace.runs.record import CacheReference, RunFolder, RunRecord, array_hash, run_key
+from pairspace.runs.criteria import choose_criterion, is_benchmark, selected_by
+from pairspace.runs.photo_index import index_of
+from pairspace.runs.provenance import backbone_photos, inherit, photos_of
+from pairspace.runs.record import CacheReference, RunFolder, RunRecord, Trials, array_hash, run_key
 from pairspace.runtime.plugins import PLUGINS
 from pairspace.settings import COLOURS, Settings, names_a_file
 from pairspace.storage.inputs import as_given
@@ -66,12 +68,14 @@ class Plan:
     dataset: Dataset  # the source's or a fold's, less its leaks and any labels that the settings hide
     mask: Mask | None
     criterion: str
+    exact: bool  # whether its figures are the exact curve's, or the published protocol's
     source: Cache | PhotoSource
     inputs: dict[str, str]  # hashes of what was read, so that a moved file is the same input and an edited one is not
     photos: PhotoIndex
     head_code: str | None
     recipe: str
     rows: np.ndarray  # of the training photos that the head can learn from
+    trials: Trials | None = None  # those by which fine-tuning chose this plan
 
     @property
     def key(self) -> dict[str, Any]:
@@ -111,10 +115,12 @@ class Plan:
             objects=self.dataset.vocabulary.objects,
             labels="partial" if self.dataset.is_mostly_partial else labels,
             criterion=self.criterion,
+            exact=self.exact,
             head_code=self.head_code,
             plugin=str(plugin) if plugin else None,
             text=text,
             recipe=self.recipe,
+            trials=self.trials,
             environment=environment,
         )
 
@@ -148,7 +154,7 @@ class Planner:
         _refuse_conflicts(values, head, dataset, mask, self.source.dataset.seen, is_shaped=len(shape) > 1)
         if values["pseudo_labels"] == "auto":
             values["pseudo_labels"] = "knowledge" if dataset.is_partial and mask else "none"
-        criterion = choose_criterion(dataset, head.needs_training_photos)
+        criterion = choose_criterion(dataset, values["select"], head.needs_training_photos)
         task = Task.of(
             dataset.vocabulary.states,
             dataset.vocabulary.objects,
@@ -166,6 +172,7 @@ class Planner:
             dataset=dataset,
             mask=mask,
             criterion=criterion,
+            exact=self.recipe != "paper" and not is_benchmark(self.source.dataset.seen),
             source=self.source,
             inputs=inputs,
             photos=photos,
@@ -264,7 +271,7 @@ class Planner:
         if self.finetuning:
             raise PairspaceError("This head learns from whole pairs. Give every photo both labels, or choose kgsp.")
         full = rows[dataset.has_both_labels[rows]]
-        self._say(logging.INFO, f"{len(rows) - len(full):,} photos lack a label, and this head does without them.")
+        self._say(logging.INFO, f"This head does without {counted(len(rows) - len(full), 'photo')} with one label.")
         return full
 
     def _mask(self, dataset: Dataset, values: Values, given: Mapping[str, Any], inputs: dict[str, str]) -> Mask | None:
@@ -315,10 +322,10 @@ class Planner:
         if isinstance(source, Cache):
             photos = index_of(source, layers, split)
         else:
-            photos = PhotoIndex.of(split, source.fingerprints)
+            photos = index_of_files(split, source.fingerprints, source.spec)
         held_out = ("val",) if is_fold else ("val", "test")
-        for earlier in [RunFolder(start)] if start else backbone_runs(source.spec, source.path):
-            photos = inherit(photos, split, earlier, () if allow_leaks else held_out)
+        earlier = {Path(start): photos_of(RunFolder(start))} if start else backbone_photos(source.spec, source.path)
+        photos = inherit(photos, split, earlier, () if allow_leaks else held_out)
         overlap = photos.own_overlap(split, source.fingerprints)
         leaks = Leaks(source.path, split, overlap, leaves_out_leaks(source.dataset, allow_leaks))
         leaks.require_rest("val")
@@ -345,6 +352,8 @@ def _refuse_conflicts(
         raise PairspaceError("Folds are compared at one epoch, on full labels. Leave out --patience and --partial.")
     if values["select"] == "closed" and (folds or is_partial):
         raise PairspaceError("Folds and partial labels have no closed world to select by. Leave out --select.")
+    if values["select"] == "accuracy" and folds:
+        raise PairspaceError("Folds hold out pairs, and are compared by AUC. Leave out --select.")
     if not mask and (values["threshold"] or values["mask_seen"]):
         raise PairspaceError("threshold and mask_seen do nothing without scores. Add --feasibility FILE.")
     if head in BUILT_IN and values.get("entropy") and not is_partial:

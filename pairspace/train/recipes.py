@@ -9,6 +9,7 @@ from pairspace.data.dataset import Dataset
 from pairspace.errors import PairspaceError, look_up
 from pairspace.features import FeatureSpec
 from pairspace.heads import ByBenchmark, Head, MlpOptions, find_head
+from pairspace.heads.kgsp import KGSP
 from pairspace.heads.options import build_options, parse_for, settings_of
 from pairspace.heads.registry import BUILT_IN, RECIPE_TABLES, unused_settings
 from pairspace.settings import COLOURS, FIELDS, Settings, Trait, parse_setting, settings_with
@@ -20,16 +21,18 @@ Say = Callable[[int, str], object]  # takes a level of logging and a message
 RECIPES = {"default": RECIPE_TABLES[:2], "quick": RECIPE_TABLES[:3], "best": RECIPE_TABLES, "paper": RECIPE_TABLES[:1]}
 # What every head reads outside the paper recipe, unless it says otherwise.
 INPUT = {"layers": "all", "standardise": True, "power": 0.5}
-FINE_TUNING = {  # what every recipe but the paper's adds, for any head and backbone
+FINE_TUNING = {  # what every recipe but the paper's adds, for any head and backbone. It is the gentle strength
     "warm_start": True,
     "relative_lr": 2e-3,
     "fixed_norms": True,
     "crops": "mild",
+    "flips": False,  # a state may depend on left and right
     "schedule": "cosine",
     "warmup": 0.2,
     "average": True,
 }
-AFTER_A_WARM_START = {"batch_size": 64, "epochs": 8}
+TUNING_EPOCHS = 6  # after a warm start
+_FEW_PHOTOS = 8000  # with fewer, fine-tuning needs the steps that smaller batches give
 _VIEWS_WITH_UNFREEZE = 2
 MOST_EPOCHS = 10  # times a recipe's, while validation still rises
 _LEAST_STEPS = 1000  # at a published rate
@@ -68,6 +71,8 @@ def resolve(given: Mapping[str, Any], recipe: str, dataset: Dataset, finetuning:
     for name in head.fixed.keys() & given.keys():
         if given[name] != values[name]:
             raise PairspaceError(f"The head {method} always has {name} {values[name]}. Leave {name} out.")
+    if issubclass(head, KGSP) and given.get("select") == "accuracy":
+        values["balance"] = 0.0  # it gives up accuracy on common pairs for the sake of unseen ones
     values |= given
     is_mlp = isinstance(build_options(head, values), MlpOptions)  # it also runs the head's own checks
     if is_mlp and "widths" in given and "depth" not in given and "depth" not in head.fixed:
@@ -173,7 +178,8 @@ def _recipe(recipe: str, head: type[Head], dataset: Dataset, finetuning: bool, g
     if not starts_frozen:  # the head needs its own epochs
         return usual, _least_epochs(head, usual, dataset, _LEAST_STEPS)
     usual["lr"] = usual.get("lr", Settings.lr) / 2  # as the batches are smaller
-    return usual | AFTER_A_WARM_START, _epochs_for(_LEAST_TUNED_STEPS, AFTER_A_WARM_START, dataset)
+    usual["batch_size"] = 32 if len(dataset.rows("train")) < _FEW_PHOTOS else 64
+    return usual | {"epochs": TUNING_EPOCHS}, 0
 
 
 def _least_epochs(head: type[Head], usual: Values, dataset: Dataset, steps: int) -> int:

@@ -1,15 +1,23 @@
-"""What fine-tuning begins from: a backbone, the way that photos are shown to it, and a head."""
+"""What fine-tuning begins from: a split, a backbone, the way that photos are shown to it, and a head."""
 
 import hashlib
 import json
 import logging
+import math
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pairspace.backbones.load import Backbone, load_backbone
 from pairspace.data import Dataset
+from pairspace.data.dataset import SPLITS, TEST, VAL
+from pairspace.data.readers import with_default_split
+from pairspace.data.stratified import hold_out
 from pairspace.errors import PairspaceError
 from pairspace.extract.differences import feature_differences
 from pairspace.extract.extractor import Extractor, recorded_backbone
@@ -20,16 +28,21 @@ from pairspace.features.layers import ALL
 from pairspace.features.record import cache_identity
 from pairspace.heads import Head, find_head
 from pairspace.runs import Run
+from pairspace.runs.criteria import has_too_few_unseen
 from pairspace.runs.record import OWN_CACHE
 from pairspace.runs.writer import RunWriter
 from pairspace.settings import Settings, Trait, parse_setting, settings_with
 from pairspace.train.plan import PhotoSource, Plan, Planner
 from pairspace.train.recipes import MOST_EPOCHS, recipe_settings
+from pairspace.train.strength import candidates
 from pairspace.train.train import train
 
 log = logging.getLogger(__name__)
 
 _PATIENCE = 1_200_000  # photos, or 53 epochs of UT-Zappos: some published recipes have thousands
+_VALIDATION_SHARE = 0.15  # of the training photos, where there are only those and test photos
+_SHARES_WITH_NO_SPLIT = {VAL: 0.1, TEST: 0.1}
+_MOST_HELD_OUT = 2000
 
 
 class Choices(NamedTuple):
@@ -47,9 +60,43 @@ class Choices(NamedTuple):
         filled: Any = {name: value or recorded.get(name) for name, value in self._asdict().items()}
         return Choices(**filled | {"recipe": recorded.get("recipe", self.recipe)})
 
+    def with_features_of(self, run: Run) -> "Choices":
+        """Fill each choice that was left out, so as to give the features of a run."""
+        if self.backbone:
+            raise PairspaceError(f"{run.path} decides the backbone. Leave out --backbone, or leave out --start.")
+        spec = run.spec_at_hand
+        backbone = recorded_backbone(spec, self.weights)
+        assert spec.preprocessing
+        return self._replace(
+            backbone=backbone.architecture,
+            weights=self.weights or spec.weights_file,
+            view=self.view or ("whole" if spec.preprocessing.whole else "crop"),
+            size=self.size or "x".join(map(str, spec.preprocessing.size)),
+        )
+
     def as_json(self) -> dict[str, Any]:
         choices = self._replace(weights=self.weights and str(Path(self.weights).resolve()))
         return {name: value for name, value in choices._asdict().items() if value}
+
+
+def with_validation(dataset: Dataset, needs_unseen: bool) -> Dataset:
+    """The data set with validation photos, and with test photos too if it has no split at all.
+
+    Unless it `needs_unseen` pairs, every pair stays in training.
+    """
+    if needs_unseen:
+        return with_default_split(dataset, dataset.root)
+    if dataset.default_split:
+        dataset = dataset.with_splits(np.zeros_like(dataset.splits))
+    dataset.require_no_blank_split()
+    photos = int(dataset.has_both_labels[dataset.rows("train")].sum())
+    if len(dataset.rows("val")) or not photos:
+        return dataset
+    shares = {VAL: _VALIDATION_SHARE} if len(dataset.rows("test")) else _SHARES_WITH_NO_SPLIT
+    held = hold_out(dataset, {split: min(math.ceil(share * photos), _MOST_HELD_OUT) for split, share in shares.items()})
+    counts = " and ".join(f"{(held.splits == split).sum():,} as {SPLITS[split]}" for split in shares)
+    log.info(f"The data set has no validation photos, so some training photos are held out: {counts}.")
+    return held
 
 
 def plan_finetuning(
@@ -58,11 +105,14 @@ def plan_finetuning(
     choices: Choices,
     start: Run | None,
     given: Mapping[str, Any],
+    strength: str,
     skip_unreadable: bool,
-) -> tuple[Plan, Backbone]:
-    """The plan, and the backbone as it is before training."""
+) -> tuple[dict[str, Plan], Backbone]:
+    """The plan of each strength that may be used, and the backbone as it is before training."""
+    if "select" not in given and has_too_few_unseen(dataset):
+        log.info("Few validation photos or none show an unseen pair, so pair accuracy chooses the epoch.")
+        given = {**given, "select": "accuracy"}
     if start:
-        start.require_trained("Its head has no loss to fine-tune with. Start from a run of `train`, or from none.")
         if start.settings.folds:
             raise PairspaceError(
                 f"{start.path} and this run differ in folds. Start from a run on the whole training split."
@@ -75,20 +125,29 @@ def plan_finetuning(
     spec = _describe(backbone, dataset, choices, start, given)
     readable, fingerprints = readable_part(dataset, skip_unreadable)
 
-    def identity_with(weights_sha256: str) -> str:
-        features = {"weights_sha256": weights_sha256, "preprocessing": spec.as_json()["preprocessing"]}
-        origin = [cache_identity(readable, fingerprints, features), start and start.record.checksums]
-        return hashlib.sha256(json.dumps(origin).encode()).hexdigest()
+    def identities(spec: FeatureSpec) -> Iterator[str]:
+        for weights_sha256 in backbone.hashes():
+            features = {"weights_sha256": weights_sha256, "preprocessing": spec.as_json()["preprocessing"]}
+            origin = [cache_identity(readable, fingerprints, features), start and start.record.checksums]
+            yield hashlib.sha256(json.dumps(origin).encode()).hexdigest()
 
-    identity = run.source_among(map(identity_with, backbone.hashes()))
+    assert spec.preprocessing
+    without_profiles = replace(spec, preprocessing=replace(spec.preprocessing, faithful=False))
+    identity = next(identities(spec))
+    if not run.overwrite:
+        identity = run.source_among(chain(identities(spec), identities(without_profiles)))
+    if identity not in identities(spec):  # a stored run goes on with the pixels that it began with
+        spec = without_profiles
     extractor = Extractor(spec, "cpu", backbone=backbone)
     source = PhotoSource(run.path / OWN_CACHE, identity, extractor.spec, readable, fingerprints, extractor.shapes)
-    plan = Planner(source, choices.recipe).plan(given)
+    planner = Planner(source, choices.recipe)
+    plans = {name: planner.plan(settings) for name, settings in candidates(strength, choices.recipe, given).items()}
+    plan = next(iter(plans.values()))
     if not find_head(plan.settings.head).learns:
         raise PairspaceError(f"The head {plan.settings.head} has no loss to fine-tune with. Choose another --head.")
     if plan.settings.standardise and not start and not plan.settings.warm_start:
         raise PairspaceError("Standardising takes its means from frozen features. Add --warm-start, or --start RUN.")
-    return plan, backbone
+    return plans, backbone
 
 
 def frozen_head(plan: Plan, backbone: Backbone, recipe: str, device: str) -> Head:

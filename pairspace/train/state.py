@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pairspace.backbones.load import current_names
+from pairspace.backbones.weights import current_names
 from pairspace.errors import PairspaceError
 from pairspace.heads import Head
 from pairspace.runs.record import Figures

@@ -6,11 +6,12 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pairspace.cluster import Cluster
-from pairspace.errors import PairspaceError, some
+from pairspace.errors import PairspaceError, counted, some
 from pairspace.features import Cache, open_cache
 from pairspace.heads import HEADS, Head, find_head
 from pairspace.heads.options import settings_of
@@ -138,6 +139,11 @@ def _plan_grids(planner: Planner, grids: Sequence[Grid]) -> tuple[dict[Key, Plan
     folds = {plan.settings.folds for plan in plans.values()}
     if len(folds) > 1:
         raise PairspaceError("Settings can be compared only on the same folds. Give one number for --folds.")
+    if any(folds) and "balance" in varying:
+        raise PairspaceError(
+            "Folds validate on more evenly balanced photos than the data has, so they cannot judge --balance. "
+            "Give one value of it, or leave out --folds."
+        )
     if any(folds):
         varying.append("fold")
     return plans, varying
@@ -188,9 +194,12 @@ def _place(plans: Mapping[Key, Plan], existing: Sequence[Run], parent: Path, var
                 break
     ended = {run.path for run in existing if run.status != "training"}
     done = len(placed.keys() & ended)
-    log.info(f"{len(placed)} runs in the grid: {done} already done, {len(placed) - done} to train.")
+    log.info(f"{counted(len(placed), 'run')} in the grid: {done} already done, {len(placed) - done} to train.")
     if others := ended - placed.keys():
-        log.info(f"{len(others)} other runs stay in {parent}, outside this grid's results.")
+        log.info(f"{parent} keeps {counted(len(others), 'other run')}, outside this grid's results.")
+    for run in existing:
+        if run.path in placed:  # runs that are ranked together need one kind of figures, so new ones take the stored
+            return {path: replace(plan, exact=run.record.exact) for path, plan in placed.items()}
     return placed
 
 
@@ -212,7 +221,7 @@ def _with_current_code(existing: Sequence[Run], plans: Mapping[Key, Plan]) -> li
     if stale:
         heads = some(sorted({plans[key].settings.head for key in stale}))
         log.warning(
-            f"The code of the head {heads} has changed, so {len(stale)} runs are trained again, in new folders."
+            f"The code of the head {heads} has changed, so it is trained again in {counted(len(stale), 'new folder')}."
         )
     for warning in {warning for run in usable for warning in run.code_warnings()}:
         log.warning(warning)

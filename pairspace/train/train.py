@@ -1,6 +1,7 @@
 """Training one head on a cache."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from pairspace.features import Cache, open_cache
@@ -44,6 +45,9 @@ def train(
     planner = Planner(cache, recipe or recorded_recipe(config), memory_limit(place))
     plan = planner.plan(given_settings(config, settings))
     warn_of_other_inputs(config, plan.inputs)
+    repeated = recorded_run(config)
+    if repeated and not recipe and repeated.record.cache.identity == cache.identity:
+        plan = replace(plan, exact=repeated.record.exact)  # so that the same epoch is chosen
     with RunWriter(out, overwrite, [cache.path], tensorboard) as run:
         if not run.holds(plan.key):
             features = load_features(cache, plan, place)

@@ -67,16 +67,24 @@ def plain_vocabulary(vocabulary: Vocabulary, aliases: PathLike | Mapping[str, st
     alias_by_key = {name_key(name): alias for name, alias in aliases.items()}
 
     def plain(labels: Iterable[str]) -> tuple[str, ...]:
-        return tuple(plain_words(alias_by_key.get(name_key(label), label)) for label in labels)
+        texts = {label: alias_by_key.get(name_key(label), label) for label in labels}
+        first_label: dict[str, str] = {}
+        for label, text in texts.items():
+            other = first_label.setdefault(plain_words(text), label)
+            if text != texts[other]:  # one alias for two labels is the user's choice
+                raise PairspaceError(
+                    f"{other!r} and {label!r} both read as the words {plain_words(text)!r}, so no model of words can "
+                    "tell them apart. Give them other words, with no signs, in a name,alias table for --aliases."
+                )
+        return tuple(map(plain_words, texts.values()))
 
     return Vocabulary(plain(vocabulary.states), plain(vocabulary.objects))
 
 
 def _read_aliases(path: Path) -> dict[str, str]:
     aliases: dict[str, str] = {}
-    for number, cells in read_table(path, {"name": ("name", "label"), "alias": ("alias",)}, ("name", "alias")):
-        name = cells["name"]
-        alias = cells["alias"]
+    table = read_table(path, {"name": ("name", "label"), "alias": ("alias",)}, ("name", "alias"))
+    for number, name, alias in table[["name", "alias"]].itertuples():
         if not name or not alias:
             raise PairspaceError(f"{path}, row {number} lacks its name or its alias. Fill it in, or delete the row.")
         first_alias = aliases.setdefault(name_key(name), alias)

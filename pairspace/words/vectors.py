@@ -161,22 +161,22 @@ def read_vectors(path: Path, wanted: Collection[str]) -> dict[str, np.ndarray]:
     first_line = 2 if header else 1
 
     vectors: dict[str, np.ndarray] = {}
-    file_spellings: dict[str, str] = {}  # of the word that each key's vector was taken from
+    file_spellings: dict[str, bytes] = {}  # of the word that each key's vector was taken from
     count = 0
     for line, raw_word, values in read_entries(path, chain([start], blocks), width, first_line):
         count += 1
-        word = raw_word.decode(errors="replace").removeprefix("/c/en/")  # multilingual Numberbatch's prefix
-        word = unicodedata.normalize("NFC", word)
+        raw_word = raw_word.removeprefix(b"/c/en/")  # multilingual Numberbatch's prefix
+        word = unicodedata.normalize("NFC", raw_word.decode(errors="replace"))
         key = word.lower().translate(_TO_UNDERSCORES)
         if key not in wanted:
             continue
         vector = _parse_vector(values, width, binary, f"{path}, line {line}")
-        if word == file_spellings.get(key):
+        if raw_word == file_spellings.get(key):
             if (vector != vectors[key]).any():
-                log.warning(f"{path}, line {line} gives {word!r} a second vector. The first is used.")
-        elif key not in vectors or word == key:  # the exact spelling replaces any other
+                raise PairspaceError(f"{path}, line {line} gives {word!r} a second vector. Keep one.")
+        elif key not in vectors or raw_word == key.encode():  # the exact spelling replaces any other
             vectors[key] = vector
-            file_spellings[key] = word
+            file_spellings[key] = raw_word
     if header and count != int(header[1]):
         raise PairspaceError(f"{path} has {count:,} vectors, and its first line says {int(header[1]):,}. Get it again.")
     return vectors
@@ -213,14 +213,15 @@ def _text_entries(path: Path, blocks: Iterable[bytes], width: int, first_line: i
         lines = (rest + block).splitlines(keepends=True)
         rest = lines.pop() if lines else b""
         _require_limits(path, rest, first_line + len(lines))
-        for number, line in enumerate(lines, first_line):
-            line = line.strip()
+        for number, raw_line in enumerate(lines, first_line):
+            line = raw_line.strip()
             if line.count(b" ") == width and b"\t" not in line:  # far quicker than splitting
                 word, _, values = line.partition(b" ")
                 yield number, word, values
             elif line:
                 fields = line.split()
-                if len(fields) <= width:  # there may be more: some words of GloVe have spaces in them
+                # Some words of GloVe have spaces in them, and some of fastText are blank.
+                if len(fields) < (width if raw_line[:1].isspace() else width + 1):
                     raise PairspaceError(
                         f"{path}, line {number} has too few numbers for a vector of {width}. Get it again."
                     )

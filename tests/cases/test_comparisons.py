@@ -55,7 +55,7 @@ def test_the_exact_figures_lead_but_under_the_paper_recipe():
     seen = printed["exact"]["best_seen"]
     assert printed["best_seen"] == 0 and seen > 0.5
     text = cli("evaluate", "ours")
-    assert text.stdout.index("exact curve") < text.stdout.index("published") and "far from" not in text.stderr
+    assert "exact curve" in text.stdout and "published" not in text.stdout and "far from" not in text.stderr
     assert f"{100 * seen:.1f}" in cli("evaluate", "ours", "--world", "both").stdout
     assert tables(write_report(ours))["test"].rows[0]["Seen"].values == [seen]
     assert evaluate_run(paper).figures() == evaluate_run(paper).result.published.figures()

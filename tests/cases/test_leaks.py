@@ -124,7 +124,9 @@ def test_a_cache_that_was_split_anew_is_refused_or_flagged_everywhere(kind, extr
         assert "LEAK" in Path("r/report/tables/test.csv").read_text()
     if kind == "older":
         shutil.rmtree("0.zarr")
-        assert "may have trained on these" in cli("evaluate", "r", "--cache", "1.zarr").stderr
+        for source in ("--cache", "--photos"):
+            assert "Restore that cache" in cli("evaluate", "r", source, "1.zarr", fails=True).stderr
+            assert "may have trained on these" in cli("evaluate", "r", source, "1.zarr", "--allow-leaks").stderr
 
 
 def test_new_photos_are_no_leak():
@@ -139,7 +141,7 @@ def test_a_leak_that_training_allowed_is_counted_in_every_evaluation():
     rows = rows_of()
     imported([*rows, rows[8] | {"split": "test"}])
     cli("train", "c.zarr", "--out", "r", *QUICK, "--allow-leaks")
-    assert "LEAK of 1 photos" in words(cli("evaluate", "r").stdout)
+    assert "LEAK of 1 photo from" in words(cli("evaluate", "r").stdout)
 
 
 def test_a_fine_tuned_backbone_brings_its_training_photos_along(extract, tiny_backbone):

@@ -11,12 +11,14 @@ import torch
 from PIL import Image
 
 from pairspace import PairspaceError, entail
+from pairspace.data.splits import split_dataset
 from pairspace.features import open_cache
 from pairspace.fit import fit
 from pairspace.runs import evaluate_run, open_run, predict, verify, writer
 from pairspace.train import finetune, train
 from tests.cases import small_set
 from tests.cases.small_set import imported, rows_of, write_photos, write_table
+from tests.data.profiles import cmyk_profile, grey_profile, rgb_profile
 from tests.helpers import DAMAGE, cli, flags, snapshot, unlocked
 
 HEAD = {"head": "kgsp", "epochs": 3, "widths": 8, "precision": "float32", "device": "cpu"}
@@ -67,7 +69,7 @@ def test_a_fit_that_fails_leaves_the_working_model(rows, fit_photos, caplog):
     Path("new.jpg").write_bytes(whole)
     caplog.clear()
     run = fit_photos(overwrite=True)
-    assert "Extracting 1 photos" in caplog.text
+    assert "Extracting 1 photo with" in caplog.text
     assert len(run.cache().dataset) == len(rows) + 1 and run.cache().path == Path("model/cache").resolve()
     assert verify("model") == [] and not leftovers()
 
@@ -257,7 +259,24 @@ def test_a_file_that_appears_while_export_works_is_left_alone(export, more, monk
     assert Path("m.onnx").read_text() == "mine" and not leftovers()
 
 
-def test_export_clears_away_what_a_killed_one_wrote(export, monkeypatch):
+@pytest.mark.parametrize("more", [(), ("--overwrite",)])
+def test_a_file_that_appears_while_split_works_is_left_alone(more, monkeypatch):
+    def draw(*arguments, **options):
+        Path("s.csv").write_text("mine")
+        return split_dataset(*arguments, **options)
+
+    write_photos(rows := rows_of())
+    write_table("t.csv", rows)
+    monkeypatch.setattr("pairspace.data.split_table.split_dataset", draw)
+    assert "left alone" in cli("split", "t.csv", "--out", "s.csv", "--anew", *more, fails=True).stderr
+    assert Path("s.csv").read_text() == "mine"
+
+
+@pytest.mark.parametrize("can_be_nameless", [True, False] if hasattr(os, "O_TMPFILE") else [False])
+def test_a_killed_export_leaves_nothing_or_is_cleared_away(export, can_be_nameless, monkeypatch):
+    if not can_be_nameless:
+        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+
     def die(_):
         raise KeyboardInterrupt
 
@@ -265,7 +284,7 @@ def test_export_clears_away_what_a_killed_one_wrote(export, monkeypatch):
         killed.setattr(os, "fsync", die)
         killed.setattr(Path, "unlink", lambda *_, **__: None)  # a killed process tidies nothing
         export(fails=True)
-    assert leftovers()
+    assert bool(list(Path().iterdir())) != can_be_nameless
     export()
     assert [path.name for path in Path().iterdir()] == ["m.onnx"]
 
@@ -286,6 +305,11 @@ def test_the_manuals_program_agrees_with_predict_on_cut_outs_and_deep_photos(tra
             (deep, {"format": "PNG"}),
             (deep, {"format": "TIFF", "tiffinfo": {262: 0}}),
             (Image.fromarray(grey / np.float32(255)), {"format": "TIFF"}),
+            (photo, {"format": "JPEG", "icc_profile": rgb_profile("prophoto")}),
+            (photo, {"format": "JPEG", "icc_profile": b"broken"}),
+            (Image.fromarray(cut_out), {"format": "PNG", "icc_profile": rgb_profile("prophoto")}),
+            (deep, {"format": "PNG", "icc_profile": grey_profile(1.0)}),
+            (photo.convert("CMYK"), {"format": "JPEG", "icc_profile": cmyk_profile()}),
         ):
             image.save("new.jpg", **options)
             exec(program, {})

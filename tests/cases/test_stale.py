@@ -97,7 +97,7 @@ def test_other_features_of_the_same_name_are_refused(older):
         assert "other features" in cli(command, "r", "--cache", "fewer.zarr", fails=True).stderr
     shutil.rmtree("c.zarr")
     assert "for 96 of the same photos" in cli("evaluate", "r", "--cache", "same-photos.zarr", fails=True).stderr
-    assert "may come from another model" in cli("evaluate", "r", "--cache", "new.zarr").stderr
+    assert "may come from another model" in cli("evaluate", "r", "--cache", "new.zarr", "--allow-leaks").stderr
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_overwrite_goes_on_from_its_own_checkpoint(tuning, interrupt, extract):
 
     def again(callback):
         if tuning:
-            return finetune("t.csv", "r", start="start", epochs=4, overwrite=True, callback=callback)
+            return finetune("t.csv", "r", start="start", epochs=4, strength="gentle", overwrite=True, callback=callback)
         return train("c.zarr", "r", epochs=4, widths=8, overwrite=True, callback=callback)
 
     callback, epochs = interrupt(again)

@@ -14,7 +14,7 @@ from PIL import Image
 
 from pairspace import PairspaceError
 from pairspace.data import benchmarks, read_dataset, split_dataset
-from pairspace.data.readers import Entry, assemble
+from pairspace.data.labels import Entry, assemble
 from pairspace.features import import_features, open_cache, write_cache
 from pairspace.fit import fit
 from pairspace.report import writer

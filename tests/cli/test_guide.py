@@ -120,7 +120,7 @@ def test_a_corrected_label_extracts_nothing_and_a_copy_is_left_out(folder, tmp_p
     assert "has changed since" in cli("evaluate", tmp_path / "run", fails=True).stderr
     assert "Warning: Photos with an identical copy" in cli("check", tmp_path / "t.csv").stdout
     cli("train", tmp_path / "vegnet.zarr", "--out", tmp_path / "r", "--epochs", 1)
-    assert "1 leaked photos left out" in " ".join(cli("evaluate", tmp_path / "r").stdout.split())
+    assert "1 leaked photo left out" in " ".join(cli("evaluate", tmp_path / "r").stdout.split())
 
 
 def test_every_head_predicts_and_fine_tunes(drawn, tiny_backbone, tmp_path):

@@ -74,7 +74,8 @@ def test_the_main_job_under_each_recipe(recipe, photos, photo, tiny_backbone, tm
         "train", tmp_path / "gpu", "--out", tmp_path / "run", "--recipe", recipe, "--epochs", 3, "--widths", 16, *ON_GPU
     )
     run = open_run(tmp_path / "run")
-    assert printed("evaluate", run.path, "--split", "val", *ON_GPU)["auc"] == pytest.approx(run.validation["auc"])
+    record = printed("evaluate", run.path, "--split", "val", *ON_GPU)
+    assert (record["exact"] if run.record.exact else record)["auc"] == pytest.approx(run.validation["auc"])
     require_same_predictions(run.path, photo)
 
 

@@ -85,3 +85,12 @@ def test_pair_lists_may_join_names_in_other_ways(tmp_path, lines, states, object
     (tmp_path / "pairs.txt").write_text(lines)
     vocabulary, _ = read_pair_lists([tmp_path / "pairs.txt"])
     assert (vocabulary.states, vocabulary.objects) == (states, objects)
+
+
+def test_folders_may_have_spaces_for_the_metadatas_underscores(tmp_path):
+    write_standard(
+        tmp_path, [row("wet_dog/a_1.jpg", "wet", "dog", "train"), row("dry_cat/1.jpg", "dry", "cat", "test")]
+    )
+    for name in ("wet dog", "dry cat", "dry_cat"):
+        (tmp_path / "images" / name).mkdir(parents=True)
+    assert read_dataset(tmp_path).images == ("wet dog/a_1.jpg", "dry_cat/1.jpg")

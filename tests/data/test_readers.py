@@ -3,6 +3,7 @@ import json
 from pathlib import Path
 
 import openpyxl
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -10,9 +11,9 @@ from pairspace import PairspaceError
 from pairspace.data import read_dataset, write_photo_table
 
 ROWS = [
-    ["a/1.jpg", "NA", "bell pepper", "train"],
+    ["a/1.jpg", "ripe", "bell pepper", "train"],
     ["b/1.JPG", "pâle", "007", "train"],
-    ["b/é.png", "None", "007", "val"],
+    ["b/é.png", "raw", "007", "val"],
     ["a/2.jpg", "pâle", "bell pepper", "test"],
 ]
 CLEAN = "".join(",".join(row) + "\n" for row in [["image", "state", "object", "split"], *ROWS])
@@ -111,10 +112,10 @@ def test_an_empty_cell_is_a_partial_label_and_is_announced(read, caplog):
     [
         (CLEAN + "c.jpg,,007,test\n", "row 6 lacks its state"),
         (CLEAN + "c.jpg,,,train\n", "row 6 has neither"),
-        (CLEAN + ",NA,007,train\n", "row 6 names no image"),
-        (CLEAN + "c.jpg,NA,007,\n", "row 6 has the split ''"),
-        (CLEAN + "c.jpg,NA\n", "row 6 has 2 cells"),
-        (CLEAN + "c.jpg,NA,salt, pepper,train\n", "row 6 has 5 cells"),
+        (CLEAN + ",ripe,007,train\n", "row 6 names no image"),
+        (CLEAN + "c.jpg,ripe,007,\n", "row 6 has the split ''"),
+        (CLEAN + "c.jpg,ripe\n", "row 6 has 2 cells"),
+        (CLEAN + "c.jpg,ripe,salt, pepper,train\n", "row 6 has 5 cells"),
         (CLEAN.replace("split", "path"), "'image' and 'path' could each be the image.*--column"),
         (CLEAN.replace("state", "colour"), "no header with .*'colour'.*--column"),
         ("image,state,object\n", "no rows"),
@@ -139,9 +140,8 @@ def test_what_is_ambiguous_is_named(read, text, message):
 )
 def test_folder_patterns(tmp_path, pattern, names):
     folder = Path(names[0]).parent
-    touch(
-        tmp_path, *names, ".DS_Store", f"{folder}/._1.jpg", f"{folder}/Thumbs.db", f"__MACOSX/{names[0]}", "README.txt"
-    )
+    touch(tmp_path, *names, ".DS_Store", f"{folder}/._1.jpg", f"{folder}/Thumbs.db", f"__MACOSX/{names[0]}")
+    (tmp_path / "README.txt").write_text("BMW")
     rows = rows_of(read_dataset(tmp_path, pattern=pattern, split=False))
     assert [row[0] for row in rows] == names
     assert sorted(row[1:3] for row in rows) == [["dry", "red fox"], ["wet", "dog"]]
@@ -174,6 +174,43 @@ def test_the_default_split_is_announced_keeps_copies_together_and_can_be_saved(t
     saved = read_dataset(tmp_path / "elsewhere/t.csv")
     assert [row[1:] for row in rows_of(saved)] == [row[1:] for row in rows_of(dataset)]
     assert all((saved.root / image).is_file() for image in saved.images)
+
+
+def test_photos_are_found_whatever_their_names(tmp_path):
+    touch(tmp_path, "cup/dry/1.png", "cup/wet/1", "cup/wet/2.jpg_large")
+    (tmp_path / "cup/wet/notes").write_text("II. BMW")
+    assert len(read_dataset(tmp_path, pattern="{object}/{state}", split=False)) == 3
+
+
+def test_folders_beyond_the_pattern_are_an_error_unless_it_allows_them(tmp_path):
+    touch(tmp_path, "train/cup/dry/1.png", "test/cup/wet/1.png")
+    with pytest.raises(PairspaceError, match=r"do not fit .*\{split\}/\{object\}/\{state\}"):
+        read_dataset(tmp_path, pattern="{object}/{state}", split=False)
+    with pytest.raises(PairspaceError, match="the objects are test, train, which are splits"):
+        read_dataset(tmp_path, pattern="{object}/{state}/**", split=False)
+    touch(tmp_path, "train/cup/dry/more/2.png")
+    assert len(read_dataset(tmp_path, pattern="{split}/{object}/{state}/**")) == 3
+
+
+@pytest.mark.parametrize("table", ["{}/metadata.jsonl", "{}/labels.csv", "{}.csv", "metadata.csv"])
+def test_a_folder_with_a_table_for_each_split(tmp_path, table):
+    rows = pd.DataFrame(ROWS, columns=["file_name", "state", "object", "split"]).replace("val", "validation")
+    touch(tmp_path, *(rows["split"] + "/" + rows["file_name"]))
+    expected = [[f"{folder}/{image}", *rest] for folder, (image, *rest) in zip(rows["split"], ROWS, strict=True)]
+    if "/" not in table:
+        rows["file_name"] = [row[0] for row in expected]
+    for name, part in rows.drop(columns="split").groupby(rows["split"].map(table.format)):
+        text = part.to_json(orient="records", lines=True) if "json" in name else part.to_csv(index=False)
+        (tmp_path / name).write_text(text, "utf-8")
+    assert sorted(rows_of(read_dataset(tmp_path))) == sorted(expected)
+
+
+def test_a_column_that_may_hold_the_absent_label_is_asked_about(read):
+    text = CLEAN.replace("state", "condition")
+    with pytest.raises(PairspaceError, match=r"'condition'.* pass --column state= "):
+        read(text, one_kind=True)
+    assert read(text, one_kind=True, columns={"state": "condition"}) == ROWS
+    assert {row[1] for row in read(text, one_kind=True, columns={"state": ""})} == {"any"}
 
 
 def test_hidden_photos_are_announced(tmp_path, caplog):

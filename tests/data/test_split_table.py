@@ -13,13 +13,16 @@ def photos(tmp_path, monkeypatch):
 
 def test_split_writes_only_paths_that_exist(tmp_path):
     write([[f"é {n}", state or "NA", object_] for n, (_, state, object_) in enumerate(with_state(""))])
-    assert "36 of the 36 photos are not in" in cli("split", "t.csv", "--out", "new/s.csv", fails=True).stderr
+    assert (
+        "36 of the 36 photos are not in"
+        in cli("split", "t.csv", "--missing", "NA", "--out", "new/s.csv", fails=True).stderr
+    )
     cli("split", "t.csv", "--images", "my photos", "--missing", "NA", "--out", "new/s.csv")
     assert read("new/s.csv") == with_state("")
     (tmp_path / ROWS[0][0]).unlink()
     assert "1 of the 36" in cli("split", "new/s.csv", "--out", "s.csv", fails=True).stderr
     assert not (tmp_path / "s.csv").exists()
-    cli("split", "t.csv", "--no-photos", "--out", "s.csv")
+    cli("split", "t.csv", "--no-photos", "--missing", "NA", "--out", "s.csv")
     assert [row[0] for row in read("s.csv")] == [f"é {n}" for n in range(36)]
 
 
@@ -37,3 +40,12 @@ def test_split_repeats_the_names_of_features_but_makes_no_path_of_them(tmp_path)
     cli("split", table, "--out", "s.csv", fails=True)
     assert "only names" in cli("split", table, "--out", "labels/s.csv").stderr
     assert read_dataset("labels/s.csv").images == tuple(f"{n}.png" for n in range(36))
+
+
+def test_labels_that_look_like_lists_or_gaps_read_back_the_same(tmp_path):
+    states = ("None", "['x']", "{a, b}")
+    for row, (image, _, object_) in enumerate(ROWS):
+        (folder := tmp_path / "p" / object_ / states[row // 3 % 3]).mkdir(parents=True, exist_ok=True)
+        (tmp_path / image).rename(folder / f"{row}.png")
+    cli("split", "p", "--pattern", "{object}/{state}", "--out", "s.csv")
+    assert read("s.csv") == read("p", pattern="{object}/{state}")

@@ -7,8 +7,8 @@ import pytest
 
 from pairspace import PairspaceError
 from pairspace.data import split_dataset, stratified_split
-from pairspace.data.readers import Entry, assemble
-from pairspace.data.splits import extend_split
+from pairspace.data.labels import Entry, assemble
+from pairspace.data.stratified import extend_split
 from tests.cases.small_set import rows_of, without, write_table
 from tests.helpers import cli, toy_data
 

@@ -1,10 +1,11 @@
-"""Tables as other tools write them. A reader never returns fewer rows than the file holds without saying so."""
+"""Tables as other tools write them. A reader never returns fewer rows than the file holds."""
 
 import csv
 import io
 import sys
 import tracemalloc
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -13,11 +14,12 @@ import pytest
 
 from pairspace import PairspaceError
 from pairspace.data import Vocabulary, read_dataset
+from pairspace.data.tables import read_table, write_csv
 from pairspace.entail import read_claims
 from pairspace.feasibility import read_feasibility
 from pairspace.report import check
+from pairspace.storage.inputs import LIMITS
 from pairspace.words.names import plain_vocabulary
-from pairspace.words.vectors import read_vectors
 from tests.data.photo_tables import ROWS, make_photos, read, with_state, write
 
 HEADER = ["image", "state", "object", "split", "note"]
@@ -68,9 +70,10 @@ def test_so_it_is_in_every_kind_of_table(save, read, text):
         read(save(text))
 
 
-def test_a_cell_whose_lines_look_like_rows_is_announced(save, caplog):
-    assert count(save(noted({5: '"big', 9: '12"'}))) == 8
-    assert "row 5: The lines of one cell look like rows" in caplog.text
+@pytest.mark.parametrize("end", [6, 9, 13])
+def test_rows_between_two_stray_quotes_are_an_error(save, end):
+    with pytest.raises(PairspaceError, match=r"row 5 has a quote .* lines that look like rows"):
+        count(save(noted({5: '"big', end: '12"'})))
 
 
 def test_true_notes_are_read_without_a_word(save, caplog):
@@ -79,7 +82,7 @@ def test_true_notes_are_read_without_a_word(save, caplog):
     assert not caplog.text
 
 
-def test_stray_quotes_never_lose_rows_silently(save, caplog):
+def test_stray_quotes_never_lose_rows(save):
     rng = np.random.default_rng(0)
     for _ in range(300):
         order, text = rng.permutation(5), io.StringIO()
@@ -87,17 +90,38 @@ def test_stray_quotes_never_lose_rows_silently(save, caplog):
         characters = list(text.getvalue())
         for place in rng.choice([at + 1 for at, it in enumerate(characters) if it in ",\n"], rng.integers(1, 4)):
             characters.insert(place - rng.integers(2), '"')
-        caplog.clear()
         try:
-            assert count(save("".join(characters))) == 12 or "look like rows" in caplog.text
+            assert count(save("".join(characters))) == 12
         except PairspaceError as error:
             assert "t.csv" in str(error)
 
 
-def test_rows_above_the_header_and_rows_that_repeat_it_are_announced(save, caplog):
-    assert count(save([["Our photos"], *NOTED_ROWS[:2], HEADER, *NOTED_ROWS[2:6], HEADER, *NOTED_ROWS[6:]])) == 10
-    assert "rows 2, 3: Rows above the header are not read" in caplog.text
-    assert "row 9: A row that repeats the header" in caplog.text
+def test_random_tables_give_the_cells_that_were_written(save):
+    rng = np.random.default_rng(0)
+    for _ in range(150):
+        cells = ["x" + "".join(rng.choice(list("a1 ,;|\t\"'#\\é"), rng.integers(4))) + "x" for _ in range(24)]
+        rows = [[*cells[at : at + 2], *["two\nlines", ""][: rng.integers(3)]] for at in range(0, 24, 2)]
+        text = io.StringIO()
+        writer = csv.writer(text, delimiter=rng.choice(list(",;|\t")), quoting=int(rng.integers(2)))
+        for row in [["Title"], ["A", "b", "note", "more"], *rows]:
+            writer.writerows([row, *[[], ["", " "], [" "]][: rng.integers(4)]])
+        table = read_table(save(text.getvalue()), {"a": ["a"], "b": ["b"]}, ["a", "b"])
+        assert table.to_numpy().tolist() == [row[:2] for row in rows]
+
+
+def test_a_title_and_a_repeated_header_are_passed_over(save):
+    assert (
+        count(save([["Our photos"], ["By", "Ann", "Bo", "Cy", "Di"], HEADER, *NOTED_ROWS[:6], HEADER, *NOTED_ROWS[6:]]))
+        == 12
+    )
+    with pytest.raises(PairspaceError, match="row 8 is a header in another order"):
+        count(save([HEADER, *NOTED_ROWS[:6], ["image", "object", "state", "split", "note"], *NOTED_ROWS[6:]]))
+
+
+@pytest.mark.parametrize("row", [["x.png", "new", "fig", "val", "odd"], ["99.png", "", "cup"]])
+def test_data_above_the_header_is_an_error(save, row):
+    with pytest.raises(PairspaceError, match="row 2 looks like data, but is above the header"):
+        count(save([["Our photos"], row, HEADER, *NOTED_ROWS]))
 
 
 @pytest.mark.parametrize(
@@ -114,13 +138,6 @@ def test_a_repeated_json_key_is_an_error(save, read, name, text):
         read(save(text, name))
 
 
-def test_a_second_vector_for_a_word_is_announced(save, caplog):
-    assert read_vectors(save("wet 1 1\nWet 2 2\nwet 3 3\n"), {"wet"})["wet"].tolist() == [1, 1]
-    assert [message.split(", ")[1] for message in caplog.messages] == [
-        "line 3 gives 'wet' a second vector. The first is used."
-    ]
-
-
 def workbook(path, change=lambda sheet: None, old=b"", new=b""):
     """`old` is replaced by `new` in the XML."""
     book, plain = openpyxl.Workbook(), io.BytesIO()
@@ -134,12 +151,28 @@ def workbook(path, change=lambda sheet: None, old=b"", new=b""):
     return path
 
 
-def test_a_sheet_that_goes_on_without_the_header_is_announced(tmp_path, caplog):
-    assert (
-        count(workbook(tmp_path / "t.xlsx", lambda sheet: sheet.parent.create_sheet("more").append(NOTED_ROWS[0])))
-        == 12
-    )
-    assert "Rows of the sheet 'more', which lacks the header, are not read" in caplog.text
+def test_a_sheet_that_goes_on_without_the_header_is_an_error(tmp_path):
+    def with_sheet(row):
+        return workbook(tmp_path / "t.xlsx", lambda sheet: sheet.parent.create_sheet("more").append(row))
+
+    assert count(with_sheet(["dry", "cup", 12])) == count(with_sheet([])) == 12
+    with pytest.raises(PairspaceError, match="row 1 looks like data, but is in the sheet 'more'"):
+        count(with_sheet(NOTED_ROWS[0][:4]))
+
+
+@pytest.mark.parametrize(
+    ("value", "old", "new"),
+    [
+        ("dry_x000D_", b"", b""),
+        ("dry_x000D_\n", b"", b""),
+        ("=A1", b'"B2"><f>A1</f>', b'"B2" t="str"><f>A1</f><v>dry</v>'),
+    ],
+)
+def test_a_workbooks_cell_is_what_it_shows(tmp_path, value, old, new):
+    def change(sheet):
+        sheet["A2"], sheet["B2"] = "tile_x0010_y.png", value
+
+    assert read(workbook(tmp_path / "t.xlsx", change, old, new))[0] == ["tile_x0010_y.png", "dry", "cup"]
 
 
 @pytest.mark.parametrize(
@@ -175,10 +208,13 @@ def test_a_workbook_costs_only_the_cells_that_hold_something(tmp_path, oddity):
         "array(['dry', 'wet'], dtype=object)",
         "[dry, wet]",
         "{dry,wet}",
+        "dry;wet",
+        "Dry | wet",
+        "dry/wet",
     ],
 )
 def test_a_cell_of_several_labels_is_an_error(cell):
-    with pytest.raises(PairspaceError, match="row 3: the state has several labels: 'dry', 'wet'"):
+    with pytest.raises(PairspaceError, match=r"row 3: the state .*has several labels: 'dry', 'wet'"):
         read(write(with_state(cell)))
 
 
@@ -190,11 +226,18 @@ def test_a_cell_of_one_label_is_that_label(cell, label):
     assert read(write(with_state(cell))) == with_state(label)
 
 
-def test_labels_joined_by_a_separator_are_named_by_check():
-    assert (
-        "Labels that look like several others in one cell: 1: 'dry;wet'."
-        in check(write(with_state("dry;wet"))).warnings
-    )
+@pytest.mark.parametrize("label", ["[new] 'boxed'", '[3" x 5"]', "{a, b}", "(used)", "(2)", "'90s", "c(x)"])
+def test_a_cell_that_only_starts_as_a_list_does_is_a_label(label):
+    assert read(write(with_state(label))) == with_state(label)
+
+
+def test_random_labels_read_back_as_they_were_written(tmp_path):
+    rng = np.random.default_rng(0)
+    pieces = [*"[]{}()'\",:=-1a", "NA", "none", "c(", "['a']", "[1, 2]", "Ã©"]
+    labels = ["".join(rng.choice(pieces, rng.integers(1, 5))) for _ in range(3000)]
+    write_csv(tmp_path / "t.csv", ["state", "group"], zip(labels, labels, strict=True))
+    table = read_table(tmp_path / "t.csv", {"state": ["state"], "group": ["group"]}, ["state"], missing=())
+    assert table["state"].tolist() == table["group"].tolist() == labels
 
 
 def test_a_huge_cell_in_another_column_does_not_matter():
@@ -202,11 +245,17 @@ def test_a_huge_cell_in_another_column_does_not_matter():
 
 
 @pytest.mark.parametrize("spelling", ["NA", "nan", "NULL", "None", "N/A", "\\N"])
-def test_a_spelling_of_missing_is_a_label_until_it_is_named(spelling, caplog):
-    assert read(write(with_state(spelling))) == with_state(spelling)
-    assert f"rows 3: {spelling!r} is read as a name" in caplog.text and f"--missing {spelling!r}" in caplog.text
-    assert any(f"missing value, which --missing reads as empty: 1: {spelling}." in it for it in check("t.csv").warnings)
+def test_a_spelling_of_missing_is_asked_about(spelling):
+    with pytest.raises(PairspaceError, match=r"row 3: the state is .* pass --missing '.+ pass --missing ''"):
+        read(write(with_state(spelling)), missing="?")
     assert read("t.csv", missing=spelling) == with_state("")
+    assert read("t.csv", missing="") == with_state(spelling)
+
+
+def test_a_spelling_of_missing_is_no_group_and_a_float_is_its_number():
+    rows = [[*row, group] for row, group in zip(ROWS, ["NA", "nan", "7", "7.0", "8.0"], strict=False)]
+    table = write(rows, header=("image", "state", "object", "group"))
+    assert read_dataset(table, split=False).groups == ("", "", "7", "7", "8.0")
 
 
 @pytest.mark.parametrize(("state", "conflict"), [("wet", True), ("dry", False), ("", False)])
@@ -222,15 +271,12 @@ def unquoted(path, header, rows):
     return path
 
 
-@pytest.mark.parametrize("title", ["Thing", "Thing {}", ""])
-def test_stray_separators_are_read_only_where_they_shift_no_label(tmp_path, caplog, title):
-    rows, header = [[*row, title.format("x" * n)] for n, row in enumerate(ROWS)], "image state object title"
-    rows[6][3], rows[20][3] = "Thing, large", "Thing, red, pack of 3"
-    assert read(unquoted(tmp_path / "t.csv", header, rows)) == ROWS
-    assert "rows 8, 22: The cells beyond the header" in caplog.text
-    rows[0][1] = "dry, old"
+@pytest.mark.parametrize(("place", "cell", "title"), [(3, "Thing, large", "Thing"), (1, "dry, old", "")])
+def test_a_stray_separator_is_an_error(tmp_path, place, cell, title):
+    rows = [[*row, title] for row in ROWS]
+    rows[0][place] = cell
     with pytest.raises(PairspaceError, match="row 2 has 5 cells under a header of 4"):
-        read(unquoted(tmp_path / "t.csv", header, rows))
+        read(unquoted(tmp_path / "t.csv", "image state object title", rows))
 
 
 def test_a_decimal_comma_is_not_taken_for_the_start_of_a_note(tmp_path):
@@ -256,6 +302,30 @@ def test_a_column_of_photos_from_the_datasets_library_gives_their_paths():
     rows = [[{"bytes": b"\x89PNG", "path": image}, *labels] for image, *labels in ROWS]
     pd.DataFrame(rows, columns=["image", "state", "object"]).to_parquet("t")
     assert read("t") == ROWS
+
+
+@pytest.mark.parametrize("cell", [{"bytes": b"\x89PNG", "path": "1.png"}, b"\x89PNG", "data:image/png;base64,iVBO"])
+def test_photos_inside_a_table_are_named(cell):
+    pd.DataFrame([[cell, "dry", "cup"]], columns=["image", "state", "object"]).to_parquet("t")
+    with pytest.raises(PairspaceError, match="row 1: the image is a photo that is stored inside the table"):
+        read("t")
+
+
+@pytest.mark.parametrize("kind", ["parquet", "feather"])
+def test_categories_count_once_towards_the_unpacked_size(monkeypatch, kind):
+    monkeypatch.setitem(LIMITS, "times its own size when unpacked", 2)
+    names = [f"{'folder/' * 10}{number}.png" for number in range(10_000)]
+    getattr(pd.DataFrame({"image": pd.Categorical(names)}), f"to_{kind}")("t")
+    assert read_table(Path("t"), {"image": ["image"]}, ["image"])["image"].tolist() == names
+
+
+@pytest.mark.parametrize("kind", [int, bool, float])
+@pytest.mark.parametrize("labels", [["state", "object"], ["state"]])
+def test_a_one_hot_table_is_called_so(kind, labels):
+    table = pd.DataFrame(ROWS, columns=["filename", "state", "object"])
+    pd.get_dummies(table, prefix="", prefix_sep="", columns=labels, dtype=kind).to_csv("t.csv", index=False)
+    with pytest.raises(PairspaceError, match="one-hot, with a column for each label: 'dry', 'old', 'wet'"):
+        read("t.csv", one_kind=True)
 
 
 def test_parquets_extra_is_named(monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 from xopen import xopen
 
 from pairspace import PairspaceError
+from pairspace.data.tables import read_table
 from pairspace.data.text import read_text
 from pairspace.storage.inputs import LIMITS
 
@@ -31,8 +32,36 @@ def test_random_tables_come_back_from_each_encoding(tmp_path, caplog, encoding):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_one_accent_at_the_end_of_a_long_file_counts(tmp_path, encoding):
-    (tmp_path / "t").write_bytes(("1.jpg,dry,fig\n" * 100_000 + "café\x1a").encode(encoding))
+    (tmp_path / "t").write_bytes(("1.jpg,dry,fig\n" * 100_000 + "café").encode(encoding))
     assert read_text(tmp_path / "t").endswith("\ncafé")
+
+
+def states_in(path):
+    return read_table(path, {"state": ["state"]}, ["state"])["state"].tolist()
+
+
+@pytest.mark.parametrize("word", ["pâle", "voilà un", "it’s", "13°C", "спелый", "żółty", "新鲜", "ώριμο", "कला", "🍎"])
+@pytest.mark.parametrize("stray", [b"\xe9", b"\x92", b"\xff"])
+def test_a_stray_byte_in_utf8_garbles_no_label(tmp_path, word, stray):
+    (tmp_path / "t").write_bytes(b"note,state\nca" + stray + b"s,dry\n" + f"fine,{word}\n".encode() * 50)
+    with pytest.raises(PairspaceError, match=r"row 3: the state is garbled.*stray byte|can't decode byte"):
+        states_in(tmp_path / "t")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_western_labels_are_not_taken_for_garbled(tmp_path, encoding):
+    words = [*WESTERN, "„groß“", "CAFÉ’S", "«\xa0été\xa0»", "3\xa0×\xa05", "€€€€", "MAÇÃ", "hääyö"]
+    (tmp_path / "t").write_bytes("\n".join(["state", *words]).encode(encoding))
+    assert states_in(tmp_path / "t") == words
+
+
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("спелый", "cp1251"), ("新鲜苹果", "gbk"), ("熟したりんご", "shift_jis")]
+)
+def test_another_script_is_not_taken_for_western_text(tmp_path, word, encoding):
+    (tmp_path / "t").write_bytes(TEXT.replace("pâle", word).encode(encoding))
+    with pytest.raises(PairspaceError, match=r"Save it .* UTF-8"):
+        states_in(tmp_path / "t")
 
 
 def zipped(content, *others):

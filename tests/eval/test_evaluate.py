@@ -159,9 +159,9 @@ def test_bad_input_is_named(change, message):
         evaluate(**GOOD | change)
 
 
-def test_unnormalised_scores_get_a_warning(caplog):
-    evaluate(**GOOD | {"state_probs": np.full((2, 2), 7.0)})
-    assert "A probability is 7" in caplog.text
+def test_probabilities_over_one_are_refused():
+    with pytest.raises(PairspaceError, match="A probability is 7"):
+        evaluate(**GOOD | {"state_probs": np.full((2, 2), 7.0)})
 
 
 @pytest.mark.slow

@@ -1,8 +1,10 @@
 import hashlib
+import io
 import struct
 import sys
 import zlib
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from torchvision.transforms import functional
 
 from pairspace import PairspaceError
 from pairspace.backbones.preprocessing import Preprocessing
+from pairspace.data import colours
 from pairspace.data import images as data_images
 from pairspace.data.images import UnreadablePhoto, opened
 from pairspace.extract import extract, images
@@ -180,11 +183,21 @@ def three_photos(root, first):
 
 @pytest.mark.parametrize("write", [lambda values: grey_tiff(values, 16), colour_png])
 @pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
-def test_fewer_bits_padded_to_sixteen_are_announced_with_their_range(tmp_path, caplog, write, bits):
-    assert data_images.fingerprint_all(three_photos(tmp_path, write(in_bits(bits))))[1] == {}
-    assert ("nearly black" in caplog.text) == (bits < 16)
-    if write is not colour_png and bits < 16:
-        assert f"0.jpg ({in_bits(bits).min()} to {in_bits(bits).max()})" in caplog.text
+def test_fewer_bits_padded_to_sixteen_are_unreadable(tmp_path, write, bits):
+    _, problems = data_images.fingerprint_all(three_photos(tmp_path, write(in_bits(bits))))
+    assert list(problems) == ([0] if bits < 16 else [])
+    for photo in (tmp_path / "0.jpg", Image.open(io.BytesIO((tmp_path / "0.jpg").read_bytes()))):
+        if bits == 16:
+            assert distance(open_rgb(photo), GREY[..., None]).max() == 0
+            continue
+        with pytest.raises(UnreadablePhoto, match=r"stop at about \d+ of 65535.*scale them to the full range"):
+            open_rgb(photo)
+
+
+@pytest.mark.parametrize("values", [in_bits(12).astype(np.uint16), GREY.astype(np.int32), GREY / np.float32(4095)])
+def test_a_deep_image_in_memory_that_would_be_black_is_unreadable(values):
+    with pytest.raises(UnreadablePhoto, match="full range"):
+        open_rgb(Image.fromarray(values))
 
 
 @pytest.mark.parametrize(
@@ -224,12 +237,16 @@ def test_a_photo_that_is_not_fetched_is_named(tmp_path):
 @pytest.fixture
 def extract_as_release_0_1(monkeypatch, tiny_backbone):
     """It hashed bytes alone, took 65535 for white, and read a preview as any TIFF."""
+    opened = images.opened
 
     def run(dataset, out):
         with monkeypatch.context() as patch:
-            patch.setattr(data_images, "fingerprint", lambda path, _: hashlib.sha256(path.read_bytes()).hexdigest())
-            patch.setattr(images, "opened", Image.open)
-            patch.setattr(images, "black_and_white", lambda _: (0, 65535))
+            patch.setattr(data_images, "fingerprint", lambda path: hashlib.sha256(path.read_bytes()).hexdigest())
+            patch.setattr(
+                images, "opened", lambda photo: Image.open(photo) if isinstance(photo, Path) else opened(photo)
+            )
+            patch.setattr(images, "require_full_range", lambda _: None)
+            patch.setattr(colours, "black_and_white", lambda _: (0, 65535))
             return extract(dataset, out, size=32, **tiny_backbone).features()
 
     return run

@@ -38,6 +38,7 @@ def older_caches(dataset, folder, backbone, preprocessing):
 def test_a_cache_whose_resize_was_rounded_is_updated_with_that_resize(dataset, tiny_backbone, tmp_path):
     backbone, options = load_backbone(*tiny_backbone.values()), {"view": "crop", "size": 32, **ON_CPU, **tiny_backbone}
     rounded = replace(recipe_preprocessing("default", backbone.model.pretrained_cfg, "crop", 32), resize=34)
+    rounded = replace(rounded, faithful=False)
     fewer, whole = older_caches(dataset, tmp_path, backbone, rounded)
     updated = extract(dataset, fewer.path, **options)
     assert updated.identity == whole.identity

@@ -193,17 +193,17 @@ def test_a_busy_or_foreign_folder_is_refused(update, dataset, tmp_path):
 
 
 def test_a_chunk_is_written_while_the_next_is_computed(dataset, tmp_path, monkeypatch):
-    computed, write = threading.Semaphore(0), missing_rows.write_rows
+    computed, write = threading.Event(), missing_rows.write_rows
 
     class Signalling(Counting):
         def run(self, batches):
             for number, extracted in enumerate(super().run(batches)):
                 if number == 256 // self.batch_size:  # the first of the second chunk
-                    computed.release()
+                    computed.set()
                 yield extracted
 
     def write_late(cache, rows, features):
-        assert rows[0] or computed.acquire(timeout=20)
+        assert rows[0] or computed.wait(timeout=20)
         write(cache, rows, features)
 
     monkeypatch.setattr(missing_rows, "write_rows", write_late)

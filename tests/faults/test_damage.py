@@ -1,6 +1,7 @@
 """Each file of a cache or a run is damaged in each way. It is named, or else nothing that is read has changed."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -38,6 +39,7 @@ def test_a_damaged_cache_is_named_and_only_that_is_extracted(
             assert file.parts[0] in problems[0] or "its labels" in problems[0], file
             with pytest.raises(PairspaceError, match=r"pairspace extract|Upgrade"):
                 result_in(cache)
+                open_cache(cache).thumbnails()
             if "Upgrade" in problems[0]:  # the flip fell on the version
                 continue
         else:
@@ -45,7 +47,9 @@ def test_a_damaged_cache_is_named_and_only_that_is_extracted(
         extract(drawn, cache, size=32, device="cpu", **tiny_backbone)
         assert result_in(cache) == expected and verify(cache) == []
         assert extracted.pop() in (
-            (256, len(drawn_cache.dataset) % 256) if "stage" in str(file) and "c" in file.parts else (0,)
+            (256, len(drawn_cache.dataset) % 256)
+            if re.match("stage|thumbnail", str(file)) and "c" in file.parts
+            else (0,)
         )
 
 

@@ -2,6 +2,7 @@ import csv
 
 import numpy as np
 import pytest
+import torch
 
 from pairspace import PairspaceError
 from pairspace.data import Vocabulary
@@ -60,6 +61,8 @@ def test_random_names_and_dialects_round_trip(tmp_path):
         (CLEAN + ",007,0.7\n", "row 6 lacks"),
         (CLEAN.replace("state,object", "object,state"), "columns swapped"),
         (CLEAN.replace("score", "value"), "no header with the columns"),
+        (CLEAN.replace("NA,bell pepper", "NA,bell peper"), "'bell peper' looks like a typo"),
+        (CLEAN.replace("NA,bell pepper", "NA.,bell pepper"), "'NA.' looks like a typo"),
         ("", "empty"),
     ],
 )
@@ -116,3 +119,10 @@ def test_table_6():
     lines = cli("feasibility", "show", shared("knowledge/mit_conceptnet.npy")).stdout.splitlines()
     assert lines[2].startswith("painted paint")
     assert "grimy balloon" in lines[2]
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_torch_file_is_called_so(tmp_path, is_zip):
+    torch.save({"feasibility": torch.zeros(4)}, tmp_path / "f.pt", _use_new_zipfile_serialization=is_zip)
+    with pytest.raises(PairspaceError, match="is a torch file"):
+        read_feasibility(tmp_path / "f.pt", VOCABULARY)

@@ -85,9 +85,11 @@ def test_check_finds_gaps_and_near_duplicates_without_faiss(cache, tmp_path, mon
     features[599] = 2 * features[598 - 120] + 0.01
     kept = np.flatnonzero((dataset.splits > 0) | (dataset.states != 2))
     gappy = write_cache(tmp_path / "c", dataset.subset(kept), features[kept], "toy")
-    absent, unphotographed, near = check(gappy).warnings
+    absent, unphotographed, near = check(gappy, near=0.98).warnings
     assert absent == "States absent from training: 1: old."
     assert unphotographed == "Seen pairs with no training photo: 2: old apple, old dog."
     assert "1 of 240, such as 599.jpg (test) ≈ 478.jpg (val)" in near
     monkeypatch.setitem(sys.modules, "faiss", None)
-    assert check(gappy).warnings[-1] == near
+    assert check(gappy, near=0.98).warnings[-1] == near
+    features[599] = features[478] + 0.01
+    assert "599.jpg (test) ≈ 478.jpg (val)" in check(write_cache(tmp_path / "d", dataset, features, "toy")).warnings[-1]

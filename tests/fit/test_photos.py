@@ -75,7 +75,6 @@ def test_photos_that_would_give_a_wrong_figure_are_refused(run, folder, drawn, t
     table = write(tmp_path / "t.csv", "image state object", [["gone.png", *rows[0][1:]], *rows])
     assert "gone.png" in cli(*command, table, fails=True).stderr
     assert "1 photos cannot be read" in cli(*command, table, "--skip-unreadable", "--per-class").stderr
-    assert "made by `fit`" in cli("finetune", drawn, "--out", tmp_path / "r", "--start", run.path, fails=True).stderr
     both = write(tmp_path / "t.csv", "image state object split", [[*rows[0], "test"], *([*r, "train"] for r in rows)])
     assert "two splits" in cli("fit", both, "--out", tmp_path / "r", *flags(**tiny_backbone), fails=True).stderr
 

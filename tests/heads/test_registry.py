@@ -167,7 +167,7 @@ def test_a_name_with_no_vector_is_an_error_that_an_alias_mends(cache, vectors, t
 def test_the_table_of_baselines(options, methods, cache, vectors, tmp_path):
     table = baselines(cache, tmp_path / "t", [0, 1], vectors=vectors, epochs=1, widths=4, embedding=8, **options)
     _, rows, training = (block.rows for block in write_report(table).headline[:3])
-    assert [(row["Method"], row["Seeds"]) for row in rows] == [
+    assert [(row["Method"], row["Seed numbers"]) for row in rows] == [
         (name, "0" if name == "TMN" else "0, 1") for name in methods
     ]
     (cge,) = (row for row in training if row["Method"] == "CGE")

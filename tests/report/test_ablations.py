@@ -56,7 +56,7 @@ def test_depth_ablation(cache, tmp_path):
     ablation = ablate_depth(cache, tmp_path, seeds=[0], **SMALL)
     report = write_report(ablation)
     assert [row["depth"] for row in rows(report, "depth-val")] == list("12345")
-    expected = [100 * evaluate_run(run, "val").headline for run in ablation.runs]
+    expected = [100 * evaluate_run(run, "val").score for run in ablation.runs]
     assert [float(row["AUC"]) for row in rows(report, "depth-val")] == pytest.approx(expected)
     assert Note(f"Validation AUC is best at depth={1 + np.argmax(expected)}.") in report.headline
     assert (tmp_path / "report/figures/depth.png").exists()
@@ -88,7 +88,7 @@ def test_masking_ablation_trains_once_tunes_on_validation_and_flags_an_idle_mask
     assert (tuned["Removed"], tuned["True removed"], tuned["AUC"]) == ("1", "0", low["AUC"])
     assert float(tuned["AUC"]) > float(none["AUC"])
     typed_back = evaluate_run(ablation.runs[1], feasibility=files[0], threshold=float(tuned["Mask"].split()[2]))
-    assert 100 * typed_back.headline == pytest.approx(float(test[8]["AUC"]))
+    assert 100 * typed_back.score == pytest.approx(float(test[8]["AUC"]))
     assert ["up.csv > 0 removes nothing" in block.text for block in report.headline if isinstance(block, Note)] == [
         True
     ]

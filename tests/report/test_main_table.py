@@ -50,7 +50,7 @@ def test_validation_chooses_each_entry_and_no_other_sees_test(bench, tmp_path, m
     kgsp, visprod, other = rows(report, "main")
     assert sorted(run.settings.lr for run in tested if run.settings.head == "kgsp") == [1e-2] * 4
     for name in ("fruit", "pets"):
-        aucs = [100 * evaluate_run(run).headline for run in tested if f"kgsp-{name}" in run.path.parts]
+        aucs = [100 * evaluate_run(run).score for run in tested if f"kgsp-{name}" in run.path.parts]
         shown = float(kgsp[f"{name} AUC"]), float(kgsp[f"{name} AUC sd"])
         assert shown == pytest.approx((np.mean(aucs), np.std(aucs, ddof=1)))
     files = [100 * evaluate_file(file, bench / "pets.zarr").result.exact.best_hm for file in bench.glob("other-*")]

@@ -41,7 +41,7 @@ def report(swept):
 def test_settings_are_ranked_by_validation_and_only_the_winner_sees_test(swept, report):
     ranked, (tested,) = rows(report, "validation"), rows(report, "test")
     assert [row["lr"] for row in ranked] == ["0.01", "0.0001", "1e+30"]
-    assert (ranked[2]["Seeds"], ranked[2]["AUC"]) == ("0 failed, 1 failed, 2 failed", "")
+    assert (ranked[2]["Seed numbers"], ranked[2]["AUC"]) == ("0 failed, 1 failed, 2 failed", "")
     for row, split in ((ranked[0], "val"), (tested, "test")):
         scores = [100 * evaluate_run(run, split).result.exact.auc for run in swept.runs if run.settings.lr == 1e-2]
         assert (float(row["AUC"]), float(row["AUC sd"])) == pytest.approx((np.mean(scores), np.std(scores, ddof=1)))

@@ -97,7 +97,7 @@ def test_a_file_takes_its_names_from_the_data(masked, tmp_path):
     assert evaluate_file(tmp_path / "s.npz", masked.cache()).per_class() == evaluation.per_class()
     flags = "--data", masked.cache().path, "--feasibility", masked.settings.feasibility, "--world", "both", "--json"
     both = json.loads(cli("evaluate", tmp_path / "s.npz", *flags).stdout)
-    assert {name: each["auc"] for name, each in both.items()} == {
+    assert {name: each["exact"]["auc"] for name, each in both.items()} == {
         name: each.score for name, each in evaluation.both_worlds().items()
     }
 

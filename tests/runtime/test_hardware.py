@@ -1,7 +1,9 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
-from pairspace.runtime.hardware import _switched_to_float32, true_float32
+from pairspace.runtime.hardware import _switched_to_float32, torch_threads, true_float32
 
 
 @pytest.mark.parametrize("way", ["old", "new"])
@@ -32,3 +34,22 @@ def test_users_of_float32_may_leave_in_any_order_as_threads_do():
     assert torch.backends.cudnn.conv.fp32_precision == "ieee" != before
     second.__exit__(None, None, None)
     assert torch.backends.cudnn.conv.fp32_precision == before
+
+
+@pytest.mark.parametrize("on_one_thread", [True, False])
+def test_users_of_torch_threads_may_leave_in_any_order(on_one_thread):
+    def of_a_new_thread():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(torch.get_num_threads).result()
+
+    usual = torch.get_num_threads()
+    first, second = torch_threads(usual + 1), torch_threads(usual + 2)
+    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as two:
+        other = one if on_one_thread else two
+        one.submit(first.__enter__).result()
+        other.submit(second.__enter__).result()
+        one.submit(first.__exit__, None, None, None).result()
+        assert other.submit(torch.get_num_threads).result() == of_a_new_thread() == usual + 2
+        other.submit(second.__exit__, None, None, None).result()
+        assert [pool.submit(torch.get_num_threads).result() for pool in (one, other)] == [usual, usual]
+    assert of_a_new_thread() == usual

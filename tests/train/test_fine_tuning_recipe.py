@@ -29,6 +29,7 @@ pytestmark = pytest.mark.slow
 
 SMALL = {"widths": 16, "precision": "float32", "device": "cpu"}
 SHORT = SMALL | {"batch_size": 40, "epochs": 2}
+GENTLE = SHORT | {"strength": "gentle"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -81,7 +82,7 @@ def test_a_cache_in_place_of_photos_is_named_as_one(frozen, tmp_path):
 def test_an_epoch_that_beats_the_start_is_kept(shapes, tiny_backbone, frozen, tmp_path, caplog):
     caplog.set_level(logging.INFO, "pairspace")
     weak = train(frozen.cache(), tmp_path / "weak", **SMALL, epochs=1, lr=1e-9)
-    run = finetune(shapes, tmp_path / "r", start=weak.path, **SHORT | {"epochs": 6}, lr=1e-2, crops="none")
+    run = finetune(shapes, tmp_path / "r", start=weak.path, **GENTLE | {"epochs": 6}, lr=1e-2, crops="none")
     assert run.record.start["auc"] == pytest.approx(weak.validation["auc"], abs=1e-6)
     assert run.best_epoch and run.validation["auc"] > weak.validation["auc"] and "raised it to" in caplog.text
     assert not any("gave nothing" in warning for warning in evaluate_run(run).warnings())
@@ -193,7 +194,7 @@ def test_a_backbone_that_goes_round_its_frozen_stages_keeps_no_maps(tmp_path, ca
 
 @pytest.mark.parametrize("stop_at", [1, 4])
 def test_resuming_keeps_the_start_and_fills_the_maps_anew(shapes, frozen, tmp_path, interrupt_tuning, stop_at):
-    options = SHORT | {"start": frozen.path, "unfreeze": 1, "views": 1, "epochs": 5}
+    options = GENTLE | {"start": frozen.path, "unfreeze": 1, "views": 1, "epochs": 5}
     whole = finetune(shapes, tmp_path / "whole", **options)
     steps = interrupt_tuning(stop_at)
     with pytest.raises(KeyboardInterrupt):

@@ -28,6 +28,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 @pytest.fixture(autouse=True)
 def small_images(monkeypatch):
     monkeypatch.setattr(recipes, "recipe_preprocessing", lambda *_: Preprocessing(36, 32))
+    monkeypatch.setattr(recipes, "check_backbone", lambda _: None)
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +61,12 @@ def test_starting_from_a_frozen_run_with_the_last_stages_unfrozen(shapes, backbo
     assert changed(runs[0], backbone) == {"layer3", "layer4"}
     torch.testing.assert_close(runs[0].head().state_dict(), frozen.head().state_dict())
     ranked = next(block for block in write_report([frozen, *runs]).headline if block.name == "validation")
-    assert sorted(row["Seeds"] for row in ranked.rows) == ["0", "0, 1"]
-    assert [*ranked.rows[0]][:3] == ["backbone", "source", "Seeds"]  # and none of the fine-tuning recipe's settings
+    assert sorted(row["Seed numbers"] for row in ranked.rows) == ["0", "0, 1"]
+    assert [*ranked.rows[0]][:3] == [
+        "backbone",
+        "source",
+        "Seed numbers",
+    ]  # and none of the fine-tuning recipe's settings
     other = finetune(shapes, tmp_path / "other", **options | {"unfreeze": 1})
     ranked = next(block for block in write_report([frozen, runs[0], other]).headline if block.name == "validation")
     assert {row["unfreeze"] for row in ranked.rows} == {"–", "1", "2"}
@@ -78,7 +83,7 @@ def test_starting_from_a_frozen_run_with_the_last_stages_unfrozen(shapes, backbo
 
 @pytest.mark.parametrize("stop_at", [3, 5, 7])
 def test_resuming_within_an_epoch_gives_the_uninterrupted_result(shapes, backbone, tmp_path, interrupt_tuning, stop_at):
-    options = backbone | QUICK | {"partial": "half", "pseudo_labels": "gumbel"}
+    options = backbone | QUICK | {"partial": "half", "pseudo_labels": "gumbel", "strength": "gentle"}
     whole = finetune(shapes, tmp_path / "whole", **options)
     steps = interrupt_tuning(stop_at)
     with pytest.raises(KeyboardInterrupt):
@@ -117,7 +122,7 @@ def test_an_unreadable_photo_is_named_or_skipped(shapes, backbone, tmp_path):
 def test_a_start_that_saw_what_is_now_held_out_is_refused(shapes, backbone, tmp_path):
     cache, dataset = extract(shapes, tmp_path / "c", **backbone, device="cpu"), read_dataset(shapes)
     frozen, halved = (train(cache, tmp_path / str(hide), **QUICK, partial=hide).path for hide in (None, "half"))
-    with pytest.raises(PairspaceError, match="trained on 1 photos that are now held out"):
+    with pytest.raises(PairspaceError, match="trained on 1 of the photos that are now held out"):
         finetune(replace(dataset, splits=np.int8([2, *dataset.splits[1:]])), tmp_path / "r", start=frozen)
     with pytest.raises(PairspaceError, match="which labels are hidden"):
         finetune(dataset, tmp_path / "r", start=halved, partial="half", partial_seed=1)

@@ -64,7 +64,7 @@ def test_a_halved_sweep_is_reported_repeated_and_completed(cache, full, tmp_path
     grid = {name: ",".join(map(str, values)) for name, values in GRID.items()}
     command = ("sweep", cache.path, *flags(out=tmp_path, **grid, **{k: v for k, v in SETTINGS.items() if k != "stack"}))
     result, halved = cli(*command, "--halving", "--no-stack"), open_sweep(tmp_path)
-    assert "the best 4 of 10 settings go on" in result.stderr and "Resuming" not in result.stderr
+    assert "keeps the best 4 of 10 settings" in result.stderr and "Resuming" not in result.stderr
     assert "halving stopped" in result.stdout and f"lr={halved.runs[0].settings.lr}" in stopped_table(halved).caption
     with pytest.raises(PairspaceError, match="If --halving stopped it"):
         evaluate_run(halved.stopped[0].run.path)
@@ -79,10 +79,11 @@ def test_a_halved_sweep_is_reported_repeated_and_completed(cache, full, tmp_path
         assert not completed.stopped and [run.history for run in completed.runs] == [run.history for run in full.runs]
 
 
-@pytest.mark.parametrize(("grid", "warning"), [({"seed": [0, 1]}, "stops nothing"), ({"epochs": [2, 4]}, "favours")])
-def test_a_grid_that_halving_does_not_suit_is_warned_of(cache, tmp_path, caplog, grid, warning):
-    sweep(cache, tmp_path, grid, halving=True, **SETTINGS)
-    assert warning in caplog.text
+@pytest.mark.parametrize("grid", [{"seed": [0, 1]}, {"epochs": [2, 4]}])
+def test_a_grid_that_halving_does_not_suit_is_trained_in_full(cache, tmp_path, caplog, grid):
+    caplog.set_level("INFO")
+    assert not sweep(cache, tmp_path, grid, halving=True, **SETTINGS).stopped
+    assert "stops nothing" in caplog.text
 
 
 def test_a_setting_that_diverges_is_stopped(cache, tmp_path):
@@ -121,7 +122,7 @@ def test_each_depth_trains_until_it_stops_improving(cache, tmp_path):
         own = [each for each in trials if each.run.key | {"lr": 0} == first.key | {"lr": 0}]
         assert len(own) >= 2 and first.validation["auc"] == pytest.approx(max(each.score for each in own))
         assert first.settings.lr == second.settings.lr
-    headline, scores = write_report(ablation).headline, [evaluate_run(run, "val").headline for run in ablation.runs]
+    headline, scores = write_report(ablation).headline, [evaluate_run(run, "val").score for run in ablation.runs]
     worse, better = sorted((scores[:2], scores[2:]), key=sum)
     assert any("may be luck" in getattr(block, "text", "") for block in headline) == (max(worse) >= min(better))
     table = next(block for block in headline if getattr(block, "name", "") == "depth-training")

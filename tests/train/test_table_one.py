@@ -86,7 +86,7 @@ def test_a_data_set_is_extracted_as_the_paper_did(drawn, tiny_backbone, tmp_path
     )
     for _ in range(2):
         (run,) = baselines(drawn, tmp_path / "t", [0], ["visprod"], epochs=1, device="cpu").runs
-    assert asked[0] == (published.BACKBONE, None) and run.cache().path.resolve().parent == tmp_path / "t"
+    assert asked[0][:2] == (published.BACKBONE, None) and run.cache().path.resolve().parent == tmp_path / "t"
     assert "cropped" not in published.unlike_features(run.spec)
     assert "cropped" in published.unlike_features(replace(run.spec, preprocessing=Preprocessing(whole=(32, 32))))
     (tmp_path / "mine").mkdir()
@@ -132,7 +132,8 @@ def test_cge_is_deep_on_frozen_features_and_shallow_end_to_end(cache):
     assert shape(True) == [1, False, 600, 300, "open"]
 
 
-def test_compcos_tunes_its_cutoff_on_validation_unless_one_is_given(cache, vectors, tmp_path):
+def test_compcos_tunes_its_cutoff_on_validation_unless_one_is_given(cache, vectors, tmp_path, monkeypatch):
+    monkeypatch.setattr("pairspace.train.learner.is_benchmark", lambda _: True)  # where any gain counts
     settings = small_settings("compcos", vectors) | {"recipe": "paper", "depth": 2}
     tuned = train(cache, tmp_path / "tuned", **settings)
     unseen = tuned.head().feasibility().detach().numpy()[~tuned.seen.ravel()]

@@ -34,7 +34,7 @@ def weights(run):
 def test_the_best_epoch_on_validation_is_kept(run):
     scores = [entry["auc"] for entry in run.history]
     assert run.best_epoch == 1 + np.argmax(scores) < len(scores) == 20
-    assert evaluate_run(run, "val").result.auc == pytest.approx(max(scores))
+    assert evaluate_run(run, "val").score == pytest.approx(max(scores))
     assert evaluate_run(run).result.auc > 0.4
 
 
@@ -199,7 +199,7 @@ def test_a_run_keeps_its_mask_after_the_file_is_gone(cache, tmp_path):
     file.unlink()
     masked = evaluate_run(run, "val")
     assert (masked.conditions.mask, masked.removed()["pairs"]) == ("s.csv > 0", 1)
-    assert masked.result.auc == pytest.approx(run.validation["auc"])
+    assert masked.score == pytest.approx(run.validation["auc"])
     assert evaluate_run(run, "val", feasibility="none").result.auc != masked.result.auc
 
 

@@ -1,6 +1,8 @@
 import pytest
 
-from pairspace.words.names import plain_words, resolve
+from pairspace import PairspaceError
+from pairspace.data import Vocabulary
+from pairspace.words.names import plain_vocabulary, plain_words, resolve
 from tests.words.vector_files import VECTORS
 
 
@@ -20,3 +22,11 @@ def test_names_resolve_to_the_longest_known_phrases(name, keys):
 
 def test_a_typeset_apostrophe_is_a_plain_one():
     assert plain_words("Women’s boots") == "women's boots"
+
+
+@pytest.mark.parametrize("states", [("grade A+", "grade A-"), ("<5 mm", ">5 mm"), ("-5 C", "5 C")])
+def test_labels_with_the_same_words_need_aliases(states):
+    vocabulary = Vocabulary(states, ("egg",))
+    with pytest.raises(PairspaceError, match=r"both read as the words .* --aliases"):
+        plain_vocabulary(vocabulary, None)
+    assert plain_vocabulary(vocabulary, dict(zip(states, ("good", "poor"), strict=True))).states == ("good", "poor")

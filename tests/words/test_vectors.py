@@ -34,7 +34,7 @@ def test_an_exact_spelling_wins_and_words_may_hold_spaces(tmp_path):
         (b"cat 1 2 3\nwet 1 x 3\n", "line 2 is not a word and 3 finite numbers"),
         (b"cat 1 2 3\nwet 1 2\n", "line 2 has too few"),
         (b"<!DOCTYPE html PUBLIC x>", "line 1"),
-        (b"PK\x03\x04...", "zip archive"),
+        (b"wet 1 1\nWet 2 2\nwet 3 3\n", "line 3 gives 'wet' a second vector"),
     ],
 )
 def test_a_bad_vector_file_is_named(tmp_path, content, message):
@@ -66,3 +66,11 @@ def test_entries_may_cross_the_blocks_that_a_file_is_read_in(tmp_path, monkeypat
         monkeypatch.setattr("pairspace.words.vectors.unpacked", lambda _, blocks=blocks: iter(blocks))
         found = read_vectors(tmp_path, set(WORDS))
         np.testing.assert_allclose([found[word] for word in WORDS], list(VECTORS.values()), atol=1e-6)
+
+
+@pytest.mark.parametrize("blank", ["", " ", "\t", "\u00a0"])
+def test_a_blank_word_is_passed_over(tmp_path, blank):
+    (tmp_path / "v").write_text(f"3 2\n{blank} 1 0.25 \nwet 3 4 \n{blank} 5 6 \n", "utf-8")
+    assert {word: list(vector) for word, vector in read_vectors(tmp_path / "v", {"wet", "1"}).items()} == {
+        "wet": [3, 4]
+    }
