@@ -16,8 +16,10 @@ import torch
 from benchmarks import (
     evaluation,
     extraction,
+    feeding,
     finetuning,
     finetuning_sets,
+    fit_scale,
     fitting,
     heads,
     jobs,
@@ -43,11 +45,13 @@ ON_THE_CPU = {
     "halving": jobs.halving,
     "ablations": jobs.ablations,
     "ablations-cgqa": jobs.ablations_at_scale,
+    "photo": jobs.one_photo,
     "cold": jobs.cold_start,
     "evaluate": evaluation.against_one_read,
     "stream": evaluation.streaming,
     "heads": heads.at_full_scale,
     "dense": evaluation.against_dense_sweep,
+    "feed": feeding.loaders,
     "startup": evaluation.start_up,
     "scaling": scaling.tenfold,
     "readers": readers.tenfold,
@@ -56,6 +60,8 @@ ON_THE_CPU = {
     "finetune-sets": finetuning_sets.against_the_script,
     "fit-vegnet": fitting.vegnet,
     "fit-myntra": fitting.myntra,
+    "fit-rows": fit_scale.many_rows,
+    "fit-labels": fit_scale.many_labels,
     "fit-time": fitting.against_train,
 }
 

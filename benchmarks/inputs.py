@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from benchmarks.harness import Bench
 from pairspace.backbones.load import Backbone, load_backbone
-from pairspace.data import Dataset, Vocabulary
+from pairspace.data import Dataset, Vocabulary, download, read_dataset
 from pairspace.data.benchmarks import read_pair_lists
 from pairspace.features import Cache, write_cache
 from pairspace.features.cache import read_pairs
@@ -53,6 +53,15 @@ def photo_set(root: Path, names: list[str]) -> Dataset:
     return Dataset(
         root, Vocabulary(("s",), ("o",)), tuple(names), zeros, zeros, zeros.astype(np.int8), np.ones((3, 1, 1), bool)
     )
+
+
+def zappos(folder: Path) -> Dataset:
+    """UT-Zappos, unpacked into this folder unless it is there."""
+    root = folder / "ut-zappos"
+    if root.exists():
+        return read_dataset(root)
+    archives = ("ut-zap50k-images.zip", "compositional_split_natural.tar.gz")
+    return download("ut-zappos", root, [SHARED / "czsl" / name for name in archives])
 
 
 def zappos_photos(root: Path, count: int) -> Dataset:

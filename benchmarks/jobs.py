@@ -3,7 +3,6 @@
 Extracting the photos takes some minutes. PAIRSPACE_BENCH_DATA names a folder that keeps them and their cache.
 """
 
-import csv
 import shutil
 import subprocess
 import sys
@@ -12,76 +11,96 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+from PIL import Image
 
-from benchmarks.harness import Bench, Timing, show
-from benchmarks.inputs import SHARED, cgqa_cache, kept_folder
-from pairspace.data import download, read_dataset
+from benchmarks.harness import Bench, Job, Timing, show
+from benchmarks.inputs import SHARED, cgqa_cache, kept_folder, zappos
+from pairspace.export import export_model
 from pairspace.extract import extract
 from pairspace.feasibility import Feasibility
 from pairspace.features import Cache
-from pairspace.runs import open_run, open_sweep
+from pairspace.report.document import Percent
+from pairspace.runs import Predictor, open_run, open_sweep
+from pairspace.train import sweep
 
 _PLAIN = Path(__file__).with_name("plain_script.py")
-_GRID = ("--lr", "2e-4,5e-4,1e-3,3e-3", "--dropout", "0.1,0.3,0.5", "--weight-decay", "5e-5,1e-3")
+_GRID = ("--lr", "3e-4,1e-3,2e-3,4e-3,8e-3", "--dropout", "0.1,0.2,0.35,0.5,0.65", "--weight-decay", "0,5e-5,3e-4,1e-3")
 _WIDE = ("--config", str(Path(__file__).parents[1] / "examples/wide.toml"))  # the head that the plain script trains
-_WIDE_FLAGS = ("--widths", "768+1024", "--balance", "0", "--lr", "1e-3", "--epochs", "12")  # the same, at any depth
+_FLOAT32 = ("--precision", "float32")
+_QUICK = ("--recipe", "quick", *_FLOAT32)
+_CALLS = 50
 
 
 def training(bench: Bench) -> None:
-    cache = _zappos(bench)
+    cache = zappos_cache(bench)
     jobs = {
-        "train, the wide head": partial(_pairspace, bench, "wide", "train", cache.path, *_WIDE),
-        "train --recipe quick": partial(_pairspace, bench, "quick", "train", cache.path, "--recipe", "quick"),
+        "train --recipe quick": _quick_run(bench, cache),
+        "train --recipe best": partial(_pairspace, bench, "best", "train", zappos_cache(bench, "best").path, *_FLOAT32),
+        "train, the wide head": partial(_pairspace, bench, "wide", "train", cache.path, *_WIDE, *_FLOAT32),
         "a plain script for the wide head": partial(_plain, bench, "train", cache.path),
     }
-    _race(bench, "Train KG-SP on UT-Zappos", jobs, min(bench.repeats, 3))
-    for name in ("wide", "quick"):
+    _race(bench, "Train KG-SP on UT-Zappos", jobs, min(bench.repeats, 3), slower=True)
+    for name in ("quick", "best", "wide"):
         print(f"- {name}: validation AUC {100 * open_run(bench.scratch / name).validation['auc']:.1f}")
 
 
 def halving(bench: Bench) -> None:
-    """Each takes minutes, and is timed once."""
-    cache = _zappos(bench)
-    sweeps = {
-        "sweep, the wide head": _WIDE,
-        "sweep --halving, the wide head": ("--halving", *_WIDE),
-        "sweep --halving --recipe quick": ("--halving", "--recipe", "quick"),
-    }
-    jobs = {
-        name: partial(_pairspace, bench, str(place), "sweep", cache.path, *_GRID, *flags)
-        for place, (name, flags) in enumerate(sweeps.items())
-    }
-    jobs["one train"] = partial(_pairspace, bench, "one", "train", cache.path)
-    jobs["one run of the plain script, which needs 24"] = partial(_plain, bench, "train", cache.path)
-    _race(bench, "Sweep 24 KG-SP settings on UT-Zappos", jobs, 1)
+    """Each sweep takes minutes, and is timed once. Its winner is trained with more seeds, which did not choose it."""
+    cache = zappos_cache(bench)
+    sweeps = {"sweep --halving": ("--halving",), "sweep": ()}
+    jobs = {"one quick run": _quick_run(bench, cache)}
+    for place, (name, flags) in enumerate(sweeps.items()):
+        jobs[name] = partial(_pairspace, bench, str(place), "sweep", cache.path, *_GRID, *_QUICK, *flags)
+    _race(bench, "Sweep 100 KG-SP settings on UT-Zappos", jobs, 1, slower=True)
     for place, name in enumerate(sweeps):
-        best = open_sweep(bench.scratch / str(place)).table().iloc[0]
-        print(f"- {name}: {best['run']} wins, with validation AUC {100 * best['val_auc']:.2f}")
+        winner = max(open_sweep(bench.scratch / str(place)).runs, key=lambda run: run.validation["auc"])
+        given = {axis: getattr(winner.settings, axis) for axis in ("lr", "dropout", "weight_decay")}
+        again = sweep(cache, bench.scratch / f"again{place}", {"seed": [1, 2, 3, 4]}, recipe="quick", **given)
+        others = Percent([run.validation["auc"] for run in again.runs])
+        print(f"- {name}: {given} wins with {Percent([winner.validation['auc']])}. Seeds 1 to 4 give it {others}.")
 
 
 def ablations(bench: Bench) -> None:
-    """Against the wide head, with one rate and 12 epochs for every depth."""
-    cache, scores = _zappos(bench), ("--feasibility", SHARED / "knowledge/zappos_conceptnet.npy")
-    for kind, slow, both in (("depth", _WIDE_FLAGS, ()), ("masking", (), scores)):
-        ways = {f"ablate {kind} {' '.join(slow)}": slow, f"ablate {kind} --recipe quick": ("--recipe", "quick")}
-        jobs = {
-            name: partial(_pairspace, bench, f"{kind}{place}", "ablate", kind, cache.path, *both, *flags)
-            for place, (name, flags) in enumerate(ways.items())
-        }
-        _race(bench, f"Ablate {kind} on UT-Zappos, three seeds", jobs, 1)
-        for place, name in enumerate(ways):
-            with (bench.scratch / f"{kind}{place}/report/tables/{kind}-val.csv").open(encoding="utf-8-sig") as file:
-                rows = (
-                    f"{' '.join([*row.values()][: 1 + (kind == 'masking')])}: {float(row['AUC']):.1f}"
-                    for row in csv.DictReader(file)
-                )
-                print(f"- {name}, validation AUC. {'; '.join(rows)}")
-    _race(
-        bench,
-        "The plain script would need 15 runs for depth",
-        {"one run": partial(_plain, bench, "train", cache.path)},
-        1,
-    )
+    cache = zappos_cache(bench)
+    kinds = {"depth": (), "masking": ("--feasibility", SHARED / "knowledge/zappos_conceptnet.npy")}
+    jobs = {"one quick run": _quick_run(bench, cache)}
+    for kind, flags in kinds.items():
+        jobs[f"ablate {kind}"] = partial(_pairspace, bench, kind, "ablate", kind, cache.path, *flags, *_QUICK)
+    _race(bench, "Ablate on UT-Zappos, three seeds", jobs, 1, slower=True)
+    for kind in kinds:
+        table = pd.read_csv(bench.scratch / f"{kind}/report/tables/{kind}-val.csv", encoding="utf-8-sig")
+        names = table.iloc[:, : 1 + (kind == "masking")].astype(str).agg(" ".join, axis=1)
+        scores = "; ".join(f"{name}: {auc:.1f}" for name, auc in zip(names, table["AUC"], strict=True))
+        print(f"- {kind}, validation AUC. {scores}")
+
+
+def one_photo(bench: Bench) -> None:
+    """Both sides compute in float32, and read the photo from its file."""
+    import onnxruntime
+
+    cache = zappos_cache(bench)
+    photo = cache.dataset.root / cache.dataset.images[-1]
+    _quick_run(bench, cache)()
+    export_model(bench.scratch / "quick", bench.scratch / "model.onnx")
+    session = onnxruntime.InferenceSession(bench.scratch / "model.onnx")
+    predictor = Predictor(bench.scratch / "quick", device="cpu")
+    predictor.encoder.extractors[0].precision = "float32"
+    calls = {
+        "the exported file, on ONNX Runtime": lambda: session.run(None, {"photos": np.array(Image.open(photo))[None]}),
+        "a kept Predictor": partial(predictor, photo),
+    }
+    jobs = {name: partial(_repeat, call) for name, call in calls.items()}
+    show("Name one photo", bench.race(jobs), "ms", lambda seconds: 1000 * seconds / _CALLS, slower=True)
+
+
+def _repeat(call: Job) -> None:
+    for _ in range(_CALLS):
+        call()
+
+
+def _quick_run(bench: Bench, cache: Cache) -> partial[None]:
+    return partial(_pairspace, bench, "quick", "train", cache.path, *_QUICK)
 
 
 def ablations_at_scale(bench: Bench) -> None:
@@ -97,7 +116,7 @@ def ablations_at_scale(bench: Bench) -> None:
 
 
 def cold_start(bench: Bench) -> None:
-    cache, run = _zappos(bench), bench.scratch / "run"
+    cache, run = zappos_cache(bench), bench.scratch / "run"
     photo = cache.dataset.root / cache.dataset.images[-1]
     _pairspace(bench, run.name, "train", cache.path, *_WIDE)
     _plain(bench, "train", cache.path)
@@ -113,17 +132,10 @@ def cold_start(bench: Bench) -> None:
     _race(bench, "From a cold start", jobs, 3 * bench.repeats, slower=True)
 
 
-def _zappos(bench: Bench) -> Cache:
-    root, archives = (
-        kept_folder(bench.scratch) / "ut-zappos",
-        ("ut-zap50k-images.zip", "compositional_split_natural.tar.gz"),
-    )
-    dataset = (
-        read_dataset(root)
-        if root.exists()
-        else download("ut-zappos", root, [SHARED / "czsl" / name for name in archives])
-    )
-    return extract(dataset, root.with_suffix(".zarr"), device="cpu")
+def zappos_cache(bench: Bench, recipe: str = "default") -> Cache:
+    folder = kept_folder(bench.scratch)
+    name = "ut-zappos.zarr" if recipe == "default" else f"ut-zappos-{recipe}.zarr"
+    return extract(zappos(folder), folder / name, recipe=recipe, device="cpu")
 
 
 def _race(bench: Bench, title: str, jobs: Mapping[str, partial[None]], repeats: int, slower: bool = False) -> None:

@@ -10,7 +10,7 @@ import pandas as pd
 from pairspace.data import Dataset, read_dataset, split_dataset
 from pairspace.data.dataset import TEST, TRAIN, VAL
 
-SIZES = {"cards": (96, 96), "cars": (128, 80), "myntra": (48, 64)}  # widths and heights that two cores can afford
+SIZES = {"cards": (64, 64), "cars": (96, 64), "myntra": (48, 64)}  # widths and heights that two cores can afford
 _COLOURS, _ARTICLES, _PHOTOS_A_PAIR = 10, 20, 12  # in the part of Myntra
 
 

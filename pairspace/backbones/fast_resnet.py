@@ -12,6 +12,7 @@ from pairspace.backbones.winograd import Winograd
 from pairspace.runtime.hardware import has_onednn
 
 CPU_BATCH = 16  # images that one core takes at a time
+_FEW_IMAGES = 2
 Size = tuple[int, int]  # width, height
 
 
@@ -101,8 +102,20 @@ def fastest_convolution(conv: nn.Conv2d, size: Size, relu: bool) -> Convolution:
         return TorchConvolution(conv, relu)
     geometry = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups)
     if relu and geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1):
-        return Winograd(conv)
+        return ByBatchSize(conv, size)
     return OneDnnConvolution(conv, size, relu)
+
+
+class ByBatchSize:
+    """Winograd's convolution, or the direct one for so few images that reading its larger weights would not pay."""
+
+    def __init__(self, conv: nn.Conv2d, size: Size) -> None:
+        self.for_many = Winograd(conv)
+        self.for_few = OneDnnConvolution(conv, size, relu=True)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        convolution = self.for_few if len(x) <= _FEW_IMAGES else self.for_many
+        return convolution(x, residual)
 
 
 class TorchConvolution:

@@ -19,7 +19,8 @@ class Preprocessing:
     whole: tuple[int, int] | None = None  # in place of resize and crop, stretch the photo to this width and height
     # A fitted run's identity hashes the repr, so that must not gain a field.
     bgr: bool = field(default=False, repr=False)  # the network reads blue first
-    faithful: bool = field(default=False, repr=False)  # apply a colour profile, and keep a shrunk JPEG's true edges
+    # Apply a colour profile, keep a shrunk JPEG's true edges, and resize with torch.
+    faithful: bool = field(default=False, repr=False)
 
     def as_json(self) -> dict[str, Any]:
         """The fields, as a cache records them. Its identity hashes these, so the last two are stated only if set."""

@@ -46,7 +46,7 @@ def train(cache: Path, out: Path, **choices: Any) -> None:
 @options.stack
 @options.cluster
 @click.option(
-    "--halving", is_flag=True, help="Stop poor settings: the best third go on at 1/6 of the epochs, and at 1/3."
+    "--halving", is_flag=True, help="Stop poor settings: at most a third go on at 1/6 of the epochs, and at 1/2."
 )
 @options.settings(grid=True)
 def sweep(cache: Path, out: Path, **choices: Any) -> None:

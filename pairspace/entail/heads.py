@@ -46,7 +46,7 @@ class ClaimHead(nn.Module):
 
     def fit(self, regions: Tensor, graphs: Graphs, word_features: Tensor) -> None:
         """Take the statistics of the training photos."""
-        self.standardise.fit(regions.flatten(0, 1))
+        self.standardise.fit_in_place(regions.flatten(0, 1).clone())
 
     def forward(self, regions: Tensor, graphs: Graphs, word_features: Tensor) -> tuple[Tensor, Tensor]:
         """[claims, regions, width] -> logits [claims, elements, 3] and [claims, 3]."""

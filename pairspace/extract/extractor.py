@@ -34,7 +34,7 @@ from pairspace.runtime.hardware import (
     true_float32,
     wider_precision,
 )
-from pairspace.runtime.loader import load_batches
+from pairspace.runtime.loader import decoding_workers, load_batches
 from pairspace.runtime.threads import core_count, ordered_map
 from pairspace.storage.files import PathLike
 
@@ -192,6 +192,11 @@ class Extractor:
             return network(torch.from_numpy(pixels)), problems
 
         keep_freed_memory()
+        if len(batches) == 1:  # the cores can only share it
+            with true_float32():
+                outputs = decode_and_run(0)
+            yield outputs
+            return
         with torch_threads(1), true_float32():
             yield from ordered_map(decode_and_run, indices, core_count())
 
@@ -200,7 +205,7 @@ class Extractor:
 
         A short job is not worth many processes, so there each has threads for the cores that are left.
         """
-        workers = min(core_count() - 1, len(indices) // 4, 32)
+        workers = min(decoding_workers(), len(indices) // 4)
         threads = math.ceil(core_count() / max(1, workers))
         decode = BatchDecoder(batches, self.preprocessing, self._spec.views, threads)
         decoded = load_batches(decode, indices, workers, self.device)

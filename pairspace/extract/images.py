@@ -27,6 +27,8 @@ _TURNS = {  # by EXIF's orientation
 }
 
 Photo = Path | Image.Image
+Size = tuple[int, int]  # width, height
+Box = tuple[int, int, int, int]  # left, top, right, bottom
 Problems = dict[int, str]  # a photo's place -> why it cannot be read
 
 
@@ -60,31 +62,49 @@ class BatchDecoder:
 
 
 def load_pixels(photo: Photo, preprocessing: Preprocessing) -> np.ndarray:
-    """Load [height, width, 3] uint8: the very pixels that torchvision's Resize and CenterCrop give."""
+    """Load [height, width, 3] uint8: the pixels that torchvision's Resize and CenterCrop give."""
     return load_views(photo, preprocessing, 0)[0]
 
 
 def load_views(photo: Photo, preprocessing: Preprocessing, augmented: int) -> list[np.ndarray]:
     """Load the plain view, and then `augmented` random crops and flips."""
     image = open_rgb(photo, preprocessing.draft_side, preprocessing.faithful)
-    plain = np.asarray(_plain_view(image, preprocessing))
+    plain = _plain_view(image, preprocessing)
     if not augmented:
         return [plain]
     rng = np.random.default_rng(zlib.crc32(plain.tobytes()))  # so that the photo's name and row do not matter
     return [plain] + [_random_view(image, preprocessing, rng) for _ in range(augmented)]
 
 
-def _plain_view(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+def _plain_view(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
     if preprocessing.whole:
-        return image.resize(preprocessing.size, preprocessing.resampling)
+        return resized(image, preprocessing.size, preprocessing)
     shorter = min(image.size)
     longest = _WIDEST * shorter
     if max(image.size) > longest:  # resized whole, a thin strip could fill the memory
-        image = _centre_crop(image, min(image.width, longest), min(image.height, longest))
+        image = image.crop(_centre(image.size, min(image.width, longest), min(image.height, longest)))
     width = int(preprocessing.resize * image.width / shorter)
     height = int(preprocessing.resize * image.height / shorter)
-    resized = image.resize((width, height), preprocessing.resampling)
-    return _centre_crop(resized, preprocessing.crop, preprocessing.crop)
+    left, top, right, bottom = _centre((width, height), preprocessing.crop, preprocessing.crop)
+    if min(left, top) < 0:  # a crop that is larger than the resized photo gets black edges
+        return np.asarray(image.resize((width, height), preprocessing.resampling).crop((left, top, right, bottom)))
+    return resized(image, (width, height), preprocessing)[top:bottom, left:right]
+
+
+def resized(image: Image.Image, size: Size, preprocessing: Preprocessing, box: Box | None = None) -> np.ndarray:
+    """[height, width, 3] uint8, of the image or of a box in it.
+
+    torch resizes bytes five times as fast as Pillow, and rounds a little differently. Features that were
+    made with Pillow's rounding go on getting it.
+    """
+    if not preprocessing.faithful or preprocessing.interpolation not in ("bilinear", "bicubic"):
+        return np.asarray(image.resize(size, preprocessing.resampling, box))
+    import torch  # which checking photos does without
+
+    pixels = torch.from_numpy(np.array(image.crop(box) if box else image))
+    images = pixels[None].permute(0, 3, 1, 2)
+    images = torch.nn.functional.interpolate(images, size[::-1], mode=preprocessing.interpolation, antialias=True)
+    return images.permute(0, 2, 3, 1)[0].numpy()
 
 
 def _random_view(image: Image.Image, preprocessing: Preprocessing, rng: np.random.Generator) -> np.ndarray:
@@ -96,10 +116,10 @@ def _random_view(image: Image.Image, preprocessing: Preprocessing, rng: np.rando
     return view[:, ::-1] if rng.random() < 0.5 else view
 
 
-def _centre_crop(image: Image.Image, width: int, height: int) -> Image.Image:
-    left = round((image.width - width) / 2)
-    top = round((image.height - height) / 2)
-    return image.crop((left, top, left + width, top + height))
+def _centre(size: Size, width: int, height: int) -> Box:
+    left = round((size[0] - width) / 2)
+    top = round((size[1] - height) / 2)
+    return left, top, left + width, top + height
 
 
 def open_rgb(photo: Photo, draft_side: int | None = None, faithful: bool = True) -> Image.Image:

@@ -38,10 +38,11 @@ from pairspace.features.record import (
     unreachable,
 )
 from pairspace.features.spec import FeatureSpec
-from pairspace.runtime.threads import ordered_map
+from pairspace.runtime.threads import core_count, ordered_map
 from pairspace.storage.files import PathLike, is_url
 from pairspace.upgrade import upgrade_cache_record
 
+_BYTES_FOR_A_THREAD = 1 << 25
 _REQUESTS = 16  # at a time, to a URL
 
 
@@ -169,7 +170,8 @@ class Cache:
             values[places] = block
             return bool(np.isfinite(block).all())
 
-        intact = ordered_map(copy_chunk, chunks, _REQUESTS) if is_url(self.path) else map(copy_chunk, chunks)
+        threads = _REQUESTS if is_url(self.path) else min(core_count(), values.nbytes // _BYTES_FOR_A_THREAD)
+        intact = ordered_map(copy_chunk, chunks, threads) if threads > 1 else map(copy_chunk, chunks)
         return [chunk for chunk, is_intact in zip(chunks, intact, strict=True) if not is_intact]
 
     def _read_chunk(self, layer: str, chunk: int) -> np.ndarray:

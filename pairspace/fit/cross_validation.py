@@ -1,6 +1,7 @@
 """Cross-validation: each member learns without some photos and scores them, and the best ensemble is chosen."""
 
 import logging
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,7 +28,10 @@ from pairspace.runtime.progress import progress
 log = logging.getLogger(__name__)
 
 FOLDS = 5
+_SCORED_AT_A_TIME = 4096
 MANY_PHOTOS = 2500  # from here on a network is tried too, and one fold of held-out pairs is enough
+_ENOUGH_HELD_OUT = 25_000  # photos: an accuracy is then known to 0.6 points
+_LEAST_HELD_OUT, _MOST_SCORES = 2000, 400_000_000  # where the pairs are so many that each photo is dear
 _COMPARED_PHOTOS = 500  # of each fold, that are compared with those learnt from
 
 
@@ -57,10 +61,14 @@ def cross_validate(
     seed: int,
     *,
     new_pairs: bool = True,
+    every_photo: bool = False,
     run: RunWriter | None = None,
     resumed: Checkpoint | None = None,
 ) -> Validation:
-    """Try the members on `examples`, which are those of the cache's `rows`. `run` takes checkpoints."""
+    """Try the members on `examples`, which are those of the cache's `rows`. `run` takes checkpoints.
+
+    Unless `every_photo` must be held out, only as many folds are tried as an estimate needs.
+    """
     given_groups = group_numbers(cache.dataset, cache.fingerprints)[rows]
     images = [cache.dataset.images[row] for row in rows]
     groups = group_specimens(
@@ -75,6 +83,9 @@ def cross_validate(
     names = [name for name in MEMBERS if has_many or name != "network"]
     rng = np.random.default_rng(seed)
     by_photo = photo_folds(examples.labels.numpy(), groups, rng)
+    if not every_photo:
+        enough = np.clip(_MOST_SCORES // math.prod(examples.shape), _LEAST_HELD_OUT, _ENOUGH_HELD_OUT)
+        by_photo = by_photo[: math.ceil(len(by_photo) * enough / len(examples))]
     by_pair = []
     if new_pairs and not examples.pair_counts().all():
         by_pair = pair_folds(examples.labels.numpy(), groups, 1 if has_many else FOLDS, rng)
@@ -156,7 +167,7 @@ def nearest_learnt(cache: Cache, rows: np.ndarray, labels: Tensor, folds: Sequen
     beside: 1 if the nearest photo that was learnt from has the same labels and stands beside it by name.
     by_chance: how likely that is at most, if names say nothing.
     """
-    features = cache.features(vector_layers(cache), rows)
+    layers = vector_layers(cache)
     _, kinds, counts = np.unique(labels.numpy(), axis=0, return_inverse=True, return_counts=True)
     kinds = kinds.ravel()
     by_name = np.array(sorted(range(len(rows)), key=lambda place: cache.dataset.images[rows[place]]))
@@ -165,7 +176,7 @@ def nearest_learnt(cache: Cache, rows: np.ndarray, labels: Tensor, folds: Sequen
     for learnt, held_out in folds:
         stride = -(-len(held_out) // _COMPARED_PHOTOS)
         compared = held_out[::stride]
-        _, nearest = nearest_rows(features[compared], features[learnt])
+        _, nearest = nearest_rows(cache.features(layers, rows[compared]), cache.features(layers, rows[learnt]))
         nearest = learnt[nearest]
         alike = kinds[compared] == kinds[nearest]
         beside = alike & (np.abs(ranks[compared] - ranks[nearest]) <= BESIDE)
@@ -190,7 +201,10 @@ def _score_folds(
                 if f"{number}/{name}/terms" not in done:
                     member = learn_member(name, learnt, seed)
                     with torch.no_grad():
-                        done[f"{number}/{name}/terms"] = member.learnt()(examples.features[fold.held_out])
+                        blocks = torch.from_numpy(fold.held_out).split(_SCORED_AT_A_TIME)
+                        terms_of = member.learnt()
+                        parts = [terms_of(examples.features[block]) for block in blocks]
+                    done[f"{number}/{name}/terms"] = torch.cat(parts)
                     done[f"{number}/{name}/offsets"] = member.offsets
                     if run and run.checkpoint_is_due():
                         run.checkpoint(Checkpoint(done, checkpoint.notes))
@@ -198,4 +212,5 @@ def _score_folds(
             terms = {name: done[f"{number}/{name}/terms"] for name in names}
             offsets = {name: done[f"{number}/{name}/offsets"] for name in names}
             scores.append(FoldScores(examples.labels[fold.held_out], terms, offsets, learnt.priors()))
+            del learnt  # before the next fold's copy is made
     return scores

@@ -11,12 +11,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from pairspace.data.dataset import UNKNOWN
+from pairspace.fit.standings import BEST_SEEN, BEST_UNSEEN, FIRST, SECOND, standings
 from pairspace.heads.blend import Terms
-from pairspace.heads.pairs import blocks
 from pairspace.runs.accuracy import FoldAnswers
-from pairspace.runs.calibration import SCORES_AT_A_TIME, minimise
+from pairspace.runs.calibration import minimise
 
-_PHOTOS = 1000  # of each fold: plenty for a handful of weights
+_PHOTOS = 5000  # of all folds together: plenty for a handful of weights
+_FEWEST_PHOTOS, _MOST_SCORES = 1500, 1 << 28  # where the pairs are so many that each photo is dear
+_BLOCK = 4096  # photos
 _NEW_PAIRS = 0.05  # the share of new photos that are taken to show a pair with no photos, at least
 _FIRST_PRIOR_WEIGHTS = (0.5, 0.5, 1.0)
 _FIRST_FLOOR = 0.01
@@ -58,34 +60,36 @@ class Ensemble(NamedTuple):
         parts = []
         for fold in folds:
             offsets = self.offsets(fold.offsets, fold.priors)
-            for block in blocks(len(fold.labels), len(offsets), SCORES_AT_A_TIME):
-                weighted = [weight * fold.terms[name][block] for name, weight in self.members.items()]
-                scores = terms.pair_scores(torch.stack(weighted).sum(0)) + offsets
-                parts.append(self._answer(scores, fold.labels[block], fold.unseen, terms))
+            for start in range(0, len(fold.labels), _BLOCK):
+                block = slice(start, start + _BLOCK)
+                values = torch.stack([weight * fold.terms[name][block] for name, weight in self.members.items()]).sum(0)
+                parts.append(self._answer(values, offsets, fold.labels[block], fold.unseen, terms))
         return FoldAnswers(
             rows, groups, **{name: torch.cat([part[name] for part in parts]).numpy() for name in parts[0]}
         )
 
-    def _answer(self, scores: Tensor, labels: Tensor, unseen: Tensor, terms: Terms) -> dict[str, Tensor]:
-        """The fields of `FoldAnswers`, from [photos, pairs] scores."""
-        fitting_states = _fits(labels[:, 0], terms.states)
-        fitting_objects = _fits(labels[:, 1], terms.objects)
-        fits = (fitting_states[:, :, None] & fitting_objects[:, None]).flatten(1)  # [photos, pairs]
-        fitting_scores = scores.where(fits, -math.inf)
-        probabilities, pairs = scores.softmax(1).topk(2)
-        first, second = (probabilities * (1 - self.floor) + self.floor / scores.shape[1]).T
-        best_seen = scores.where(~unseen, -math.inf).max(1)
-        best_unseen = scores.where(unseen, -math.inf).max(1)
+    def _answer(
+        self, values: Tensor, offsets: Tensor, labels: Tensor, unseen: Tensor, terms: Terms
+    ) -> dict[str, Tensor]:
+        """The fields of `FoldAnswers`, from the terms' [photos, terms] values and the pairs' offsets."""
+        shape = terms.states, terms.objects
+        arrays = values, offsets.view(shape), terms.common, unseen.view(shape), labels
+        pairs, scores, label_ranks = map(torch.from_numpy, standings(*(array.numpy() for array in arrays)))
+        named = torch.stack([pairs // terms.objects, pairs % terms.objects], dim=-1)  # [photos, 4, 2]
+        fits = ((named == labels[:, None]) | (labels[:, None] == UNKNOWN)).all(-1) & scores.isfinite()
+        (labelled,), (total,) = _log_sums(values.double()[None], offsets.double()[None], labels[None], terms)
+        probabilities = (scores[:, [FIRST, SECOND]] - total[:, None]).exp().clamp(max=1).float()
+        first, second = (probabilities * (1 - self.floor) + self.floor / len(offsets)).T
         return {
             "labels": labels,
-            "named": torch.stack([pairs[:, 0] // terms.objects, pairs[:, 0] % terms.objects], dim=1),
+            "named": named[:, FIRST],
             "probabilities": first,
             # These have no floor, which would hide the worst.
-            "label_probabilities": (fitting_scores.double().logsumexp(1) - scores.logsumexp(1)).exp(),
-            "label_ranks": (scores > fitting_scores.amax(1, keepdim=True)).sum(1),
+            "label_probabilities": (labelled - total).clamp(max=0).exp(),
+            "label_ranks": label_ranks,
             "gaps": first - second,
-            "leads": best_seen.values - best_unseen.values,
-            "best_of_kind": fits.gather(1, torch.stack([best_seen.indices, best_unseen.indices], dim=1)),
+            "leads": scores[:, BEST_SEEN] - scores[:, BEST_UNSEEN],
+            "best_of_kind": fits[:, [BEST_SEEN, BEST_UNSEEN]],
         }
 
 
@@ -97,11 +101,12 @@ def weigh(
     The folds `by_pair` hold out whole pairs. They count only as far as those `by_photo` have too few unseen pairs.
     """
     new_share = _missing_unseen_share(by_photo, terms) if by_pair else 0.0
-    folds = [_thinned(fold) for fold in by_photo]
+    in_all = np.clip(_MOST_SCORES // (terms.states * terms.objects), _FEWEST_PHOTOS, _PHOTOS)
+    folds = [_thinned(fold, in_all // len(by_photo)) for fold in by_photo]
     photos = sum(len(fold.labels) for fold in folds)
     shares = _photo_shares(folds, 1 - new_share)
     if new_share:
-        new_folds = [_thinned(fold) for fold in by_pair]
+        new_folds = [_thinned(fold, in_all // len(by_photo)) for fold in by_pair]
         folds += new_folds
         shares += _photo_shares(new_folds, new_share)
 
@@ -109,14 +114,15 @@ def weigh(
     labels = _padded([fold.labels for fold in folds])
     member_terms = [_padded([fold.terms[name] for fold in folds]) for name in names]
     all_terms = torch.stack(member_terms, dim=-1).double()  # [folds, photos, terms, members]
-    tables = [torch.stack([*(fold.offsets[name] for name in names), *fold.priors], dim=-1) for fold in folds]
-    all_offsets = torch.stack(tables).double()  # [folds, pairs, members and priors]
+    tables = [torch.stack([*(fold.offsets[name] for name in names), *fold.priors]) for fold in folds]
+    all_offsets = torch.stack(tables, dim=1).double().flatten(1)  # [members and priors, folds × pairs]
     by_chance = torch.where(labels == UNKNOWN, 0.0, -torch.tensor([terms.states, terms.objects]).log()).sum(-1)
 
     def log_loss(logs: Tensor) -> Tensor:
         weights = logs[:-1].exp()
         floor = logs[-1]  # as a logit
-        by_model = label_log_probabilities(all_terms @ weights[: len(names)], all_offsets @ weights, labels, terms)
+        offsets = (weights[None] @ all_offsets).view(len(folds), -1)
+        by_model = label_log_probabilities(all_terms @ weights[: len(names)], offsets, labels, terms)
         return -(counted * torch.logaddexp(by_model + F.logsigmoid(-floor), by_chance + F.logsigmoid(floor))).sum()
 
     first_weights = [2 / (len(names) * _spread(by_photo[0], name, terms)) for name in names]
@@ -141,8 +147,14 @@ def weigh(
 def label_log_probabilities(values: Tensor, offsets: Tensor, labels: Tensor, terms: Terms) -> Tensor:
     """[folds, photos], from the terms' [folds, photos, terms] values, [folds, pairs] and [folds, photos, 2].
 
-    It is the softmax over all pairs, summed over those that fit the labels. No score is held for each pair.
+    It is the softmax over all pairs, summed over those that fit the labels.
     """
+    labelled, total = _log_sums(values, offsets, labels, terms)
+    return (labelled - total).clamp(max=0)
+
+
+def _log_sums(values: Tensor, offsets: Tensor, labels: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
+    """The logsumexp of the scores of the pairs that fit the labels, and of all. No score is held for each pair."""
     common = terms.common
     states, objects, common_pairs = values.split([terms.states, terms.objects, len(common)], dim=-1)
     common_pairs = common_pairs + offsets[:, None, common]
@@ -167,7 +179,7 @@ def label_log_probabilities(values: Tensor, offsets: Tensor, labels: Tensor, ter
         pairs = state_labels * terms.objects + object_labels
         places = torch.stack([state_labels, terms.states + object_labels, terms.places[pairs]], dim=-1)
         labelled = F.pad(values, (0, 1)).gather(-1, places).sum(-1) + offsets.gather(1, pairs)
-    return (labelled - log_sum(states, objects)).clamp(max=0)
+    return labelled, log_sum(states, objects)
 
 
 def _fits(labels: Tensor, classes: int) -> Tensor:
@@ -175,9 +187,9 @@ def _fits(labels: Tensor, classes: int) -> Tensor:
     return (labels[..., None] == torch.arange(classes)) | (labels[..., None] == UNKNOWN)
 
 
-def _thinned(fold: FoldScores) -> FoldScores:
+def _thinned(fold: FoldScores, most: int) -> FoldScores:
     photos = len(fold.labels)
-    rows = np.linspace(0, photos - 1, min(photos, _PHOTOS)).astype(int)
+    rows = np.linspace(0, photos - 1, min(photos, most)).astype(int)
     return fold._replace(labels=fold.labels[rows], terms={name: values[rows] for name, values in fold.terms.items()})
 
 

@@ -46,8 +46,7 @@ class Examples:
         dataset = cache.dataset
         features = torch.from_numpy(cache.features(layers, rows))
         standardise = Standardise(features.shape[1], POWER)
-        standardise.fit(features, [cache.widths[layer] for layer in layers])
-        standardise.in_place(features)
+        standardise.fit_in_place(features, [cache.widths[layer] for layer in layers])
         labels = torch.from_numpy(np.stack([dataset.states[rows], dataset.objects[rows]], axis=1)).long()
         return cls.of(features, labels, dataset.vocabulary.shape), standardise
 

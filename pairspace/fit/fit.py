@@ -114,7 +114,7 @@ def check_labels(cache: Data, *, seed: int = 0, **options: Any) -> Check:
     result = check(opened, **options)
     rows = np.arange(len(opened.dataset))
     examples, _ = Examples.load(opened, readable_layers(opened), rows)
-    validation = cross_validate(opened, rows, examples, parse_setting("seed", seed), new_pairs=False)
+    validation = cross_validate(opened, rows, examples, parse_setting("seed", seed), new_pairs=False, every_photo=True)
     suspects = suspects_of(validation.chosen.answers, opened.dataset)
     if not suspects:
         return replace(result, suspects=[], notes=[*result.notes, "Every photo's label is its likeliest one."])
@@ -166,6 +166,7 @@ def _fit(
         "members": ensemble.members,
         "estimate": answers.figures(),
         "trials": trials,
+        "images": len(rows),
         "test_images": test_images,
     }
     run.finish(

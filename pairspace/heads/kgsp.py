@@ -39,7 +39,7 @@ class KGSP(Head):
         "epochs": 6,
     }
     quickened: ClassVar[dict[str, Any]] = {"balance": 0}
-    perfected: ClassVar[dict[str, Any]] = {"balance": 0.25, "epochs": 8}
+    perfected: ClassVar[dict[str, Any]] = {"balance": 0.25, "epochs": 5}
     takes_partial_labels = stackable = capturable = True
     stack_options = ("dropout", "temperature")
 

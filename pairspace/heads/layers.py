@@ -42,6 +42,7 @@ class OneDnnLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        x = x.contiguous()  # oneDNN takes a thousand times as long over the transpose of a slice
         ctx.save_for_backward(x, weight)
         return _onednn_linear(x, weight, bias)
 
@@ -51,6 +52,13 @@ class OneDnnLinear(torch.autograd.Function):
         x_gradient = _onednn_linear(gradient, weight.T) if ctx.needs_input_grad[0] else None
         weight_gradient = _onednn_linear(gradient.T, x.T)
         return x_gradient, weight_gradient, gradient.sum(0)
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T for large float32 matrices with no gradient, by the quicker library."""
+    if x.is_cpu and not torch.compiler.is_exporting() and default_products_are_slow():
+        return _onednn_linear(x, weight)
+    return x @ weight.T
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,6 +1,7 @@
 """The heads that `fit` tries, and may blend: two discriminants, which have a closed form, and a small network."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from pairspace.heads.base import Batch, Task
 from pairspace.heads.blend import KernelTerms, LinearTerms, NetworkTerms, Terms, gaussian_kernel
-from pairspace.heads.layers import Dropout, Linear, cross_entropy
+from pairspace.heads.layers import Dropout, Linear, cross_entropy, product
 from pairspace.heads.pairs import PairHead
 from pairspace.settings import Settings
 
@@ -17,6 +18,7 @@ _SHRINK = 0.05, 0.05, 0.5  # the effects of states, of objects and of pairs, as 
 _LINEAR_RIDGE = 0.2  # added to the variance within a pair, as a share of the mean variance of all photos
 _KERNEL_RIDGE = 0.02
 _LANDMARKS = 2048
+_BLOCK = 4096  # photos
 _JITTER = 1e-4
 _HIDDEN = 384  # units for states, and as many for objects
 _FEATURE_DROPOUT, _HIDDEN_DROPOUT = 0.1, 0.3
@@ -65,10 +67,13 @@ class KernelDiscriminant(LinearDiscriminant):
         generator = torch.Generator().manual_seed(self.settings.seed)
         chosen = torch.randperm(len(examples.features), generator=generator)[:_LANDMARKS]
         landmarks = examples.features[chosen]
-        kernel = gaussian_kernel(examples.features, landmarks)
-        root = torch.linalg.cholesky(_with_ridge(kernel[chosen].double(), _JITTER), upper=True).float()
-        whitened = torch.linalg.solve_triangular(root, kernel, upper=True, left=False)
-        weight, bias, self.offsets = discriminate(examples._replace(features=whitened), self.terms, _KERNEL_RIDGE)
+        among_landmarks = gaussian_kernel(landmarks, landmarks).double()
+        root = torch.linalg.cholesky(_with_ridge(among_landmarks, _JITTER), upper=True).float()
+
+        def whitened(features: Tensor) -> Tensor:
+            return torch.linalg.solve_triangular(root, gaussian_kernel(features, landmarks), upper=True, left=False)
+
+        weight, bias, self.offsets = discriminate(examples, self.terms, _KERNEL_RIDGE, whitened)
         weight = torch.linalg.solve_triangular(root, weight.T, upper=True).T.contiguous()
         self.solution = KernelTerms(weight=weight, bias=bias, landmarks=landmarks)
 
@@ -112,36 +117,68 @@ class Network(Member):
 MEMBERS: dict[str, type[Member]] = {"linear": LinearDiscriminant, "kernel": KernelDiscriminant, "network": Network}
 
 
-def discriminate(examples: Batch, terms: Terms, ridge: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The weight and the bias of the terms, and the offsets of the pairs, which give Gaussian log densities."""
-    centre = examples.features.mean(0)
+def discriminate(
+    examples: Batch, terms: Terms, ridge: float, inputs_of: Callable[[Tensor], Tensor] = lambda features: features
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The weight and the bias of the terms, and the offsets of the pairs, which give Gaussian log densities.
+
+    The effects are a ridge regression of the inputs on which terms each photo has. The covariance is of what is left.
+    """
     photos_terms = terms.of_photos(examples)
-    residuals = examples.features - centre
-    variance = float(torch.linalg.vector_norm(residuals)) ** 2 / residuals.numel() or 1.0
-    effects = _effects(residuals, photos_terms, terms)  # [terms, inputs]
-    residuals -= F.embedding_bag(photos_terms, F.pad(effects, (0, 0, 0, 1)), mode="sum")
-    weight = _over_covariance(effects, residuals, ridge * variance)
-    return weight, -weight @ centre, -_squared_lengths(weight @ effects.T, terms) / 2
-
-
-def _effects(inputs: Tensor, photos_terms: Tensor, terms: Terms) -> Tensor:
-    """Ridge regression of the inputs on which terms each photo has."""
-    size = terms.count + 1
+    size = terms.count + 1  # the last stands for no term
     cells = photos_terms[:, :, None] * size + photos_terms[:, None]
-    together = cells.flatten().bincount(minlength=size**2).view(size, size)
-    sums = inputs.new_zeros(size, inputs.shape[1])
+    together = cells.flatten().bincount(minlength=size**2).view(size, size)[:-1, :-1].double()
+    shrink = torch.tensor(_SHRINK).repeat_interleave(torch.tensor([terms.states, terms.objects, len(terms.common)]))
+    count, width = examples.features.shape
+    if count <= max(width, _LANDMARKS):
+        inputs = inputs_of(examples.features)
+        centre = inputs.mean(0)
+        residuals = inputs - centre
+        variance = float(torch.linalg.vector_norm(residuals)) ** 2 / residuals.numel() or 1.0
+        effects = _solve(together + shrink.diag(), _sums_by_term(residuals, photos_terms, terms)).float()
+        residuals -= F.embedding_bag(photos_terms, F.pad(effects, (0, 0, 0, 1)), mode="sum")
+        weight = _over_covariance(effects, residuals, ridge * variance)
+    else:  # a copy of the inputs would be larger than their sums of squares
+        centre, sums, squares = _moments(map(inputs_of, examples.features.split(_BLOCK)), photos_terms, terms)
+        variance = float(squares.diag().mean()) / count or 1.0
+        effects = _solve(together + shrink.diag(), sums)
+        covariance = (squares - effects.T @ (sums + shrink[:, None] * effects)) / count
+        weight = _solve(_with_ridge(covariance, ridge * variance), effects.T).T
+    weight = weight.float().contiguous()
+    return weight, -weight @ centre, -_squared_lengths(weight @ effects.T.float(), terms) / 2
+
+
+def _sums_by_term(inputs: Tensor, photos_terms: Tensor, terms: Terms) -> Tensor:
+    """[terms, inputs]: the sum over the photos that have each term."""
+    sums = inputs.new_zeros(terms.count + 1, inputs.shape[1])
     for column in photos_terms.T:
         sums.index_add_(0, column, inputs)
-    shrink = torch.tensor(_SHRINK).repeat_interleave(torch.tensor([terms.states, terms.objects, len(terms.common)]))
-    return _solve(together[:-1, :-1].double() + shrink.diag(), sums[:-1])
+    return sums[:-1]
+
+
+def _moments(blocks: Iterator[Tensor], photos_terms: Tensor, terms: Terms) -> tuple[Tensor, Tensor, Tensor]:
+    """The inputs' mean, and about it their sums by term and their [inputs, inputs] sums of products."""
+    first = next(blocks)
+    shift = first.mean(0)  # near the mean, so that float32 loses little
+    total = torch.zeros(len(shift), dtype=torch.float64)
+    sums = total.new_zeros(terms.count, len(shift))
+    squares = total.new_zeros(len(shift), len(shift))
+    for block, block_terms in zip(chain([first], blocks), photos_terms.split(_BLOCK), strict=True):
+        shifted = block - shift
+        total += shifted.sum(0)
+        sums += _sums_by_term(shifted, block_terms, terms)
+        squares += product(shifted.T, shifted.T)
+    mean = total / len(photos_terms)
+    photos = photos_terms.flatten().bincount(minlength=terms.count + 1)[:-1]
+    return shift + mean.float(), sums - torch.outer(photos, mean), squares - torch.outer(total, mean)
 
 
 def _over_covariance(effects: Tensor, residuals: Tensor, ridge: float) -> Tensor:
     """effects × (covariance + ridge)⁻¹, through the smaller of the two Gram matrices."""
     count = len(residuals)
     if count >= residuals.shape[1]:
-        return _solve(_with_ridge(residuals.T @ residuals / count, ridge), effects.T).T.contiguous()
-    shares = _solve(_with_ridge(residuals @ residuals.T, ridge * count), residuals @ effects.T)
+        return _solve(_with_ridge(residuals.T @ residuals / count, ridge), effects.T).T
+    shares = _solve(_with_ridge(residuals @ residuals.T, ridge * count), residuals @ effects.T).float()
     return (effects - shares.T @ residuals) / ridge
 
 
@@ -162,4 +199,4 @@ def _with_ridge(matrix: Tensor, ridge: float) -> Tensor:
 
 
 def _solve(positive: Tensor, right: Tensor) -> Tensor:
-    return torch.cholesky_solve(right.double(), torch.linalg.cholesky(positive.double())).float()
+    return torch.cholesky_solve(right.double(), torch.linalg.cholesky(positive.double()))

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 _LEAST_SPREAD = 1e-3  # of the mean sd: a channel that is all but dead in training must not be blown up
 _SMOOTHING = 1e-6  # keeps the gradient of a root finite, for fine-tuning
-_ROWS = 2048  # in a block, and in the sample from which a layer's size is judged
+_ROWS = 2048  # in a block of the statistics, and in the sample from which a layer's size is judged
+_CACHED_VALUES = 1 << 18  # so many stay in a CPU's cache through the several passes
 _SMALLEST_USUAL, _LARGEST_USUAL = 1e-3, 1e3  # mean sizes at which neither the smoothing nor float32's range matters
 
 
@@ -26,16 +27,21 @@ class Standardise(nn.Module):
         self.register_buffer("gain", None)
         self.register_load_state_dict_pre_hook(_make_room_for_gain)
 
-    def fit(self, features: Tensor, widths: Sequence[int] = ()) -> "Standardise":
-        """Take the statistics of training features, in which layers of these `widths` stand side by side."""
+    def fit_in_place(self, features: Tensor, widths: Sequence[int] = ()) -> "Standardise":
+        """Take the statistics of training features, and standardise those in place.
+
+        Layers of these `widths` stand side by side in them.
+        """
         features = features.flatten(0, -2)  # a map's positions share their statistics
         gains = layer_gains(features, widths)
         self.gain = None if (gains == 1).all() else gains
+        for block in _cached_blocks(features):
+            block.copy_(self._signed_power(block))
 
         total = torch.zeros(features.shape[1], dtype=torch.float64)
         total_of_squares = torch.zeros_like(total)
         for block in features.split(_ROWS):  # in blocks, since the features may fill half of the memory
-            block_std, block_mean = torch.std_mean(self._signed_power(block), dim=0, correction=0)
+            block_std, block_mean = torch.std_mean(block, dim=0, correction=0)
             block_std = block_std.cpu().double()
             block_mean = block_mean.cpu().double()
             total += len(block) * block_mean
@@ -48,6 +54,8 @@ class Standardise(nn.Module):
             least_std = 1.0
         self.mean = mean.to(features)
         self.scale = (1 / std.clamp(min=least_std)).to(features)
+        for block in _cached_blocks(features):
+            block.sub_(self.mean).mul_(self.scale)
         return self
 
     def forward(self, features: Tensor) -> Tensor:
@@ -55,7 +63,7 @@ class Standardise(nn.Module):
 
     def in_place(self, features: Tensor) -> None:
         """Standardise features that are too large to copy."""
-        for block in features.flatten(0, -2).split(_ROWS):
+        for block in _cached_blocks(features.flatten(0, -2)):
             block.copy_(self(block))
 
     def _signed_power(self, features: Tensor) -> Tensor:
@@ -64,6 +72,10 @@ class Standardise(nn.Module):
         if self.power == 1:
             return features
         return features.abs().add_(_SMOOTHING).pow_(self.power).mul_(features.sign())
+
+
+def _cached_blocks(features: Tensor) -> tuple[Tensor, ...]:
+    return features.split(max(1, _CACHED_VALUES // features.shape[1]) if features.is_cpu else _ROWS)
 
 
 def layer_gains(features: Tensor, widths: Sequence[int] = ()) -> Tensor:

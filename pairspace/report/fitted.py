@@ -60,6 +60,12 @@ def summary(estimate: Estimate) -> list[Block]:
             f"first for about {share.value:.0%} of its photos, and among the first {_RANKS} for {listed:.0%}."
         )
         blocks.append(Note(text))
+    if len(answers) < estimate.findings.get("images", 0):
+        text = (
+            f"To save time, only these of the {estimate.findings['images']:,} photos were held out, and searched for "
+            "suspect labels. The model learnt from all, and `pairspace check --labels` searches all."
+        )
+        blocks.append(Note(text))
     if tested := estimate.findings["test_images"]:
         blocks.append(Note(f"The test split of {counted(tested, 'photo')} stayed out. `pairspace evaluate` scores it."))
     return blocks
@@ -168,7 +174,7 @@ def _method_blocks(estimate: Estimate) -> list[Block]:
         f"{run.spec.backbone}, with seed {run.settings.seed}. The chosen head then learnt from all of them."
     )
     caption = (
-        f"The heads that were tried, in {estimate.findings['folds']} rounds of cross-validation. The loss is the mean "
-        "negative log probability of the held-out labels, and the lowest wins."
+        f"The heads that were tried, in {counted(estimate.findings['folds'], 'round')} of cross-validation. "
+        "The loss is the mean negative log probability of the held-out labels, and the lowest wins."
     )
     return [note, Table("heads", caption, rows)]

@@ -155,7 +155,7 @@ class Novelty(nn.Module):
         features = pooled(features)
         photos, width = features.shape
         novelty = cls(width, min(_DIRECTIONS, photos // 2, width // 2))
-        novelty.standardise.fit(features)
+        novelty.standardise.fit_in_place(features.clone())
         novelty.directions = _main_directions(novelty.standardise(features), novelty.directions.shape[1])
         novelty.limit = novelty(held_out).quantile(1 - _UNLIKE_SHARE, interpolation="higher")
         return novelty

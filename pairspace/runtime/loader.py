@@ -9,9 +9,19 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from pairspace.runtime.threads import core_count
+
 log = logging.getLogger(__name__)
 
+_MANY_CORES, _MOST_WORKERS = 8, 32
+
 Notes = TypeVar("Notes")  # what comes with a batch's pixels. It must hold no tensor, which would need shared memory
+
+
+def decoding_workers() -> int:
+    """How many processes should decode for a GPU. A core is left to drive it, where that is a small share of all."""
+    cores = core_count()
+    return min(cores - cores // _MANY_CORES, _MOST_WORKERS)
 
 
 def load_batches(

@@ -110,7 +110,7 @@ def ablate_depth(
 
 
 def choose_rates(usual: float, arms: int, train: Callable[[Trials], Sequence[Run]]) -> list[float]:
-    """A rate for each arm. From the usual one it goes down threefold, or else up, while validation clearly gains."""
+    """A rate for each arm. From the usual one it goes up threefold, or else down, while validation clearly gains."""
     scores: list[dict[int, float]] = [{} for _ in range(arms)]  # for each arm, by the steps from the usual rate
 
     def rate(step: int) -> float:
@@ -123,7 +123,7 @@ def choose_rates(usual: float, arms: int, train: Callable[[Trials], Sequence[Run
         first, second = sorted(scores[arm].values(), reverse=True)[:2]
         return first == -math.inf or first - second > _NOISE * math.sqrt(abs(first))
 
-    wanted = [(arm, step) for arm in range(arms) for step in (0, -1)]
+    wanted = [(arm, step) for arm in range(arms) for step in (0, 1)]  # a higher rate ends sooner
     while wanted:
         runs = train([(arm, rate(step)) for arm, step in wanted])
         for (arm, step), run in zip(wanted, runs, strict=True):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -55,12 +56,21 @@ class TrainingFeatures:
         widths = [cache.shapes[layer][-1] for layer in settings.layers]
         if settings.standardise:
             self.standardise = Standardise(plan.task.width, settings.power)
-            self.standardise.fit(self.train.features[: len(self.rows)], widths)
-            self.standardise.in_place(self.train.features)
+            self.standardise.fit_in_place(self.train.features[: len(self.rows)], widths)
+            self.standardise.in_place(self.train.features[len(self.rows) :])
         elif head.learns and (layer_gains(loaded.features, widths) != 1).any():
             log.warning(
                 f"The features of {cache.path} are too small or too large to learn well from. Add --standardise."
             )
+
+    @cached_property
+    def validation_inputs(self) -> Tensor:
+        """The validation features, standardised once for all epochs and heads."""
+        features = self.held_out.validation[:]
+        if self.standardise:
+            features = features.clone()
+            self.standardise.in_place(features)
+        return features
 
     def shuffled(self, seeds: Sequence[int], batch_size: int) -> Iterator[Tensor]:
         """Each step's [seeds, photos] rows of `train`. Every photo comes once, in one of its views."""

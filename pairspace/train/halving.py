@@ -13,11 +13,13 @@ from pairspace.runs import Run
 from pairspace.runs.record import CHECKPOINT, MANIFEST
 from pairspace.train.loop import epochs_at
 from pairspace.train.parallel import Plans
+from pairspace.train.plan import Plan
 
 log = logging.getLogger(__name__)
 
-ROUNDS = (1 / 6, 1 / 3)  # the share of its epochs after which a setting is judged
+ROUNDS = (1 / 6, 1 / 2)  # the share of its epochs after which a setting is judged
 _GO_ON = 3  # one in this many, rounded up
+_MOST_TO_GO_ON = 1.5  # times the root of their number, since the good settings of a large grid are much alike
 
 
 def halve(plans: Plans, train: Callable[[Plans, float], None]) -> tuple[Plans, list[dict[str, Any]]]:
@@ -51,8 +53,10 @@ def _stop_the_poor(plans: Plans, figure: str, train: Callable[[Plans, float], No
         runs = {path: Run(path) for path in ends}
         scores = {path: _best(runs[path], end, figure) for path, end in ends.items()}
         rivals.sort(key=lambda paths: -np.mean([scores[path] for path in paths]))
-        count = math.ceil(len(rivals) / _GO_ON)
-        log.info(f"After {share:.0%} of their epochs, halving keeps the best {count} of {len(rivals)} settings.")
+        if share == ROUNDS[0]:
+            rivals = _each_value_first(rivals, plans)
+        count = math.ceil(min(len(rivals) / _GO_ON, _MOST_TO_GO_ON * math.sqrt(len(rivals))))
+        log.info(f"After {share:.0%} of their epochs, halving keeps {count} of {len(rivals)} settings.")
         behind = [paths for paths in rivals[count:] if any(runs[path].status != "finished" for path in paths)]
         rivals = rivals[:count]
         losers = [path for paths in behind for path in paths]
@@ -64,6 +68,18 @@ def _stop_the_poor(plans: Plans, figure: str, train: Callable[[Plans, float], No
             if len(runs[path].history) <= ends[path]:  # one that got further belongs to a later round of another grid
                 (path / CHECKPOINT).unlink(missing_ok=True)
     return stopped
+
+
+def _each_value_first(ranked: list[list[Path]], plans: Plans) -> list[list[Path]]:
+    """Move the best setting with each value to the front. Early figures flatter whatever starts fast."""
+    values: set[tuple[str, Any]] = set()
+    first = []
+    for paths in ranked:
+        own = (plans[paths[0]].key | {"seed": None, "fold": None}).items()
+        if not values >= set(own):
+            first.append(paths)
+            values.update(own)
+    return first + [paths for paths in ranked if paths not in first]
 
 
 def _by_setting(plans: Plans) -> list[list[Path]]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from pairspace.heads.kgsp import KGSP
 from pairspace.runs.record import Figures
 from pairspace.runs.scores import Features, ProductScores
 from pairspace.runtime.hardware import true_float32
@@ -111,20 +112,22 @@ class Training:
 
     @torch.no_grad()
     def _validation(self) -> Sequence[Features | ProductScores]:
-        """For each head, the features to score; or its scores, where one wide product can give those of all."""
+        """For each head, the features to score; or its scores, where one product can give those of all."""
         assert self.trainer is not None
         features = self.features.held_out.validation
         first = self.learners[0]
         heads = len(self.learners)
-        if heads == 1 or first.plan.head_code or not isinstance(features, Tensor):
+        if first.plan.head_code or not isinstance(first.head, KGSP) or not isinstance(features, Tensor):
             return [features] * heads
-        widest = max(weight.shape[1] for weight in self.trainer.weights)
+        widest = max(len(weight) for weight in first.head.parameters())
         temperatures = {learner.head.options.temperature for learner in self.learners}
         if len(temperatures) > 1 or heads * widest * len(features) > _MOST_VALUES:
             return [features] * heads
+        inputs = self.features.validation_inputs
         with true_float32():
-            states, objects = self.trainer.head.eval().probabilities(first.head.standardise(features)[None])
-        return list(map(ProductScores, states.cpu().numpy(), objects.cpu().numpy()))
+            scores = self.trainer.head.eval().probabilities(inputs[None] if heads > 1 else inputs)
+        states, objects = (part.reshape(heads, len(inputs), -1).cpu().numpy() for part in scores)
+        return list(map(ProductScores, states, objects))
 
     def _shorten_bar(self, epochs: int) -> None:
         """Take epochs that need no training from the total, so that the rate and the time left stay true."""

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
-from PIL import Image
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -19,11 +18,11 @@ from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.data.dataset import Dataset
 from pairspace.data.images import UnreadablePhoto
 from pairspace.errors import PairspaceError
-from pairspace.extract.images import load_pixels, open_rgb
+from pairspace.extract.images import load_pixels, open_rgb, resized
 from pairspace.heads import Batch, Head
 from pairspace.heads.base import loss_terms
 from pairspace.runtime.hardware import PRECISIONS, training_precision
-from pairspace.runtime.loader import load_batches
+from pairspace.runtime.loader import decoding_workers, load_batches
 from pairspace.runtime.ranks import Ranks
 from pairspace.runtime.seeding import seeded
 from pairspace.runtime.threads import core_count
@@ -70,9 +69,9 @@ class PhotoStream:
     def __len__(self) -> int:
         return self.settings.epochs * self.per_epoch
 
-    def load(self, indices: range, device: torch.device) -> Iterator[PhotoBatch]:
-        cores = core_count()
-        workers = cores // 8 if device.type == "cpu" else min(cores - 1, 32)  # a CPU's cores are the network's
+    def load(self, indices: range, device: torch.device, workers: int | None = None) -> Iterator[PhotoBatch]:
+        if workers is None:
+            workers = core_count() // 8 if device.type == "cpu" else decoding_workers()  # a CPU's are the network's
         decoded = load_batches(self.decode, indices, min(workers, len(indices) // 4), device)
         for index, (pixels, problem) in zip(indices, decoded, strict=True):
             if problem:
@@ -136,10 +135,8 @@ class PhotoStream:
         image = open_rgb(path, preprocessing.draft_side and 2 * preprocessing.draft_side, preprocessing.faithful)
         areas, aspects = crop_ranges(image.size, preprocessing, self.settings.crops)
         top, left, height, width = RandomResizedCrop.get_params(image, areas, aspects)
-        image = image.resize(preprocessing.size, preprocessing.resampling, (left, top, left + width, top + height))
-        if self.settings.flips and torch.rand(()) < 0.5:
-            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        return np.asarray(image)
+        pixels = resized(image, preprocessing.size, preprocessing, (left, top, left + width, top + height))
+        return pixels[:, ::-1] if self.settings.flips and torch.rand(()) < 0.5 else pixels
 
 
 def crop_ranges(photo: tuple[int, int], preprocessing: Preprocessing, crops: str) -> tuple[list[float], list[float]]:

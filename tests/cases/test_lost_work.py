@@ -295,7 +295,7 @@ def test_the_manuals_program_agrees_with_predict_on_cut_outs_and_deep_photos(tra
     cli("export", trained.path, "--out", "model.onnx")
     program = re.search(r"```python\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)[1]
     for name in drawn_cache.dataset.images[::150]:
-        photo = Image.open(drawn_cache.dataset.root / name)
+        photo = Image.open(drawn_cache.dataset.root / name).resize((96, 96))  # a larger JPEG is shrunk as it is read
         grey = np.asarray(photo.convert("L"))
         is_kept = grey < np.median(grey)
         cut_out = np.dstack([np.asarray(photo), np.full_like(grey, 255)]) * is_kept[..., None]

@@ -6,6 +6,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import save_file
 from torchvision import transforms
+from torchvision.transforms import v2
 
 from pairspace import PairspaceError
 from pairspace.backbones.load import Backbone, load_backbone
@@ -28,7 +29,8 @@ def features(backbone, layers=(), **choices):
 @torch.no_grad()
 def test_pools_of_the_whole_photo(resnet):
     config, maps = resnet.model.pretrained_cfg, []
-    pixels = torch.tensor(np.array(PHOTO.resize((96, 64), Image.Resampling.BICUBIC))) / 255
+    pixels = v2.functional.resize(v2.functional.pil_to_tensor(PHOTO), [64, 96], Image.Resampling.BICUBIC)
+    pixels = pixels.permute(1, 2, 0) / 255
     with resnet.model.layer2.register_forward_hook(lambda _, __, out: maps.append(out)):
         resnet.model(((pixels - torch.tensor(config["mean"])) / torch.tensor(config["std"])).permute(2, 0, 1)[None])
     expected = {

@@ -234,6 +234,17 @@ def test_a_photo_that_is_not_fetched_is_named(tmp_path):
                 read(tmp_path / name)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_torchs_resize_is_pillows_but_for_rounding_and_older_features_keep_pillows(seed):
+    rng = np.random.default_rng(seed)
+    photo = Image.fromarray(rng.integers(256, size=(*rng.integers(20, 200, size=2), 3), dtype=np.uint8))
+    older = Preprocessing(interpolation=("bilinear", "bicubic")[seed % 2], whole=(48, 32))
+    expected = np.asarray(photo.resize((48, 32), older.resampling))
+    assert np.array_equal(images.load_pixels(photo, older), expected)
+    errors = np.abs(images.load_pixels(photo, replace(older, faithful=True)).astype(int) - expected)
+    assert errors.max() <= 5 and errors.mean() < 0.3  # on noise, which is the worst
+
+
 @pytest.fixture
 def extract_as_release_0_1(monkeypatch, tiny_backbone):
     """It hashed bytes alone, took 65535 for white, and read a preview as any TIFF."""

@@ -14,6 +14,7 @@ from pairspace.features import write_cache
 from pairspace.fit import check_labels, cross_validation, fit
 from pairspace.heads.members import MEMBERS
 from pairspace.report import check, writer
+from pairspace.report.fitted import summary
 from pairspace.runs import Estimate, evaluate_photos, evaluate_run, verify
 from pairspace.runs.classifier import UNLIKE, Classifier
 from pairspace.train import sweep, train
@@ -242,3 +243,18 @@ def test_other_commands_work_on_it_or_say_why_not(run, cache, tmp_path):
     assert "is not the cache" in cli("report", folder, "--cache", other, fails=True).stderr
     (folder / "answers.safetensors").write_bytes(b"")
     assert "answers.safetensors" in verify(folder)[0]
+
+
+def test_of_many_photos_only_enough_are_held_out_but_for_the_check_of_labels(tmp_path, monkeypatch):
+    monkeypatch.setattr(cross_validation, "_ENOUGH_HELD_OUT", 100)
+    run = fitted(tmp_path, *unsplit())
+    estimate = Estimate(run)
+    assert (len(estimate.answers), estimate.findings["folds"]) == (pytest.approx(120, abs=6), 2)
+    assert "only these of the 300 photos" in summary(estimate)[-1].text
+    dataset, features = unsplit()
+    states = dataset.states.copy()
+    states[:10] = (states[:10] + 1) % 4
+    suspects = check_labels(
+        write_cache(tmp_path / "changed", replace(dataset, states=states), features, "toy")
+    ).suspects
+    assert len({suspect.row for suspect in suspects} & set(range(10))) >= 9

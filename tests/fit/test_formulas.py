@@ -9,6 +9,7 @@ import torch
 from pairspace.fit.cross_validation import pair_folds, photo_folds
 from pairspace.fit.ensemble import label_log_probabilities
 from pairspace.fit.examples import Examples
+from pairspace.fit.standings import standings
 from pairspace.heads.blend import Terms
 from pairspace.heads.members import discriminate
 from pairspace.runs.accuracy import Answers, share_of
@@ -38,7 +39,23 @@ def test_label_probabilities_are_a_softmax_over_every_pair(partial):
     assert torch.allclose(quick.exp(), torch.stack(slow))
 
 
-@pytest.mark.parametrize("photos", [15, 60])
+@pytest.mark.parametrize("seed", range(6))
+def test_standings_are_those_of_every_pairs_score(seed):
+    rng = np.random.default_rng(seed)
+    examples = examples_of(40, 10, seed)
+    labels = np.where(rng.random((40, 2)) < 0.2 * (seed % 2), -1, examples.labels.numpy())
+    offsets, unseen = rng.normal(size=(4, 3)).astype(np.float32), rng.random((4, 3)) < seed / 6
+    found = standings(examples.features.numpy(), offsets, examples.terms.common.numpy(), unseen, labels)
+    scores = examples.terms.pair_scores(examples.features).numpy() + offsets.ravel()
+    for photo, (own, label) in enumerate(zip(scores, labels, strict=True)):
+        of_kinds = [np.where(kind.ravel(), own, -np.inf) for kind in (~unseen, unseen)]
+        assert found.pairs[photo].tolist() == [*np.argsort(-own)[:2], *map(np.argmax, of_kinds)]
+        assert found.scores[photo] == pytest.approx([*np.sort(own)[:-3:-1], *map(np.max, of_kinds)], abs=1e-5)
+        of_label = own.reshape(4, 3)[tuple(slice(None) if n < 0 else n for n in label)].max()
+        assert found.label_ranks[photo] == (own > of_label).sum()
+
+
+@pytest.mark.parametrize("photos", [15, 60, 9000])
 def test_the_discriminant_gives_gaussian_log_densities(photos):
     examples = examples_of(photos, 20)
     design = examples.terms.pair_scores(torch.eye(10)).T  # [pairs, terms]

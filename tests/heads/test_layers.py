@@ -65,3 +65,14 @@ def test_faiss_finds_the_same_neighbours_on_a_gpu():
     index, unit = Index(features, torch.device("cuda:0")), features / np.linalg.norm(features, axis=1, keepdims=True)
     assert index.on_gpu is not None
     np.testing.assert_allclose(index.search(features[:50], 5)[0], np.sort(unit[:50] @ unit.T)[:, :-6:-1], atol=1e-4)
+
+
+def test_onednn_is_never_given_the_transpose_of_a_slice(monkeypatch):
+    """It has only a reference kernel for that layout, which takes a thousand times as long."""
+    weights = []
+    monkeypatch.setattr(
+        layers, "_onednn_linear", lambda x, weight, bias=0: weights.append(weight) or x @ weight.T + bias
+    )
+    weight = torch.ones(2, 3, requires_grad=True)
+    layers.OneDnnLinear.apply(torch.ones(4, 6)[:, :3], weight, torch.zeros(2)).sum().backward()
+    assert len(weights) == 2 and all(given.is_contiguous() or given.T.is_contiguous() for given in weights)

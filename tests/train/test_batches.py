@@ -111,4 +111,5 @@ def test_a_root_keeps_signs_and_a_dead_channel_stays_small():
     features = torch.randn(5000, 3) * torch.tensor([1, 100, 0])
     roots = features.sign() * features.abs().sqrt()
     expected = ((roots - roots.mean(0)) / roots.std(0, correction=0)).nan_to_num()
-    torch.testing.assert_close(Standardise(3, 0.5).fit(features)(features), expected, atol=2e-3, rtol=0)
+    torch.testing.assert_close(Standardise(3, 0.5).fit_in_place(fitted := features.clone())(features), fitted)
+    torch.testing.assert_close(fitted, expected, atol=2e-3, rtol=0)

@@ -28,15 +28,15 @@ def setting(run):
     return run.settings.lr, run.settings.dropout
 
 
-def best_of(runs, settings, epochs, count):
+def ranked(runs, settings, epochs):
     def mean(own):
         return np.mean([max(entry["auc"] for entry in run.history[:epochs]) for run in runs if setting(run) == own])
 
-    return sorted(settings, key=mean, reverse=True)[:count]
+    return sorted(settings, key=mean, reverse=True)
 
 
 @pytest.mark.parametrize("stop_at", [None, 7, 24, 33])
-def test_the_best_third_go_on_and_train_as_they_would_have(cache, full, tmp_path, stop_at):
+def test_a_third_go_on_and_train_as_they_would_have(cache, full, tmp_path, stop_at):
     epochs = []
 
     def count(epoch):
@@ -49,13 +49,15 @@ def test_the_best_third_go_on_and_train_as_they_would_have(cache, full, tmp_path
             sweep(cache, tmp_path, GRID, halving=True, callback=count, **SETTINGS)
         assert verify(tmp_path)
     halved = sweep(cache, tmp_path, GRID, halving=True, callback=count, **SETTINGS)
-    second = best_of(full.runs, dict.fromkeys(map(setting, full.runs)), 1, 4)
-    last = best_of(full.runs, second, 2, 2)
+    first = ranked(full.runs, dict.fromkeys(map(setting, full.runs)), 1)
+    leaders = {next(own for own in first if value in own) for value in GRID["lr"] + GRID["dropout"]}
+    second = sorted(first, key=lambda own: own not in leaders)[:4]
+    last = ranked(full.runs, second, 3)[:2]
     assert [run.history for run in halved.runs] == [run.history for run in full.runs if setting(run) in last]
     assert {setting(each.run): each.epoch for each in halved.stopped} == {
-        own: 1 + (own in second) for own in map(setting, full.runs) if own not in last
+        own: 1 + 2 * (own in second) for own in map(setting, full.runs) if own not in last
     }
-    assert 0 <= len(epochs) - 2 * (10 + 4 + 2 * 4) <= (4 if stop_at else 0)
+    assert 0 <= len(epochs) - 2 * (10 + 4 * 2 + 2 * 3) <= (4 if stop_at else 0)
     assert verify(tmp_path) == [] and not [*tmp_path.rglob("checkpoint.safetensors")]
 
 
@@ -64,12 +66,12 @@ def test_a_halved_sweep_is_reported_repeated_and_completed(cache, full, tmp_path
     grid = {name: ",".join(map(str, values)) for name, values in GRID.items()}
     command = ("sweep", cache.path, *flags(out=tmp_path, **grid, **{k: v for k, v in SETTINGS.items() if k != "stack"}))
     result, halved = cli(*command, "--halving", "--no-stack"), open_sweep(tmp_path)
-    assert "keeps the best 4 of 10 settings" in result.stderr and "Resuming" not in result.stderr
+    assert "keeps 4 of 10 settings" in result.stderr and "Resuming" not in result.stderr
     assert "halving stopped" in result.stdout and f"lr={halved.runs[0].settings.lr}" in stopped_table(halved).caption
     with pytest.raises(PairspaceError, match="If --halving stopped it"):
         evaluate_run(halved.stopped[0].run.path)
     (table,) = next(part for part in write_report(tmp_path).sections if part.title == "Stopped early").blocks
-    assert [row["Stopped after epoch"] for row in table.rows] == [2] * 2 + [1] * 6
+    assert [row["Stopped after epoch"] for row in table.rows] == [3] * 2 + [1] * 6
     before = unlocked(snapshot(tmp_path))
     cli(*command, "--halving", "--no-stack")
     assert unlocked(snapshot(tmp_path)) == before
@@ -100,7 +102,7 @@ def test_each_arm_climbs_to_its_own_rate():
         return [SimpleNamespace(validation={"auc": score}, selected_by="auc") for score in scores]
 
     assert choose_rates(1e-3, 4, train) == [1e-3, 9e-3, 1.1e-4, 9e-3]
-    assert len(tried) == len(set(tried)) == 3 + 4 + 3 + 4
+    assert len(tried) == len(set(tried)) == 3 + 3 + 4 + 3
 
 
 def test_the_search_for_a_rate_ends_where_the_gain_is_noise():
@@ -108,7 +110,7 @@ def test_the_search_for_a_rate_ends_where_the_gain_is_noise():
         scores = (0.2 - 0.002 * math.log(rate, 3) for _, rate in trials)
         return [SimpleNamespace(validation={"auc": score}, selected_by="auc") for score in scores]
 
-    assert choose_rates(3e-3, 1, train) == [1e-3]
+    assert choose_rates(3e-3, 1, train) == [3e-3]
 
 
 @pytest.mark.slow
