@@ -124,7 +124,7 @@ class Settings:
         "open",
         "What chooses the epoch to keep: validation AUC in the open or the closed world, or pair accuracy.",
         "Training",
-        Trait.PER_HEAD,
+        Trait.PER_HEAD | Trait.BY_RECIPE,
     )
     seed: int = setting(
         0, "Decides initial weights, batches and every random draw.", "Training", Trait.PER_HEAD, least=0

@@ -8,6 +8,7 @@ import numpy as np
 
 from pairspace.data.dataset import SPLITS, TEST, TRAIN, UNKNOWN, VAL, Dataset
 from pairspace.data.splits import Pair, photo_groups, photo_pairs
+from pairspace.data.text import shot_order
 from pairspace.errors import PairspaceError, some
 
 log = logging.getLogger(__name__)
@@ -23,14 +24,17 @@ def stratified_split(dataset: Dataset, seed: int = 0, held_out: float = 0.3) -> 
 def hold_out(dataset: Dataset, counts: Mapping[int, int]) -> Dataset:
     """Move about so many training photos to each of these splits, evenly over the pairs, however small those are.
 
-    No group is divided, and each pair keeps a photo in training. The draw is always the same.
+    No group is divided, and each pair keeps a photo in training. A pair's photos go in a run of consecutive names,
+    from one end for one split and from the other for the next, since a camera's shots of one specimen have such names.
     """
     pairs = photo_pairs(dataset)
+    group_of = photo_groups(dataset, None).tolist()
     rows_of = defaultdict(list)
-    for row, group in enumerate(photo_groups(dataset, None).tolist()):
-        rows_of[group].append(row)
-    groups = [rows_of[group] for group in np.random.default_rng(0).permutation(len(rows_of)).tolist()]
-    groups.sort(key=lambda rows: pairs[rows[0]])
+    for row in sorted(range(len(dataset)), key=lambda row: shot_order(dataset.images[row])):
+        rows_of[group_of[row]].append(row)
+    groups_of = defaultdict(list)
+    for rows in rows_of.values():
+        groups_of[pairs[rows[0]]].append(rows)
 
     splits = dataset.splits.copy()
     for split, count in counts.items():
@@ -38,15 +42,16 @@ def hold_out(dataset: Dataset, counts: Mapping[int, int]) -> Dataset:
         in_training = Counter(pairs[row] for row in np.flatnonzero(can_leave))
         share = count / max(1, in_training.total())
         owed = 0.0
-        for rows in groups:
-            if not can_leave[rows].all():
-                continue
-            owed += share * len(rows)
-            leaving = Counter(pairs[row] for row in rows)
-            if owed >= len(rows) / 2 and all(in_training[pair] > photos for pair, photos in leaving.items()):
-                splits[rows] = split
-                in_training.subtract(leaving)
-                owed -= len(rows)
+        for _, groups in sorted(groups_of.items()):
+            groups.reverse()
+            free = [rows for rows in groups if can_leave[rows].all()]
+            owed += share * sum(map(len, free))
+            for rows in free:
+                leaving = Counter(pairs[row] for row in rows)
+                if owed >= len(rows) / 2 and all(in_training[pair] > photos for pair, photos in leaving.items()):
+                    splits[rows] = split
+                    in_training.subtract(leaving)
+                    owed -= len(rows)
         if split not in splits:
             raise PairspaceError(
                 f"No photo can be held out as {SPLITS[split]}, since each pair would then have none in training. "

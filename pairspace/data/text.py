@@ -80,3 +80,8 @@ def tidy(name: str) -> str:
 def name_key(name: str) -> str:
     """A tidy name without its letter case."""
     return tidy(name).translate(FULL_WIDTH).casefold()
+
+
+def shot_order(image: str) -> str:
+    """A key that sorts photos' names as a camera numbers them, so that 9 comes before 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), image)

@@ -2,11 +2,11 @@
 
 import logging
 import math
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
+from pairspace.data.text import shot_order
 from pairspace.features.likeness import Likeness, Neighbours
 from pairspace.features.near_copies import near_copies
 
@@ -58,7 +58,7 @@ def group_specimens(
 
 def _by_label_and_name(labels: np.ndarray, images: Sequence[str]) -> list[np.ndarray]:
     """The places of each label's photos, in the order of their names, in which 9 comes before 10."""
-    keys = [re.sub(r"\d+", lambda digits: digits[0].zfill(20), image) for image in images]
+    keys = list(map(shot_order, images))
     by_name = np.array(sorted(range(len(keys)), key=keys.__getitem__))
     _, kinds, counts = np.unique(labels, axis=0, return_inverse=True, return_counts=True)
     order = by_name[kinds.ravel()[by_name].argsort(kind="stable")]

@@ -12,7 +12,7 @@ from pairspace.extract.images import open_rgb
 from pairspace.features import Cache
 from pairspace.options import show_setting
 from pairspace.report import plots
-from pairspace.report.document import TITLES, Block, Cell, Gallery, Note, Percent, Plot, Section, Table, Thumbnail
+from pairspace.report.document import Block, Cell, Gallery, Note, Percent, Plot, Section, Table, Thumbnail
 from pairspace.report.maps import PairAccuracy, accuracy_maps
 from pairspace.report.tables import class_tables
 from pairspace.runs.comparison import Setting
@@ -141,7 +141,7 @@ def provenance_section(setting: Setting) -> Section:
     settings = _shown_settings(run) | {"seed": setting.seeds}
     settings["epochs kept"] = ", ".join(str(seed_run.best_epoch) for seed_run in setting.runs)
     if run.record.trials:
-        settings["strengths tried"] = trials_text(run.record.trials, TITLES[run.selected_by])
+        settings["strengths tried"] = trials_text(run.record.trials, run.selected_by)
     features = {"cache": run.record.cache.identity[:16]}
     features |= {name: _plain(value) for name, value in run.spec.as_json().items() if name != "weights_file"}
     software = run.record.environment | run.record.versions

@@ -70,6 +70,7 @@ def finetune(
     run = RunWriter(out, overwrite, [given.get("start"), choices.backbone, choices.weights], tensorboard)
     start = open_run(given["start"]) if given.get("start") else None
     if start and start.is_fitted:  # its head has no loss, and has learnt from the validation photos
+        log.info(f"{start.path} lends its backbone, layers, view and size. A fitted head cannot be fine-tuned.")
         choices = choices.with_features_of(start)
         given = {"layers": start.settings.layers, **given, "start": None}
         start = None

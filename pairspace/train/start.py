@@ -68,7 +68,7 @@ class Choices(NamedTuple):
         backbone = recorded_backbone(spec, self.weights)
         assert spec.preprocessing
         return self._replace(
-            backbone=backbone.architecture,
+            backbone=backbone.architecture.removesuffix(f"@{spec.commit}"),
             weights=self.weights or spec.weights_file,
             view=self.view or ("whole" if spec.preprocessing.whole else "crop"),
             size=self.size or "x".join(map(str, spec.preprocessing.size)),
@@ -95,7 +95,7 @@ def with_validation(dataset: Dataset, needs_unseen: bool) -> Dataset:
     shares = {VAL: _VALIDATION_SHARE} if len(dataset.rows("test")) else _SHARES_WITH_NO_SPLIT
     held = hold_out(dataset, {split: min(math.ceil(share * photos), _MOST_HELD_OUT) for split, share in shares.items()})
     counts = " and ".join(f"{(held.splits == split).sum():,} as {SPLITS[split]}" for split in shares)
-    log.info(f"The data set has no validation photos, so some training photos are held out: {counts}.")
+    log.info(f"The data set has no validation photos, so some are held out from training: {counts}.")
     return held
 
 
@@ -152,7 +152,7 @@ def plan_finetuning(
 
 def frozen_head(plan: Plan, backbone: Backbone, recipe: str, device: str) -> Head:
     """The head that `extract` and `train` would give. Nothing else of them is kept."""
-    log.info("First the head is trained on frozen features. To use a run that you have, pass --start RUN.")
+    log.info("First the head is trained on frozen features. Only a --start from `train` or `finetune` saves that.")
     dataset = plan.source.dataset
     of_the_tuning = settings_with(Trait.OPTIMISER | Trait.CACHE_ONLY | Trait.FINETUNE_ONLY)
     settings = {name: value for name, value in plan.settings.as_dict().items() if name not in of_the_tuning}

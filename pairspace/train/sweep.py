@@ -85,7 +85,7 @@ def sweep(
             else:
                 train_plans(cache, unfinished, options)
 
-        chosen, stopped = halve(placed, train) if halving else (placed, [])
+        chosen, stopped = (_halved_before(folder, placed) or halve(placed, train)) if halving else (placed, [])
         train(chosen)
         _list_runs(folder, chosen, stopped)
     finished = open_sweep(folder)
@@ -244,6 +244,16 @@ def _list_runs(folder: Path, runs: Plans, stopped: Sequence[dict[str, Any]] = ()
             return
     discard_report(folder)
     write_manifest(folder / SWEEP_MANIFEST, "sweep", SWEEP_VERSION, record)
+
+
+def _halved_before(folder: Path, plans: Plans) -> tuple[Plans, list[dict[str, Any]]] | None:
+    """What halving made of these very plans, if the folder records that. A finished sweep keeps its results."""
+    with suppress(PairspaceError):
+        record = read_manifest(folder / SWEEP_MANIFEST, "sweep", SWEEP_VERSION)
+        stopped = record.get("stopped")
+        if stopped and {*record["runs"], *(entry["run"] for entry in stopped)} == {path.name for path in plans}:
+            return {path: plan for path, plan in plans.items() if path.name in record["runs"]}, stopped
+    return None
 
 
 def _unfinished(plans: Plans) -> Plans:

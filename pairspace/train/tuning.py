@@ -60,7 +60,7 @@ class Tuning:
         strength = winner(trials)
         plan = plans[strength]
         if self.ranks.leads:
-            log.info(f"The strength is {strength}, since {trials_text(trials, plan.selected_by)}.")
+            log.info(f"The better strength is {strength}, since {trials_text(trials, plan.selected_by)}.")
         whole_trial = trial_folder(run.workplace, strength) if tried[strength].key == plan.key else None
         return self.run(replace(plan, trials=trials), run, trial=whole_trial)
 
@@ -132,4 +132,5 @@ def tune(learner: Learner, batches: PhotoBatches, title: str = "Fine-tuning") ->
                 if ranks.leads:
                     learner.end_epoch(losses, features)
             state.history, state.start, state.failure = ranks.from_lead([state.history, state.start, state.failure])
-            bar.set_postfix_str(f"best val {state.selected_by} {100 * state.best_score:.1f}")
+            if state.history:
+                bar.set_postfix_str(f"val {state.selected_by} {100 * state.history[-1][state.selected_by]:.1f}")

@@ -178,6 +178,17 @@ def test_held_out_photos_leave_groups_whole_and_every_pair_in_training(tmp_path,
         hold_out(replace(dataset, groups=("one",) * photos), {VAL: 45})
 
 
+def test_held_out_photos_are_runs_of_consecutive_shots(tmp_path):
+    images = tuple(f"{number}.png" for number in np.random.default_rng(0).permutation(20))
+    for width, image in enumerate(images, 1):
+        Image.new("RGB", (width, 1)).save(tmp_path / image)
+    zeros = np.zeros(20, np.int32)
+    dataset = Dataset(tmp_path, Vocabulary(("s",), ("o",)), images, zeros, zeros, zeros.astype(np.int8), np.empty(0))
+    held = hold_out(dataset, {VAL: 3, TEST: 2})
+    assert {images[row] for row in held.rows("val")} == {"17.png", "18.png", "19.png"}
+    assert {images[row] for row in held.rows("test")} == {"0.png", "1.png"}
+
+
 def test_batches_are_even_and_only_flips_mirror_a_photo(shapes):
 
     dataset = read_dataset(shapes)
