@@ -1,6 +1,5 @@
 """Fine-tuning: from photos to a run that holds its own backbone and its own cache."""
 
-import functools
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
@@ -16,7 +15,6 @@ from pairspace.extract.recipes import describe_features
 from pairspace.extract.shards import follow, leading
 from pairspace.extract.update import update_cache
 from pairspace.features import Cache
-from pairspace.heads import Head
 from pairspace.runs import Run, open_run
 from pairspace.runs.backbones import photos_note
 from pairspace.runs.record import CHECKPOINT, OWN_CACHE, CacheReference, RunFolder
@@ -29,7 +27,7 @@ from pairspace.storage.tensors import save_tensors
 from pairspace.train.config import given_settings, recorded_run, warn_of_other_inputs
 from pairspace.train.learner import Epoch, HeldOut, Learner
 from pairspace.train.plan import Plan
-from pairspace.train.start import Choices, frozen_head, plan_finetuning, starting_head, with_validation
+from pairspace.train.start import Candidate, Choices, plan_finetuning, starting_head, with_validation
 from pairspace.train.strength import AUTO
 from pairspace.train.tuning import Tuning
 
@@ -75,24 +73,23 @@ def finetune(
         given = {"layers": start.settings.layers, **given, "start": None}
         start = None
     dataset = with_validation(dataset, _needs_unseen(dataset, choices.recipe, start, given))
-    plans, initial = plan_finetuning(dataset, run, choices, start, given, strength, skip_unreadable)
-    plan = next(iter(plans.values()))
-    warn_of_other_inputs(config, plan.inputs)
-    lent_head = starting_head(start, plan) if start else None
-
-    @functools.cache
-    def first_head() -> Head:
-        return lent_head or frozen_head(plan, initial, choices.recipe, str(ranks.device))
+    candidates = plan_finetuning(dataset, run, choices, start, given, strength, skip_unreadable)
+    first = next(iter(candidates.values()))
+    warn_of_other_inputs(config, first.plan.inputs)
+    lent_head = starting_head(start, first.plan) if start else None
 
     with joined_ranks(distributed, device, run.path) as ranks, run if ranks.leads else nullcontext():
-        tuning = Tuning(initial, first_head, choices, ranks, callback)
-        chosen = ranks.from_lead(ranks.leads and _earlier_choice(plans, run))
-        plan = plans.get(chosen, plan)
+        tuning = Tuning(ranks, callback, lent_head)
+        earlier = ranks.from_lead(ranks.leads and _earlier_choice(candidates, run))
+        chosen = candidates.get(earlier, first)
         learner = None
-        if ranks.from_lead(ranks.leads and not run.holds(plan.key)):
-            learner = tuning.run(plan, run) if chosen or len(plans) == 1 else tuning.run_the_best(plans, run)
+        if ranks.from_lead(ranks.leads and not run.holds(chosen.plan.key)):
+            whole_trial = None
+            if len(candidates) > 1 and not earlier:
+                chosen, whole_trial = tuning.choose(candidates, run)
+            learner = tuning.run(chosen, run, trial=whole_trial)
         if ranks.leads:
-            _finish(learner, plan, initial, dataset, run, ranks, skip_unreadable)
+            _finish(learner, chosen.plan, chosen.backbone, dataset, run, ranks, skip_unreadable)
         else:
             follow(ranks)
     finished = open_run(run.path)
@@ -110,12 +107,12 @@ def _needs_unseen(dataset: Dataset, recipe: str, start: Run | None, given: Mappi
     return recipe == "paper" or dataset.is_mostly_partial or bool(given.get("partial"))
 
 
-def _earlier_choice(plans: Mapping[str, Plan], run: RunWriter) -> str | None:
-    """The strength of the run in the folder, if it is one of these plans' and is past its trials."""
+def _earlier_choice(candidates: Mapping[str, Candidate], run: RunWriter) -> str | None:
+    """The strength of the run in the folder, if it is one of these and is past its trials."""
     with suppress(PairspaceError):
         stored = Run(run.workplace)
         if stored.status == "finished" or (run.workplace / CHECKPOINT).exists():
-            return next((strength for strength, plan in plans.items() if plan.key == stored.key), None)
+            return next((name for name, candidate in candidates.items() if candidate.plan.key == stored.key), None)
     return None
 
 

@@ -34,7 +34,7 @@ from pairspace.runs.writer import RunWriter
 from pairspace.settings import Settings, Trait, parse_setting, settings_with
 from pairspace.train.plan import PhotoSource, Plan, Planner
 from pairspace.train.recipes import MOST_EPOCHS, recipe_settings
-from pairspace.train.strength import candidates
+from pairspace.train.strength import BOLD_BACKBONE, strength_settings
 from pairspace.train.train import train
 
 log = logging.getLogger(__name__)
@@ -99,6 +99,14 @@ def with_validation(dataset: Dataset, needs_unseen: bool) -> Dataset:
     return held
 
 
+class Candidate(NamedTuple):
+    """One way to fine-tune: its plan, its backbone as it is before training, and the choices that gave that."""
+
+    plan: Plan
+    backbone: Backbone
+    choices: Choices
+
+
 def plan_finetuning(
     dataset: Dataset,
     run: RunWriter,
@@ -107,8 +115,8 @@ def plan_finetuning(
     given: Mapping[str, Any],
     strength: str,
     skip_unreadable: bool,
-) -> tuple[dict[str, Plan], Backbone]:
-    """The plan of each strength that may be used, and the backbone as it is before training."""
+) -> dict[str, Candidate]:
+    """The candidate of each strength that may be used."""
     if "select" not in given and has_too_few_unseen(dataset):
         log.info("Few validation photos or none show an unseen pair, so pair accuracy chooses the epoch.")
         given = {**given, "select": "accuracy"}
@@ -118,12 +126,41 @@ def plan_finetuning(
                 f"{start.path} and this run differ in folds. Start from a run on the whole training split."
             )
         given = _inherited(start, given) | dict(given)
+    settings_of = strength_settings(strength, choices.recipe, given)
+    readable, fingerprints = readable_part(dataset, skip_unreadable)
+    planners: dict[Choices, tuple[Planner, Backbone]] = {}
+    candidates = {}
+    for name, settings in settings_of.items():
+        is_free = not (start or choices.backbone or choices.weights)
+        own = choices._replace(backbone=BOLD_BACKBONE) if name == "bold" and is_free else choices
+        if own not in planners:
+            planners[own] = _planner(readable, fingerprints, run, own, start, given)
+        planner, backbone = planners[own]
+        plan = planner.plan(settings)
+        if not find_head(plan.settings.head).learns:
+            raise PairspaceError(f"The head {plan.settings.head} has no loss to fine-tune with. Choose another --head.")
+        if plan.settings.standardise and not plan.has_start:
+            raise PairspaceError(
+                "Standardising takes its means from frozen features. Add --warm-start, or --start RUN."
+            )
+        candidates[name] = Candidate(plan, backbone, own)
+    return candidates
+
+
+def _planner(
+    readable: Dataset,
+    fingerprints: list[str],
+    run: RunWriter,
+    choices: Choices,
+    start: Run | None,
+    given: Mapping[str, Any],
+) -> tuple[Planner, Backbone]:
+    """The planner for these photos through the chosen backbone, and that backbone."""
     if start and not choices.backbone:
         backbone = recorded_backbone(start.spec, choices.weights or start.own_backbone)
     else:
         backbone = load_backbone(choices.backbone, choices.weights)
-    spec = _describe(backbone, dataset, choices, start, given)
-    readable, fingerprints = readable_part(dataset, skip_unreadable)
+    spec = _describe(backbone, readable, choices, start, given)
 
     def identities(spec: FeatureSpec) -> Iterator[str]:
         for weights_sha256 in backbone.hashes():
@@ -140,14 +177,7 @@ def plan_finetuning(
         spec = without_profiles
     extractor = Extractor(spec, "cpu", backbone=backbone)
     source = PhotoSource(run.path / OWN_CACHE, identity, extractor.spec, readable, fingerprints, extractor.shapes)
-    planner = Planner(source, choices.recipe)
-    plans = {name: planner.plan(settings) for name, settings in candidates(strength, choices.recipe, given).items()}
-    plan = next(iter(plans.values()))
-    if not find_head(plan.settings.head).learns:
-        raise PairspaceError(f"The head {plan.settings.head} has no loss to fine-tune with. Choose another --head.")
-    if plan.settings.standardise and not start and not plan.settings.warm_start:
-        raise PairspaceError("Standardising takes its means from frozen features. Add --warm-start, or --start RUN.")
-    return plans, backbone
+    return Planner(source, choices.recipe), backbone
 
 
 def frozen_head(plan: Plan, backbone: Backbone, recipe: str, device: str) -> Head:

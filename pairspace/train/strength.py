@@ -15,6 +15,8 @@ STRENGTHS: dict[str, dict[str, Any]] = {  # what each changes in the recipe
     "gentle": {},
     "bold": {"relative_lr": 3e-2, "fixed_norms": False, "average": False, "epochs": 12},
 }
+# Unless weights are chosen, a bold run begins from torchvision's, which suit small photos and large steps better.
+BOLD_BACKBONE = "resnet18.tv_in1k"
 _BOLD_WARMUP = 0.15  # of the epochs
 _TRIAL_SHARE = 1 / 4  # of the epochs
 # A bold run first falls far under its start, and takes about this many steps to show what it can do.
@@ -22,7 +24,7 @@ _LEAST_TRIAL_STEPS = 300
 _ENOUGH_TRIAL_STEPS = 600
 
 
-def candidates(strength: str, recipe: str, given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def strength_settings(strength: str, recipe: str, given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """The settings of each strength that may be used. If there are several, trials must choose."""
     look_up({AUTO: None} | STRENGTHS, strength, "strength")
     has_own_rate = recipe == "paper" or given.keys() & {"relative_lr", "backbone_lr"}

@@ -37,13 +37,13 @@ def test_the_better_strength_is_kept_as_if_it_had_been_given(
     shapes, options, tmp_path, monkeypatch, harmful, least_steps
 ):
     monkeypatch.setattr(strength, "_LEAST_TRIAL_STEPS", least_steps)
-    candidates = strength.candidates
+    candidates = strength.strength_settings
 
     def with_one_that_diverges(*arguments):
         settings = candidates(*arguments)
         return settings | ({harmful: settings[harmful] | {"relative_lr": 1e30}} if harmful in settings else {})
 
-    monkeypatch.setattr("pairspace.train.start.candidates", with_one_that_diverges)
+    monkeypatch.setattr("pairspace.train.start.strength_settings", with_one_that_diverges)
     (better,) = {"gentle", "bold"} - {harmful}
     epochs = []
     chosen = finetune(shapes, tmp_path / "auto", **options, callback=epochs.append)
@@ -72,20 +72,32 @@ def test_trials_resume_and_are_not_replaced_by_another_run(shapes, options, tmp_
     assert finetune(shapes, tmp_path / "cut", **options).record == resumed.record and len(steps) == 25
 
 
+@pytest.mark.slow
+def test_a_bold_run_begins_from_torchvisions_weights_unless_others_are_chosen(shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr("pairspace.train.tuning.winner", lambda _: "bold")
+    options = SMALL | {"epochs": 1}
+    run = finetune(shapes, tmp_path / "run", **options)
+    assert run.spec.backbone.startswith(strength.BOLD_BACKBONE) and run.record.trials["bold"] == run.validation["auc"]
+    assert finetune(shapes, tmp_path / "run", **options).record == run.record
+    assert finetune(shapes, tmp_path / "again", config=run.path / "run.json", device="cpu").key == run.key
+    chosen = finetune(shapes, tmp_path / "chosen", **options, strength="bold", backbone="resnet18.a1_in1k")
+    assert chosen.spec.backbone.startswith("resnet18.a1_in1k")
+
+
 def test_the_higher_trial_wins():
     assert strength.winner({"gentle": 0.2, "bold": 0.3}) == strength.winner({"gentle": None, "bold": 0.0}) == "bold"
     assert strength.winner({"gentle": 0.3, "bold": 0.2}) == strength.winner({"gentle": None, "bold": None}) == "gentle"
 
 
 def test_a_given_rate_leaves_nothing_to_try():
-    assert list(strength.candidates("auto", "default", {"epochs": "2"})) == ["gentle", "bold"]
-    assert strength.candidates("bold", "default", {"epochs": "2"})["bold"]["warmup"] == 0.3
+    assert list(strength.strength_settings("auto", "default", {"epochs": "2"})) == ["gentle", "bold"]
+    assert strength.strength_settings("bold", "default", {"epochs": "2"})["bold"]["warmup"] == 0.3
     for recipe, given in (("paper", {}), ("default", {"backbone_lr": 1e-4}), ("best", {"warm_start": False})):
-        assert strength.candidates("auto", recipe, given) == {"gentle": given}
+        assert strength.strength_settings("auto", recipe, given) == {"gentle": given}
     with pytest.raises(PairspaceError, match="Give one"):
-        strength.candidates("bold", "default", {"relative_lr": 0.1})
+        strength.strength_settings("bold", "default", {"relative_lr": 0.1})
     with pytest.raises(PairspaceError, match="strength"):
-        strength.candidates("rash", "default", {})
+        strength.strength_settings("rash", "default", {})
 
 
 @pytest.mark.slow
