@@ -57,7 +57,7 @@ def _stand(
                 of_label = max(of_label, of_states[state] + of_objects[object_] + table[state, object_])
         for pair in seen_pairs:
             score = of_states[pair // objects] + of_objects[pair % objects] + flat[pair]
-            _enter(pair, score, BEST_SEEN, best_pairs, best)
+            _enter(int(pair), score, BEST_SEEN, best_pairs, best)
 
         for state in range(states):
             # Counting vectorises, and shows that most states have no unseen pair worth a closer look.

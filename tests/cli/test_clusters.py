@@ -139,7 +139,7 @@ def impatient_rank(rank, step):
     """Its group for gradients gives up after seconds, as NCCL's does after minutes, and the frozen start is slow."""
     become_slurm_task(rank, 2, step, None)
     Ranks.gradient_group = lambda _: torch.distributed.new_group(backend="gloo", timeout=timedelta(seconds=4))
-    module = sys.modules["pairspace.train.tuning"]  # the function hides its module's name
+    module = sys.modules["pairspace.train.tuning"]
     start = module.frozen_head
     module.frozen_head = lambda *arguments: time.sleep(6) or start(*arguments)
 
