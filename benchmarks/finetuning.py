@@ -24,7 +24,6 @@ from pairspace.runtime.threads import core_count
 from pairspace.train.learner import Learner
 from pairspace.train.photo_batches import PhotoBatches
 from pairspace.train.plan import PhotoSource, Planner
-from pairspace.train.recipes import TUNING_EPOCHS
 from pairspace.train.tuning import tune
 
 _VAL = 16
@@ -65,8 +64,8 @@ def epoch(bench: Bench) -> None:
             tune(learner, batches)
             learner.pause()
 
-    epochs = TUNING_EPOCHS
-    top = f"pairspace, --unfreeze 1, over the recipe's {epochs} epochs"
+    epochs = 8
+    top = f"pairspace, --unfreeze 1, over {epochs} epochs"
     jobs = {
         "plain torchvision loop, float32": plain,
         "pairspace, float32": partial(ours, resnet18(bench).model, "default", precision="float32"),
