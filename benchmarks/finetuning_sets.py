@@ -1,7 +1,5 @@
 """Whole fine-tuning commands beside the plain script and the frozen start, in accuracy and in time."""
 
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -9,10 +7,12 @@ import numpy as np
 
 from benchmarks.harness import Bench
 from benchmarks.inputs import SHARED, kept_folder
+from benchmarks.jobs import run_python
 from benchmarks.photo_sets import SIZES, seen_only, with_unseen
 from pairspace.data import Dataset, write_photo_table
 from pairspace.eval.evaluate import rank
 from pairspace.extract import extract
+from pairspace.report.document import Percent
 from pairspace.runs import Run, evaluate_run, open_run
 from pairspace.runs.criteria import figures
 from pairspace.train import train
@@ -30,7 +30,7 @@ def against_the_script(bench: Bench) -> None:
         for figure, split in (("AUC", with_unseen(dataset)), ("accuracy", dataset)):
             seeds = [_contest(bench, split, size, f"{name}-{figure}", seed) for seed in range(bench.repeats)]
             scores, strengths, seconds = zip(*seeds, strict=True)
-            cells = [_mean_and_sd(column) for column in 100 * np.array(scores).T]
+            cells = [str(Percent(column)) for column in zip(*scores, strict=True)]
             script_seconds, our_seconds = np.mean(seconds, axis=0)
             cells += [", ".join(strengths), f"{script_seconds:.0f}", f"{our_seconds / script_seconds:.2f}"]
             print(f"| {name}, {size[0]} × {size[1]} | {figure} | {' | '.join(cells)} |", flush=True)
@@ -44,9 +44,9 @@ def _contest(
     write_photo_table(dataset, table, overwrite=True)
     folder = bench.scratch / f"{name}-{seed}"
     folder.mkdir()
-    script = partial(_python, _SCRIPT, table, *size, seed, bench.device, folder / "plain.npz")
+    script = partial(run_python, _SCRIPT, table, *size, seed, bench.device, folder / "plain.npz")
     options = ["--size", f"{size[0]}x{size[1]}", "--seed", seed, "--device", bench.device]
-    ours = partial(_python, "-m", "pairspace", "finetune", table, "--out", folder / "tuned", *options)
+    ours = partial(run_python, "-m", "pairspace", "finetune", table, "--out", folder / "tuned", *options)
     seconds = [bench.seconds(script), bench.seconds(ours)]
 
     tuned = open_run(folder / "tuned")
@@ -63,11 +63,3 @@ def _contest(
 def _frozen_start(tuned: Run, size: object, folder: Path, device: str) -> Run:
     cache = extract(tuned.cache().dataset, folder / "cache", size=str(size), device=device)
     return train(cache, folder / "frozen", select=tuned.settings.select, seed=tuned.settings.seed, device=device)
-
-
-def _mean_and_sd(values: np.ndarray) -> str:
-    return f"{values.mean():.1f}" + (f" ± {values.std(ddof=1):.1f}" if len(values) > 1 else "")
-
-
-def _python(*arguments: object) -> None:
-    subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)

@@ -121,9 +121,9 @@ def cold_start(bench: Bench) -> None:
     _pairspace(bench, run.name, "train", cache.path, *_WIDE)
     _plain(bench, "train", cache.path)
     jobs = {
-        'python -c "import torch"': partial(_python, "-c", "import torch"),
-        "evaluate RUN": partial(_python, "-m", "pairspace", "evaluate", run),
-        "predict RUN PHOTO": partial(_python, "-m", "pairspace", "predict", run, photo),
+        'python -c "import torch"': partial(run_python, "-c", "import torch"),
+        "evaluate RUN": partial(run_python, "-m", "pairspace", "evaluate", run),
+        "predict RUN PHOTO": partial(run_python, "-m", "pairspace", "predict", run, photo),
         "the plain script, evaluating": partial(_plain, bench, "evaluate", cache.path),
         "the plain script, predicting": partial(_plain, bench, "predict", cache.path, photo),
     }
@@ -145,14 +145,14 @@ def _race(bench: Bench, title: str, jobs: Mapping[str, partial[None]], repeats: 
 
 def _pairspace(bench: Bench, out: str, *arguments: object) -> None:
     shutil.rmtree(bench.scratch / out, ignore_errors=True)
-    _python("-m", "pairspace", *arguments, "--out", bench.scratch / out, "--device", bench.device)
+    run_python("-m", "pairspace", *arguments, "--out", bench.scratch / out, "--device", bench.device)
 
 
 def _plain(bench: Bench, command: str, cache: object, *more: object) -> None:
-    _python(_PLAIN, command, cache, bench.scratch / "plain.pt", *more)
+    run_python(_PLAIN, command, cache, bench.scratch / "plain.pt", *more)
 
 
-def _python(*arguments: object) -> None:
+def run_python(*arguments: object) -> None:
     result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, check=False)
     if result.returncode:
         raise SystemExit(result.stderr)

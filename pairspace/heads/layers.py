@@ -56,7 +56,7 @@ class OneDnnLinear(torch.autograd.Function):
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T for large float32 matrices with no gradient, by the quicker library."""
-    if x.is_cpu and not torch.compiler.is_exporting() and default_products_are_slow():
+    if x.is_cpu and default_products_are_slow():
         return _onednn_linear(x, weight)
     return x @ weight.T
 

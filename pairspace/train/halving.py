@@ -75,18 +75,23 @@ def _each_value_first(ranked: list[list[Path]], plans: Plans) -> list[list[Path]
     values: set[tuple[str, Any]] = set()
     first = []
     for paths in ranked:
-        own = (plans[paths[0]].key | {"seed": None, "fold": None}).items()
-        if not values >= set(own):
+        own = _setting(plans[paths[0]])
+        if not values >= own:
             first.append(paths)
             values.update(own)
     return first + [paths for paths in ranked if paths not in first]
+
+
+def _setting(plan: Plan) -> frozenset[tuple[str, Any]]:
+    """All that decides a run but its seed and its fold."""
+    return frozenset((plan.key | {"seed": None, "fold": None}).items())
 
 
 def _by_setting(plans: Plans) -> list[list[Path]]:
     """The folders of the runs that differ only in their seed or fold."""
     folders = defaultdict(list)
     for path, plan in plans.items():
-        folders[frozenset((plan.key | {"seed": None, "fold": None}).items())].append(path)
+        folders[_setting(plan)].append(path)
     return list(folders.values())
 
 

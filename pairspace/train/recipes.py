@@ -31,7 +31,7 @@ FINE_TUNING = {  # what every recipe but the paper's adds, for any head and back
     "warmup": 0.2,
     "average": True,
 }
-TUNING_EPOCHS = 6  # after a warm start
+_TUNING_EPOCHS = 6  # after a warm start
 _FEW_PHOTOS = 8000  # with fewer, fine-tuning needs the steps that smaller batches give
 _VIEWS_WITH_UNFREEZE = 2
 MOST_EPOCHS = 10  # times a recipe's, while validation still rises
@@ -179,7 +179,7 @@ def _recipe(recipe: str, head: type[Head], dataset: Dataset, finetuning: bool, g
         return usual, _least_epochs(head, usual, dataset, _LEAST_STEPS)
     usual["lr"] = usual.get("lr", Settings.lr) / 2  # as the batches are smaller
     usual["batch_size"] = 32 if len(dataset.rows("train")) < _FEW_PHOTOS else 64
-    return usual | {"epochs": TUNING_EPOCHS}, 0
+    return usual | {"epochs": _TUNING_EPOCHS}, 0
 
 
 def _least_epochs(head: type[Head], usual: Values, dataset: Dataset, steps: int) -> int:
