@@ -1,5 +1,6 @@
 """Writes the two pages of reference from the code: python -m docs.generate"""
 
+import dataclasses
 import importlib
 import inspect
 import re
@@ -25,7 +26,7 @@ the terms. A default stands in square brackets. Options that many commands take 
 _PYTHON = """\
 # Python
 
-Whatever a command does is one call in Python. This page lists the public names, which keep working in later releases.
+Whatever a command does is one call in Python. This page lists the public names, and the members of each class.
 `help(NAME)` says more about each, and [Concepts](concepts.md) defines the terms. Bad input raises
 `pairspace.PairspaceError`.
 
@@ -71,6 +72,9 @@ def python_page() -> str:
         rows = [(name + _arguments(thing), _summary(thing)) for name, thing in things.items() if callable(thing)]
         constants = ", ".join(f"`{name}`" for name, thing in things.items() if not callable(thing))
         parts += [_table(rows, "Name"), constants and f"Constants: {constants}."]
+        for name, thing in things.items():
+            if inspect.isclass(thing) and (members := _members(thing)):
+                parts.append(f"`{name}` has {', '.join(f'`{member}`' for member in members)}.")
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
@@ -94,6 +98,20 @@ def _row(option: click.Option) -> tuple[str, str]:
 def _table(rows: list[tuple[str, str]], first: str = "Option") -> str:
     lines = [" | ".join(cell.replace("|", r"\|") for cell in (f"`{name}`", meaning)) for name, meaning in rows]
     return "\n".join([f"| {first} | Meaning |", "|---|---|", *(f"| {line} |" for line in lines)]) if rows else ""
+
+
+def _members(thing: type) -> list[str]:
+    """The public fields, attributes, properties and methods that pairspace gives a class. Methods have brackets."""
+    members = {}
+    for base in reversed(thing.__mro__):
+        if base.__module__.startswith("pairspace."):
+            members |= dict.fromkeys(inspect.get_annotations(base), "")
+            if inspect.isfunction(init := vars(base).get("__init__")) and not dataclasses.is_dataclass(base):
+                members |= dict.fromkeys(re.findall(r"^ +self\.(\w+)(?::.+?)? = ", inspect.getsource(init), re.M), "")
+            for name, member in vars(base).items():
+                is_method = inspect.isfunction(member) or isinstance(member, classmethod)
+                members[name] = "()" if is_method else ""
+    return [name + brackets for name, brackets in members.items() if not name.startswith("_")]
 
 
 def _arguments(thing: object) -> str:

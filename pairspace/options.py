@@ -24,11 +24,15 @@ def option(
     above: float | None = None,
     most: float | None = None,
     below: float | None = None,
+    scoring: bool = False,
 ) -> Any:
-    """A field with its help, and with bounds if it is a number or a tuple of them."""
+    """A field with its help, and with bounds if it is a number or a tuple of them.
+
+    One that acts only in `scoring`, and never in the loss, is swept without training again.
+    """
     bounds = {"least": least, "above": above, "most": most, "below": below}
     metadata = {name: bound for name, bound in bounds.items() if bound is not None}
-    return field(default=default, metadata={"help": help, **metadata})
+    return field(default=default, metadata={"help": help, "scoring": scoring, **metadata})
 
 
 class Option(NamedTuple):

@@ -273,6 +273,12 @@ def by_commas(_context: object, _parameter: object, texts: tuple[str, ...]) -> t
     return tuple(value.strip() for text in texts for value in text.split(","))
 
 
+def named_settings(text: str, flag: str) -> dict[str, str]:
+    """The settings in a text such as `depth=1,weight-decay=0`."""
+    terms = _assignments(tuple(text.split(",")), flag)
+    return {name.strip().replace("-", "_"): value.strip() for name, value in terms}
+
+
 def _assignments(texts: tuple[str, ...], flag: str) -> list[list[str]]:
     if not all("=" in text for text in texts):
         raise click.BadParameter("give it as NAME=VALUE.", param_hint=flag)

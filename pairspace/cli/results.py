@@ -44,6 +44,10 @@ allow_leaks = click.option(
 @click.option(
     "--photos", type=options.CACHE, metavar="DATASET", help="Labelled folders, a table or a cache to score the run on."
 )
+@click.option(
+    "--save-scores", type=options.PATH, metavar="FILE", help="Write a run's scores as a .npz, which this command takes."
+)
+@click.option("--overwrite", is_flag=True, help="Let --save-scores replace a file that it wrote before.")
 @options.layout
 @options.bias
 @options.weights
@@ -63,13 +67,16 @@ def evaluate(run: Path, as_json: bool, per_class: bool, layout: dict[str, Any], 
     """
     reading = {name: choices.pop(name) for name in ("photos", "weights", "skip_unreadable")}
     bias = choices.pop("bias")
+    saving = choices.pop("save_scores"), choices.pop("overwrite")
+    if reading["photos"] or run.is_file() or _is_fitted(run):
+        _refuse("is for a run from `train` or `finetune`, and not for --photos or a file", "save_scores")
     if not reading["photos"]:
         _refuse("describes the photos of --photos", "pattern", "column", "images", "missing", *reading)
     if reading["photos"] or _is_fitted(run):
         _echo_accuracy(run, as_json, per_class, bias=bias, **layout, **reading, **choices)
     else:
         _refuse("is for --photos or a fitted run: the seen/unseen protocol tries every bias", "bias")
-        _echo_protocol(run, as_json, per_class, **choices)
+        _echo_protocol(run, as_json, per_class, saving, **choices)
 
 
 def _is_fitted(path: Path) -> bool:
@@ -112,7 +119,9 @@ def _echo_accuracy(
         click.echo(photo_evaluation_text(evaluation, per_class))
 
 
-def _echo_protocol(source: Path, as_json: bool, per_class: bool, biased: bool, **choices: Any) -> None:
+def _echo_protocol(
+    source: Path, as_json: bool, per_class: bool, saving: tuple[Path | None, bool], biased: bool, **choices: Any
+) -> None:
     """Print the seen/unseen figures of a run or of a file of scores."""
     from pairspace.report.tables import evaluation_text, per_class_text, removal_text, worlds_text
 
@@ -123,6 +132,9 @@ def _echo_protocol(source: Path, as_json: bool, per_class: bool, biased: bool, *
         raise click.ClickException("--cache and --biased are for a run. A file's labels come from --data.")
     evaluations = _evaluate_file(source, **choices) if source.is_file() else _evaluate_run(source, **choices)
     first = next(iter(evaluations.values()))
+    file, overwrite = saving
+    if file:
+        first.save_scores(file, overwrite)
 
     if as_json:
         if first.run and first.mask:
@@ -175,6 +187,13 @@ def _evaluate_run(run: Path, world: str, data: Path | None, **choices: Any) -> d
 )
 @click.option("--main-table", is_flag=True, help="Make a paper's main table, even of one data set.")
 @click.option(
+    "--published",
+    is_flag=False,
+    flag_value="",
+    metavar="[FILE]",
+    help="In it, quote published figures: those that pairspace ships, or your own table's.",
+)
+@click.option(
     "--name", "names", multiple=True, metavar="OLD=NEW", help="In it, rename a head, source or data set. Repeatable."
 )
 @click.option(
@@ -184,7 +203,9 @@ def _evaluate_run(run: Path, world: str, data: Path | None, **choices: Any) -> d
     metavar="METHOD DATASET FILE",
     help="In it, another program's scores of the test split. Repeat it, or quote a pattern, for more seeds.",
 )
-def report(sources: tuple[Path, ...], out: Path | None, names: tuple[str, ...], **choices: Any) -> None:
+def report(
+    sources: tuple[Path, ...], out: Path | None, names: tuple[str, ...], published: str | None, **choices: Any
+) -> None:
     """Write an HTML page, with Markdown, CSV, LaTeX, PDF and PNG beside it.
 
     Sources from several data sets give a paper's main table: methods down, data sets across.
@@ -197,7 +218,10 @@ def report(sources: tuple[Path, ...], out: Path | None, names: tuple[str, ...], 
 
     if not all("=" in name for name in names):
         raise click.BadParameter("give it as OLD=NEW.", param_hint="--name")
-    echo_report(write_report(sources, out, names=dict(map(_renaming, names)), **choices))
+    if published and Path(published).is_dir():  # a source that follows the flag
+        raise click.BadParameter(f"{published} is a folder. Put the runs before it.", param_hint="--published")
+    quoted = published or published is not None
+    echo_report(write_report(sources, out, names=dict(map(_renaming, names)), published=quoted, **choices))
 
 
 def _renaming(text: str) -> tuple[str, str]:

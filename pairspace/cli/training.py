@@ -22,6 +22,7 @@ _NOT_FOR_KGSP = ("marginalise", "vectors", "text_model", "aliases")
 @options.training
 @options.settings()
 @options.overwrite
+@click.option("--extend", is_flag=True, help="Let the finished run at --out go on to the --epochs that are now given.")
 def train(cache: Path, out: Path, **choices: Any) -> None:
     """Train a head, and keep its best epoch on validation.
 
@@ -144,7 +145,7 @@ def heads(names: tuple[str, ...]) -> None:
 
 @group()
 def ablate() -> None:
-    """Run one of the paper's ablations, ending in a table and a plot."""
+    """Run one of the paper's ablations, or your own, ending in a table and a plot."""
 
 
 @ablate.command()
@@ -203,7 +204,41 @@ def pseudo_labels(cache: Path, out: Path, seed: tuple[str, ...], **choices: Any)
     _show(ablate_pseudo_labels(cache, out, **_arguments(choices, seeds=seed)), choices)
 
 
-def _arguments(choices: dict[str, Any], **grid: tuple[str, ...]) -> dict[str, Any]:
+@ablate.command("options")
+@cache_argument
+@options.out("DIR")
+@click.option(
+    "--row",
+    "rows",
+    nargs=2,
+    multiple=True,
+    required=True,
+    metavar="NAME SETTINGS",
+    help="A row, and what it changes, as a=0 or a=0,b=false. Repeatable.",
+)
+@click.option("--name", "whole", default="Ours", metavar="NAME", help="Of the first row, with no change.  [Ours]")
+@options.training
+@options.stack
+@options.cluster
+@options.settings(several=["seed"])
+def ablate_options(
+    cache: Path, out: Path, rows: tuple[tuple[str, str], ...], whole: str, seed: tuple[str, ...], **choices: Any
+) -> None:
+    """A head as it is, and with each --row's change to its options, over seeds 0, 1 and 2.
+
+    \b
+    Example: pairspace ablate options caches/ut-zappos.zarr --out runs/parts --row 'Ours without balance' balance=0
+    """
+    from pairspace.train import ablate_options
+
+    if len(dict(rows)) < len(rows):
+        raise click.BadParameter("two rows have one name.", param_hint="--row")
+    changes = {name: options.named_settings(text, "--row") for name, text in rows}
+    arguments = _arguments(choices, seeds=seed, rows=changes, name=whole)
+    _show(ablate_options(cache, out, **arguments), choices)
+
+
+def _arguments(choices: dict[str, Any], **grid: Any) -> dict[str, Any]:
     """The arguments of an ablation. A head's option may have the name of one of them, as `heads` does."""
     clashing = {name: value for name, value in choices.items() if name in grid}
     return options.given(choices | grid) | ({"options": clashing} if clashing else {})

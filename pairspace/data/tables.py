@@ -3,6 +3,7 @@
 import ast
 import csv
 import io
+import math
 import re
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -16,12 +17,12 @@ from warnings import catch_warnings
 import numpy as np
 
 from pairspace.data.sheets import HEADER_WITHIN, INSIDE, UNUSABLE, Rows, read_sheets
-from pairspace.data.text import GARBLED, WHY_GARBLED, name_key, parse_json
+from pairspace.data.text import FULL_WIDTH, GARBLED, WHY_GARBLED, name_key, parse_json
 from pairspace.errors import PairspaceError, some
 from pairspace.storage.files import write_text
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
+    from pandas import DataFrame, Series
 
 Columns = Mapping[str, Sequence[str]]  # our name for a column -> the headers that may stand for it
 STATE_HEADERS = ("state", "attr", "attribute", "states", "attributes", "adjective")
@@ -87,6 +88,28 @@ def read_table(
             texts = [meanings[text] for text in texts]
         table[name] = texts
     return DataFrame(table, np.fromiter(rows, int), dtype=object)
+
+
+def read_numbers(path: Path, cells: "Series") -> np.ndarray:
+    """The numbers in a column of `read_table`, with NaN where a cell is empty."""
+    numbers = np.fromiter(map(_number, cells.tolist()), float)
+    unparsed = cells[~np.isfinite(numbers)]
+    for row, text in unparsed[unparsed != ""].items():
+        fault = "has a comma that could mark decimals or thousands" if "," in text else "is not a finite number"
+        raise PairspaceError(f"{path}, row {row}: {text!r} {fault}. Write it as in -0.25, or leave it empty.")
+    return numbers
+
+
+def _number(text: str) -> float:
+    """Parse a number with a decimal point or a decimal comma. Anything else, such as 1,234, is NaN."""
+    if "," in text or not text.isascii():
+        text = text.translate(FULL_WIDTH).replace("−", "-")
+        if not re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
+            text = text.replace(",", ".")
+    try:
+        return math.nan if "_" in text else float(text)
+    except ValueError:
+        return math.nan
 
 
 @lru_cache(maxsize=1 << 16)

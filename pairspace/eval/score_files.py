@@ -20,26 +20,43 @@ from pairspace.storage.inputs import reading, zip_members
 from pairspace.storage.unpickle import REMEDY, load_npz
 
 LABELS = ("states", "objects", "seen")
+NAMES = ("state_names", "object_names")
+FOR_CLOSED_WORLD = "closed_"  # begins the names of any other scores that a file has for the closed world
 _PROBABILITIES = ("state_probs", "object_probs")
 _EMBEDDINGS = ("image_embeddings", "pair_embeddings")
 _FORMS = (("scores",), _PROBABILITIES, _EMBEDDINGS)  # a file holds the arrays of exactly one
-_OPTIONAL = ("pairs", "offsets", "candidates", "closed")
+_OF_SCORES = (*_PROBABILITIES, *_EMBEDDINGS, "pairs", "offsets")
 _VALUES_PER_READ = 1 << 23
 
 
 def read_arrays(path: Path) -> dict[str, Any]:
-    """Read a file's arrays by name. `scores` may be too large to load, and stands there as None."""
+    """Read a file's arrays by name. `scores` may be too large to load, and stands there as its name in the file."""
     if path.suffix.lower() == ".npy":
-        return {"scores": None}
+        return {"scores": path.name}
     if path.suffix.lower() != ".npz":
         raise PairspaceError(f"{path} is neither a run's folder nor a .npz or .npy of scores. Save them with np.savez.")
-    arrays: dict[str, Any] = load_npz(path, {*LABELS, *_OPTIONAL, *_PROBABILITIES, *_EMBEDDINGS})
+    return load_npz(path, {*LABELS, *NAMES, "candidates", "closed"}) | _read_scores(path, "")
+
+
+def for_closed_world(path: Path, arrays: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The file's arrays, with its scores for the closed world in place of the others if it has such."""
+    if path.suffix.lower() == ".npy":
+        return arrays
+    if not {f"{FOR_CLOSED_WORLD}{form[0]}.npy" for form in _FORMS} & set(zip_members(path)):
+        return arrays
+    labels = {name: array for name, array in arrays.items() if name not in ("scores", *_OF_SCORES)}
+    return labels | _read_scores(path, FOR_CLOSED_WORLD)
+
+
+def _read_scores(path: Path, prefix: str) -> dict[str, Any]:
+    stored = load_npz(path, [prefix + name for name in _OF_SCORES])
+    arrays = {name.removeprefix(prefix): array for name, array in stored.items()}
     names = [member.removesuffix(".npy") for member in zip_members(path)]
-    if "scores" in names:
-        arrays["scores"] = None
+    if f"{prefix}scores" in names:
+        arrays["scores"] = f"{prefix}scores.npy"
     complete_forms = [form for form in _FORMS if set(form) <= arrays.keys()]
     if len(complete_forms) != 1:
-        choices = "; or ".join(" and ".join(form) for form in _FORMS)
+        choices = "; or ".join(" and ".join(prefix + name for name in form) for form in _FORMS)
         raise PairspaceError(f"{path} holds {', '.join(names) or 'nothing'}. Save exactly one of these: {choices}.")
     return arrays
 
@@ -63,7 +80,7 @@ def rank_arrays(
         else:
             if "scores" in arrays:
                 stream = Stream(seen, candidates, topk, pairs)
-                _stream_scores(path, stream, states, objects, np.shape(seen))
+                _stream_scores(path, arrays["scores"], stream, states, objects, np.shape(seen))
             else:
                 embeddings = arrays["image_embeddings"], arrays["pair_embeddings"]
                 offsets = arrays.get("offsets")
@@ -74,9 +91,11 @@ def rank_arrays(
     return ranking, best[:, 0]
 
 
-def _stream_scores(path: Path, stream: Stream, states: Any, objects: Any, class_counts: tuple[int, ...]) -> None:
+def _stream_scores(
+    path: Path, member: str, stream: Stream, states: Any, objects: Any, class_counts: tuple[int, ...]
+) -> None:
     """Add the file's scores to the stream, a block of rows at a time."""
-    with _open_scores(path) as file:
+    with _open_scores(path, member) as file:
         shape, by_column, dtype = _read_header(file)
         if len(shape) < 2 or 0 in shape or dtype.kind not in "fiub":
             raise PairspaceError(f"scores has shape {shape} and type {dtype}. Give a row of numbers for each image.")
@@ -113,10 +132,10 @@ def _memory_map(file: IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> np.
 
 
 @contextmanager
-def _open_scores(path: Path) -> Iterator[Any]:
+def _open_scores(path: Path, member: str) -> Iterator[Any]:
     if path.suffix.lower() == ".npy":
         with path.open("rb") as file:
             yield file
     else:
-        with zipfile.ZipFile(path) as archive, archive.open("scores.npy") as member:
-            yield member
+        with zipfile.ZipFile(path) as archive, archive.open(member) as file:
+            yield file

@@ -12,6 +12,7 @@ from pairspace.errors import look_up
 from pairspace.extract.extractor import Extractor
 from pairspace.features.layers import part_name
 from pairspace.runs import Predictor
+from pairspace.shapes import joinable
 
 
 class Pipeline(nn.Module):
@@ -35,7 +36,7 @@ class Pipeline(nn.Module):
 
     def forward(self, photos: Tensor) -> tuple[Tensor, Tensor]:
         layers = [layer for backbone in self.backbones for layer in backbone(photos)]
-        features = torch.cat([layers[place] for place in self.places], dim=-1)
+        features = torch.cat(joinable([layers[place] for place in self.places]), dim=-1)
         probabilities = self.classifier(features)
         unlike, close = self.classifier.doubts(features, probabilities)
         return probabilities, unlike | close

@@ -26,10 +26,11 @@ from pairspace.errors import PairspaceError, some
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.images import Photo, Problems
 from pairspace.features import FeatureSpec
-from pairspace.features.layers import Shape, joined_shape, part_name
+from pairspace.features.layers import part_name
 from pairspace.runtime.extras import import_extra
 from pairspace.runtime.hardware import choose_device, inference_precision
 from pairspace.runtime.progress import progress
+from pairspace.shapes import Shape, joinable
 from pairspace.storage.files import PathLike
 
 log = logging.getLogger(__name__)
@@ -101,7 +102,6 @@ class PhotoEncoder:
 
     def _read(self, photos: Photos, layers: Sequence[str]) -> tuple[list[str], np.ndarray, dict[int, Unread]]:
         """Return the names and the features of the readable photos, and the others by their places."""
-        joined_shape(self.shapes, layers)  # refuses layers that cannot be joined, before any photo is read
         listed, bad_tables = _list_photos(photos)
         if not listed:
             raise PairspaceError("No photo was given.")
@@ -110,7 +110,7 @@ class PhotoEncoder:
         problems |= bad_tables
         unread = {place: Unread(names[place], problems[place]) for place in sorted(problems)}
         kept = [place for place in range(len(listed)) if place not in unread]
-        columns = [np.concatenate(features[layer])[kept] for layer in layers]
+        columns = joinable([np.concatenate(features[layer])[kept] for layer in layers])
         return [names[place] for place in kept], np.concatenate(columns, axis=-1, dtype=np.float32), unread
 
     def _cache_name(self, layer: str, source: int) -> str:

@@ -24,7 +24,7 @@ from pairspace.extract.images import BatchDecoder, Photo, Problems
 from pairspace.extract.recipes import backbone_revision, blank_stages
 from pairspace.extract.thumbnails import thumbnails_of
 from pairspace.features import FeatureSpec
-from pairspace.features.layers import Shape, choose_layout, finite_rows, require_float16_range, view_name
+from pairspace.features.layers import choose_layout, finite_rows, require_float16_range, view_name
 from pairspace.runtime.hardware import (
     PRECISIONS,
     choose_device,
@@ -36,6 +36,7 @@ from pairspace.runtime.hardware import (
 )
 from pairspace.runtime.loader import decoding_workers, load_batches
 from pairspace.runtime.threads import core_count, ordered_map
+from pairspace.shapes import Shape
 from pairspace.storage.files import PathLike
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,6 @@
 import itertools
 import logging
 import math
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,8 +14,8 @@ import numpy as np
 
 from pairspace.data.dataset import Vocabulary
 from pairspace.data.labels import is_typo, spelling_key
-from pairspace.data.tables import OBJECT_HEADERS, STATE_HEADERS, read_table, write_csv
-from pairspace.data.text import FULL_WIDTH, name_key, tidy
+from pairspace.data.tables import OBJECT_HEADERS, STATE_HEADERS, read_numbers, read_table, write_csv
+from pairspace.data.text import name_key, tidy
 from pairspace.errors import PairspaceError, some
 from pairspace.storage.files import PathLike
 from pairspace.storage.inputs import first_bytes, reading, why_absent
@@ -138,24 +137,7 @@ def _read_rows(path: Path) -> "DataFrame":
     table = read_table(path, _COLUMNS, required=list(_COLUMNS))
     for number in table.index[(table["state"] == "") | (table["object"] == "")]:
         raise PairspaceError(f"{path}, row {number} lacks its state or its object. Fill it in, or delete the row.")
-    scores = np.fromiter(map(_number, table["score"].tolist()), float)
-    unparsed = table["score"][~np.isfinite(scores)]
-    for number, text in unparsed[unparsed != ""].items():
-        fault = "has a comma that could mark decimals or thousands" if "," in text else "is not a finite number"
-        raise PairspaceError(f"{path}, row {number}: {text!r} {fault}. Write it as in -0.25, or leave it empty.")
-    return table.assign(score=scores)
-
-
-def _number(text: str) -> float:
-    """Parse a number with a decimal point or a decimal comma. Anything else, such as 1,234, is NaN."""
-    if "," in text or not text.isascii():
-        text = text.translate(FULL_WIDTH).replace("−", "-")
-        if not re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
-            text = text.replace(",", ".")
-    try:
-        return math.nan if "_" in text else float(text)
-    except ValueError:
-        return math.nan
+    return table.assign(score=read_numbers(path, table["score"]))
 
 
 def _read_dict(path: Path) -> "DataFrame":

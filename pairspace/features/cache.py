@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import fsspec
 import google_crc32c
@@ -23,7 +23,6 @@ from pairspace.features.layers import (
     chunk_file,
     chunk_rows,
     finite_rows,
-    joined_shape,
     view_name,
 )
 from pairspace.features.record import (
@@ -39,8 +38,12 @@ from pairspace.features.record import (
 )
 from pairspace.features.spec import FeatureSpec
 from pairspace.runtime.threads import core_count, ordered_map
+from pairspace.shapes import Shape, joined_shape, split_layers
 from pairspace.storage.files import PathLike, is_url
 from pairspace.upgrade import upgrade_cache_record
+
+if TYPE_CHECKING:
+    from pairspace.features.split import Split
 
 _BYTES_FOR_A_THREAD = 1 << 25
 _REQUESTS = 16  # at a time, to a URL
@@ -88,11 +91,19 @@ class Cache:
         """Read [rows, ..., channels] float32: the named layers side by side, or the last. View 0 is the plain photo."""
         rows = np.arange(len(self.dataset)) if rows is None else np.asarray(rows)
         names = [view_name(layer, view) for layer in choose_layers(self.shapes, layers, self.path)]
-        channels = [look_up(self.shapes, name, f"layer in {self.path} named")[-1] for name in names]
-        shape = joined_shape(self.shapes, names)
-        values = np.empty((len(rows), *shape), np.float32) if out is None else out
-        self._read_intact(zip(names, np.split(values, np.cumsum(channels)[:-1], axis=-1), strict=True), rows)
+        shapes = self.shapes_of(names)
+        values = np.empty((len(rows), *joined_shape(shapes)), np.float32) if out is None else out
+        self._read_intact(zip(names, split_layers(values, shapes), strict=True), rows)
         return values
+
+    def split(self, name: str, layers: Sequence[str] = ()) -> "Split":
+        """The split train, val or test as a torch `Dataset`, with the named layers, or else the last."""
+        from pairspace.features.split import Split  # which imports torch
+
+        return Split(self, name, layers)
+
+    def shapes_of(self, layers: Sequence[str]) -> list[Shape]:
+        return [look_up(self.shapes, layer, f"layer in {self.path} named") for layer in layers]
 
     def thumbnails(self, rows: np.ndarray | None = None) -> np.ndarray | None:
         """Read [rows, values] uint8, or None if the cache has no thumbnails."""

@@ -28,13 +28,13 @@ from pairspace.features.layers import (
     choose_layout,
     count_views,
     finite_rows,
-    joined_shape,
     part_name,
     plain_layers,
     view_name,
 )
 from pairspace.features.spec import FeatureSpec
 from pairspace.features.writer import write_rows
+from pairspace.shapes import joined_shape
 from pairspace.storage.files import PathLike
 from pairspace.storage.ownership import lone_file
 from pairspace.storage.torch_files import load_torch
@@ -226,7 +226,7 @@ def _write_npy(file: IO[bytes], cache: Cache, layers: list[str]) -> None:
     """Write layers side by side, in their stored type. They go a chunk at a time, as they may not fit in memory."""
     layouts = [cache.layouts[layer] for layer in layers]
     dtype = np.result_type(*[layout.dtype for layout in layouts])
-    shape = (len(cache.dataset), *joined_shape(cache.shapes, layers))
+    shape = (len(cache.dataset), *joined_shape(cache.shapes_of(layers)))
     np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
     for rows in layouts[0].chunks(np.arange(len(cache.dataset))):
         file.write(cache.features(layers, rows).astype(dtype, copy=False).tobytes())

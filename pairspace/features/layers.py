@@ -12,6 +12,7 @@ import numpy as np
 
 from pairspace.errors import PairspaceError, look_up
 from pairspace.settings import EMBEDDING
+from pairspace.shapes import Shape
 
 ALL = "all"  # in place of a list of layers
 CHUNK_ROWS = 256  # of float32 vectors. Every other layer's chunks divide it
@@ -20,8 +21,6 @@ DTYPES: dict[str, np.dtype] = {"float32": np.dtype("<f4"), "float16": np.dtype("
 # Beside its layers, an extracted cache keeps a tiny picture of each photo, by which near-copies are found.
 THUMBNAIL = "thumbnail"
 THUMBNAIL_SIDE = 16
-
-Shape = tuple[int, ...]
 
 
 def view_name(layer: str, view: int) -> str:
@@ -75,17 +74,6 @@ def choose_layers(shapes: Mapping[str, Shape], wanted: Sequence[str], where: obj
 def _part_number(layer: str) -> str:
     """Return the digits that a layer's name begins with. Only a joined cache's names have any."""
     return re.sub(r"\D.*", "", layer)
-
-
-def joined_shape(shapes: Mapping[str, Shape], layers: Sequence[str]) -> Shape:
-    """Return the shape of a row of these layers, side by side along the last axis."""
-    if len({shapes[layer][:-1] for layer in layers}) > 1:
-        listing = ", ".join(f"{layer} is {' × '.join(map(str, shapes[layer]))}" for layer in layers)
-        raise PairspaceError(
-            f"These layers cannot lie side by side: {listing}. Give --layers that differ only in their last dimension."
-        )
-    channels = sum(shapes[layer][-1] for layer in layers)
-    return *shapes[layers[0]][:-1], channels
 
 
 class Layout(NamedTuple):

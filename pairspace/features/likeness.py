@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pairspace.features.cache import Cache
+from pairspace.shapes import joined_widths
 
 _WIDTH = 256  # random directions, which keep a distance to within a few percent
 _SAMPLE = 2048  # photos, or pairs of them, that set a scale
@@ -57,7 +58,7 @@ class Likeness:
         sample = _roots(cache.features(layers, rows[::stride]))
         self._mean = sample.mean(axis=0)
         # Each layer counts alike. A scale for each channel would blow up those that are all but dead in these photos.
-        channels = [cache.shapes[layer][-1] for layer in layers]
+        channels = joined_widths(cache.shapes_of(layers))
         by_layer = np.split(sample.var(axis=0, dtype=np.float64), np.cumsum(channels)[:-1])
         self._scale = np.repeat([(variance.sum() or 1) ** -0.5 for variance in by_layer], channels).astype(np.float32)
         self._directions = None

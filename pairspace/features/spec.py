@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.errors import PairspaceError
-from pairspace.features.layers import Shape, part_name
+from pairspace.features.layers import part_name
 from pairspace.settings import EMBEDDING
+from pairspace.shapes import Shape
 
 
 class SharedSpace(NamedTuple):

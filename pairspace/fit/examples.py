@@ -46,7 +46,7 @@ class Examples:
         dataset = cache.dataset
         features = torch.from_numpy(cache.features(layers, rows))
         standardise = Standardise(features.shape[1], POWER)
-        standardise.fit_in_place(features, [cache.widths[layer] for layer in layers])
+        standardise.fit_in_place(features, cache.shapes_of(layers))
         labels = torch.from_numpy(np.stack([dataset.states[rows], dataset.objects[rows]], axis=1)).long()
         return cls.of(features, labels, dataset.vocabulary.shape), standardise
 

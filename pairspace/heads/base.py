@@ -1,8 +1,9 @@
 """What a head is given, and what it must do."""
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -15,8 +16,10 @@ from pairspace.heads.options import build_options
 from pairspace.heads.standardise import Standardise
 from pairspace.options import option
 from pairspace.settings import Settings
+from pairspace.shapes import Shape, are_mixed, split_layers
 
 NO_LABEL = -1
+PARTNER_KINDS = ("state", "object", "pair")  # what a partner may share with its photo
 WORD_SETTINGS = ("vectors", "text_model", "aliases")
 
 
@@ -72,6 +75,8 @@ class Task:
     positions: tuple[int, ...] = ()  # a feature's other dimensions: a map's height and width, or its tokens
     text: Text | None = None  # for a head that `uses_text`
     counts: np.ndarray | None = None  # [states, objects] training photos; None with partial labels
+    layers: Mapping[str, Shape] = field(default_factory=dict)  # the shape of each layer that is read, by name
+    photos: int = 0  # how many training photos there are
 
     @classmethod
     def of(cls, states: Sequence[str], objects: Sequence[str], shape: Sequence[int], **known: Any) -> "Task":
@@ -91,6 +96,15 @@ class Task:
         """Of one image's features."""
         return (*self.positions, self.width)
 
+    def by_layer(self, features: Tensor) -> dict[str, Tensor]:
+        """Each layer of some features by name, in its own shape."""
+        return _by_layer(features, self.layers)
+
+    def pooled(self, features: Tensor) -> Tensor:
+        """[images, channels]: the mean of each layer over its positions."""
+        layers = self.by_layer(features).values() if are_mixed(list(self.layers.values())) else [features]
+        return torch.cat([layer.flatten(1, -2).mean(1) if layer.ndim > 2 else layer for layer in layers], dim=1)
+
 
 class Batch(NamedTuple):
     """The features and the labels of a step's images.
@@ -101,6 +115,35 @@ class Batch(NamedTuple):
     features: Tensor  # [..., images, *task.shape]
     states: Tensor  # [..., images], NO_LABEL where it is unknown
     objects: Tensor  # [..., images]
+    rows: Tensor | None = None  # [..., images]: their places among the training photos
+    shapes: Mapping[str, Shape] = {}  # as in `task.layers`
+    partners: Mapping[str, "Batch"] = {}  # a batch for each kind in the head's `needs_partners`, row for row
+
+    @property
+    def layers(self) -> dict[str, Tensor]:
+        """Each layer of the features by name, in its own shape."""
+        return _by_layer(self.features, self.shapes)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """The batch with this function applied to its features, its labels and its rows."""
+        rows = None if self.rows is None else change(self.rows)
+        return Batch(change(self.features), change(self.states), change(self.objects), rows, self.shapes)
+
+
+def with_partners(batch: Batch, kinds: Sequence[str]) -> Batch:
+    """Divide a batch that holds some images, and then their partners of each kind in turn."""
+    if not kinds:
+        return batch
+    size = len(batch.states) // (1 + len(kinds))
+
+    def part(number: int) -> Batch:
+        return batch.map(lambda column: column[number * size : (number + 1) * size])
+
+    return part(0)._replace(partners={kind: part(number) for number, kind in enumerate(kinds, 1)})
+
+
+def _by_layer(features: Tensor, shapes: Mapping[str, Shape]) -> dict[str, Tensor]:
+    return dict(zip(shapes, split_layers(features, list(shapes.values())), strict=True))
 
 
 class ByBenchmark(NamedTuple):
@@ -131,6 +174,7 @@ class Head(nn.Module):
     needs_training_photos: ClassVar[bool] = True  # if not, `memorise` is given none
     uses_text: ClassVar[bool] = False  # if so it has `task.text`, and reads the cache's embedding unless given `layers`
     takes_partial_labels: ClassVar[bool] = False
+    needs_partners: ClassVar[tuple[str, ...]] = ()  # the `PARTNER_KINDS` that each batch brings
     stackable: ClassVar[bool] = False  # whether `loss` still works when every tensor gains a first dimension
     capturable: ClassVar[bool] = False  # whether `loss` never waits for the device, as a CUDA graph needs
     stack_options: ClassVar[tuple[str, ...]] = ()  # of a built-in head: those in which a stack's heads may differ
@@ -156,6 +200,7 @@ class Head(nn.Module):
         self.task = task
         self.settings = settings
         self.noise = Noise()
+        self._logged: dict[str, Tensor] = {}
         self.standardise = Standardise(task.width, settings.power) if settings.standardise else nn.Identity()
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -166,6 +211,10 @@ class Head(nn.Module):
         """[...]: the mean over the batch. Or named terms of that shape, which are summed, and each recorded."""
         raise MissingMethod(self, "loss")
 
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Within `loss`, record a number without adding it to the loss. The history has its mean, as `train/NAME`."""
+        self._logged[name] = value.detach() if isinstance(value, Tensor) else torch.tensor(float(value))
+
     def memorise(self, examples: Batch) -> None:
         """Take in the whole training set at once."""
         raise MissingMethod(self, "memorise")
@@ -175,7 +224,10 @@ class Head(nn.Module):
         raise MissingMethod(self, "probabilities")
 
     def scorer(self) -> Callable[[Tensor], Tensor]:
-        """A function from features to [images, pairs] scores. What depends on no image is computed here, once."""
+        """A function from features to [images, pairs] scores. What depends on no image is computed here, once.
+
+        A subclass's may take an argument `pairs`. It is then given the indices of the pairs to score, ascending.
+        """
         raise MissingMethod(self, "scorer")
 
     def begin_epoch(self, epochs_done: int) -> None:
@@ -201,24 +253,65 @@ class Head(nn.Module):
         return []
 
 
+def scores_some_pairs(head: Head) -> bool:
+    """Whether the head's `scorer` can be told which pairs are wanted."""
+    return "pairs" in inspect.signature(head.scorer).parameters
+
+
+def pair_scorer(head: Any, pairs: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+    """A function from features to the scores of these pairs, or else of all. It takes them standardised."""
+    if scores_some_pairs(head):
+        if pairs is None:
+            pairs = torch.arange(head.task.states * head.task.objects, device=_device_of(head))
+        score = head.scorer(pairs=pairs)
+        return lambda features: _checked_scores(head, score(features), len(pairs))
+    score_all = head.scorer()
+
+    def score_wanted(features: Tensor) -> Tensor:
+        scores = score_all(features)
+        return scores if pairs is None else scores.flatten(1).index_select(1, pairs)
+
+    return score_wanted
+
+
+def _checked_scores(head: Head, scores: Tensor, pairs: int) -> Tensor:
+    if not isinstance(scores, Tensor) or scores.shape[1:] != (pairs,):
+        raise _mistake(head, f"gives {_shown(scores)} as its scores of {pairs:,} pairs. Score just the `pairs`.")
+    return scores
+
+
 def on_cached_features(head: Head) -> Head:
     """A head with the same tensors, whose `probabilities`, `scorer` and `loss` standardise the features themselves."""
-    standardise = head.standardise
 
-    def scorer() -> Callable[[Tensor], Tensor]:
-        score = head.scorer()
-        return lambda features: score(standardise(features))
+    def scorer(pairs: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+        score = pair_scorer(head, pairs)
+        return lambda features: score(head.standardise(features))
 
     def loss(batch: Batch) -> Tensor | Mapping[str, Tensor]:
-        return head.loss(batch._replace(features=standardise(batch.features)))
+        return head.loss(standardised(batch, head))
 
     outer = copy.copy(head)
     vars(outer).update(probabilities=head.forward, scorer=scorer, loss=loss, standardise=nn.Identity())
     return outer
 
 
+def _device_of(head: Head) -> torch.device:
+    return next((tensor.device for tensor in (*head.parameters(), *head.buffers())), torch.device("cpu"))
+
+
+def standardised(batch: Batch, head: Head) -> Batch:
+    """A batch of features as a cache has them, as the head's `loss` takes it. Partners that it lacks are itself."""
+    batch = batch._replace(features=head.standardise(batch.features), shapes=head.task.layers)
+    partners = {kind: standardised(partner, head) for kind, partner in batch.partners.items()}
+    return batch._replace(partners=dict.fromkeys(head.needs_partners, batch) | partners)
+
+
 def loss_terms(head: Head, batch: Batch) -> dict[str, Tensor]:
-    """The head's `loss`, and `loss/NAME` for each of its named terms. A mistake in what it returns is named."""
+    """The head's `loss`, and `loss/NAME` for each of its named terms. A mistake in what it returns is named.
+
+    Each value that it logs is `train/NAME`, with a 1 as `count/NAME`, since other steps may not log it.
+    """
+    head._logged.clear()
     returned = head.loss(batch)
     heads = batch.states.shape[:-1].numel()
     is_named = isinstance(returned, Mapping)
@@ -230,10 +323,14 @@ def loss_terms(head: Head, batch: Batch) -> dict[str, Tensor]:
             raise _mistake(head, f"gives {_shown(term)} as its {name}. Return a tensor: the mean over the batch.")
     if not any(term.requires_grad for term in terms.values()):
         raise _mistake(head, "gives a loss that depends on none of its parameters. Do not detach it.")
-    if not is_named:
-        return terms
-    total = torch.stack([term.reshape(heads) for term in terms.values()]).sum(0)
-    return {"loss": total} | terms
+    if is_named:
+        terms = {"loss": torch.stack([term.reshape(heads) for term in terms.values()]).sum(0)} | terms
+    for name, value in head._logged.items():
+        if value.numel() not in (1, heads):
+            raise _mistake(head, f"logs {_shown(value)} as {name}. Log one number, such as its mean.")
+        terms[f"train/{name}"] = value.to(terms["loss"].device, torch.float32).reshape(-1).expand(heads)
+        terms[f"count/{name}"] = torch.ones_like(terms[f"train/{name}"])
+    return terms
 
 
 def checked_probabilities(head: Head, features: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,7 @@ from pairspace.settings import Settings
 class KGSP(Head):
     @dataclass(frozen=True)
     class Options(MlpOptions):
-        temperature: float = option(1.0, "What logits are divided by when scoring.", above=0)
+        temperature: float = option(1.0, "What logits are divided by when scoring.", above=0, scoring=True)
         balance: float = field(
             default=0.0,
             metadata={

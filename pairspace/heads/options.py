@@ -15,6 +15,11 @@ def head_options(head: Any) -> dict[str, Option]:
     return {name: option for name, option in options_of(_options_class(head)).items() if name in head.reads}
 
 
+def scoring_options(head: Any) -> list[str]:
+    """The options of a head's class that have no effect on its training."""
+    return [name for name, option in head_options(head).items() if option.metadata.get("scoring")]
+
+
 def settings_of(head: Any) -> dict[str, Option]:
     """All that decides a run of this head. Its own options come first, for a message that lists them."""
     return head_options(head) | FIELDS

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pairspace.errors import PairspaceError
-from pairspace.heads.base import NO_LABEL, Batch, Head, Task, Text
+from pairspace.heads.base import NO_LABEL, Batch, Head, Task, Text, pair_scorer
 from pairspace.heads.noise import Noise
 from pairspace.heads.pseudo_labels import PseudoLabels
 from pairspace.options import option
@@ -36,7 +36,7 @@ class PairHead(Head):
         self.factorises = self.options.marginalise
 
     def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        score = self.scorer()
+        score = pair_scorer(self)
         shape = (self.task.states, self.task.objects)
         rows = block_rows(self.task.states * self.task.objects)
         parts = [log_marginals(self.scale * score(part), shape) for part in features.split(rows)]
@@ -45,7 +45,10 @@ class PairHead(Head):
 
 
 class PromptHead(PairHead):
-    """A head that compares a photo's embedding, as the cache has it, with those of prompts."""
+    """A head that compares a photo's embedding, as the cache has it, with those of prompts.
+
+    It reads only the layer `embedding`, unless it is given further `layers`.
+    """
 
     @dataclass(frozen=True)
     class Options:

@@ -10,15 +10,15 @@ from torch.nn.parameter import is_lazy
 
 from pairspace.errors import PairspaceError, first_line, located, look_up
 from pairspace.heads.aop import AttributesAsOperators
-from pairspace.heads.base import ByBenchmark, Head, Task
+from pairspace.heads.base import PARTNER_KINDS, ByBenchmark, Head, Task
 from pairspace.heads.blend import BLEND, Blend
 from pairspace.heads.cge import CGE
 from pairspace.heads.compcos import CompCos
-from pairspace.heads.csp import CSP
 from pairspace.heads.kgsp import KGSP, VisProd
 from pairspace.heads.knn import NearestNeighbours
 from pairspace.heads.label_embed import LabelEmbed
 from pairspace.heads.options import head_options, parse_for
+from pairspace.heads.soft_prompts import CSP, CoOp
 from pairspace.heads.symnet import SymNet
 from pairspace.heads.tmn import TMN
 from pairspace.heads.zero_shot import ZeroShot
@@ -39,6 +39,7 @@ HEADS: dict[str, type[Head]] = {
     "cge": CGE,
     "zero-shot": ZeroShot,
     "csp": CSP,
+    "coop": CoOp,
 }
 BUILT_IN = tuple(HEADS.values())
 RECIPE_TABLES = ("paper", "tuned", "quickened", "perfected")  # a head's defaults. Each changes those before it.
@@ -47,7 +48,7 @@ _ARGUMENT_COUNTS = {"__init__": 2, "loss": 1, "memorise": 1, "probabilities": 1,
 _RESERVED = {  # the arguments of the functions that take a head's options by name, and the keys of a run
     *FIELDS,
     *("options", "cache", "out", "recipe", "config", "device", "cuda_graph", "overwrite", "grid", "stack", "cluster"),
-    *("tensorboard", "callback", "dataset", "backbone", "weights", "view", "size", "halving"),
+    *("tensorboard", "callback", "dataset", "backbone", "weights", "view", "size", "halving", "extend"),
     *("source", "code", "groups", "text_encoder"),
 }
 
@@ -115,6 +116,10 @@ def _look_up(name: str) -> type[Head]:
 def _check_class(head: Any) -> None:
     _check_methods(head)
     _check_options(head)
+    if isinstance(head.needs_partners, str) or not set(head.needs_partners) <= set(PARTNER_KINDS):
+        raise PairspaceError(
+            f"its `needs_partners` is {head.needs_partners!r}. Give a tuple of some of {PARTNER_KINDS}."
+        )
     for table in (*RECIPE_TABLES, "paper_end_to_end", "fixed"):
         with located(f"in its `{table}`"):
             for name, given in getattr(head, table).items():
@@ -125,8 +130,10 @@ def _check_class(head: Any) -> None:
 def _check_methods(head: Any) -> None:
     for method, count in _ARGUMENT_COUNTS.items():
         takes_self = inspect.isfunction(inspect.getattr_static(head, method))
+        signature = inspect.signature(getattr(head, method))
+        named = {"pairs": None} if method == "scorer" and "pairs" in signature.parameters else {}
         try:
-            inspect.signature(getattr(head, method)).bind(*range(count + takes_self))
+            signature.bind(*range(count + takes_self), **named)
         except TypeError:
             wanted = inspect.signature(getattr(Head, method))
             raise PairspaceError(

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from pairspace.shapes import Shape, are_mixed, joined_widths, split_layers
+
 _LEAST_SPREAD = 1e-3  # of the mean sd: a channel that is all but dead in training must not be blown up
 _SMOOTHING = 1e-6  # keeps the gradient of a root finite, for fine-tuning
 _ROWS = 2048  # in a block of the statistics, and in the sample from which a layer's size is judged
+_SAMPLED_VALUES = 1 << 26  # at most, in that sample
 _CACHED_VALUES = 1 << 18  # so many stay in a CPU's cache through the several passes
 _SMALLEST_USUAL, _LARGEST_USUAL = 1e-3, 1e3  # mean sizes at which neither the smoothing nor float32's range matters
 
@@ -27,13 +30,13 @@ class Standardise(nn.Module):
         self.register_buffer("gain", None)
         self.register_load_state_dict_pre_hook(_make_room_for_gain)
 
-    def fit_in_place(self, features: Tensor, widths: Sequence[int] = ()) -> "Standardise":
+    def fit_in_place(self, features: Tensor, shapes: Sequence[Shape] = ()) -> "Standardise":
         """Take the statistics of training features, and standardise those in place.
 
-        Layers of these `widths` stand side by side in them.
+        Layers of these `shapes` are joined in them.
         """
         features = features.flatten(0, -2)  # a map's positions share their statistics
-        gains = layer_gains(features, widths)
+        gains = layer_gains(features, shapes)
         self.gain = None if (gains == 1).all() else gains
         for block in _cached_blocks(features):
             block.copy_(self._signed_power(block))
@@ -46,6 +49,9 @@ class Standardise(nn.Module):
             block_mean = block_mean.cpu().double()
             total += len(block) * block_mean
             total_of_squares += len(block) * (block_std**2 + block_mean**2)
+        if are_mixed(shapes):
+            _share_among_positions(total, shapes)
+            _share_among_positions(total_of_squares, shapes)
         mean = total / len(features)
         std = (total_of_squares / len(features) - mean**2).clamp(min=0).sqrt()
 
@@ -78,11 +84,17 @@ def _cached_blocks(features: Tensor) -> tuple[Tensor, ...]:
     return features.split(max(1, _CACHED_VALUES // features.shape[1]) if features.is_cpu else _ROWS)
 
 
-def layer_gains(features: Tensor, widths: Sequence[int] = ()) -> Tensor:
+def _share_among_positions(sums: Tensor, shapes: Sequence[Shape]) -> None:
+    """Give every position of a flattened layer the mean of all its positions, channel by channel."""
+    for layer in split_layers(sums, shapes):
+        layer[...] = layer.reshape(-1, layer.shape[-1]).mean(0)
+
+
+def layer_gains(features: Tensor, shapes: Sequence[Shape] = ()) -> Tensor:
     """[width]: the factor that brings each layer to a mean size of 1, or 1 for a layer of a usual size."""
     rows = features.numel() // features.shape[-1]
-    sample = features[:: max(1, rows // _ROWS)]
-    layer_widths = list(widths) or [features.shape[-1]]
+    sample = features[:: max(1, rows // _ROWS, features.numel() // _SAMPLED_VALUES)]
+    layer_widths = joined_widths(shapes) or [features.shape[-1]]
     gains = []
     for layer in sample.split(layer_widths, dim=-1):
         size = layer.cpu().double().abs().mean().item()

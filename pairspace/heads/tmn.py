@@ -70,23 +70,25 @@ class TMN(PairHead):
         logits = scores + F.pad(log_counts, (0, 1))
         return -logits.log_softmax(1)[:, -1].mean()
 
-    def scorer(self) -> Callable[[Tensor], Tensor]:
+    def scorer(self, pairs: Tensor | None = None) -> Callable[[Tensor], Tensor]:
         """With the batch norms folded in, a block of pairs takes a few products and stays in a CPU's cache."""
         layers = [_fold_norms(layer) for layer in (*self.later, self.last)]
         objects = self.task.objects
-        pair_count = self.task.states * objects
+        if pairs is None:
+            pairs = torch.arange(self.task.states * objects, device=self.seen.indices.device)
 
         def score(features: Tensor) -> Tensor:
             images = len(features)
             first = self.first(features).T.reshape(MODULES, -1)  # [modules, width × images]
             activations = _CPU_ACTIVATIONS_PER_BLOCK if features.is_cpu else _GPU_ACTIVATIONS_PER_BLOCK
             block_size = max(1, activations // first.numel())
-            scores = features.new_empty(images, pair_count)
-            all_pairs = torch.arange(pair_count, device=features.device)
-            for pairs in all_pairs.split(max(block_size, _LEAST_PAIRS_PER_GATING)):
-                gates = self._gates(pairs // objects, pairs % objects)
+            scores = features.new_empty(images, len(pairs))
+            step = max(block_size, _LEAST_PAIRS_PER_GATING)
+            for start in range(0, len(pairs), step):
+                part = pairs[start : start + step]
+                gates = self._gates(part // objects, part % objects)
                 blocks = [_folded_scores(layers, first, block, images) for block in gates.split(block_size)]
-                scores[:, pairs] = torch.cat(blocks).T
+                scores[:, start : start + step] = torch.cat(blocks).T
             return scores
 
         return score

@@ -1,10 +1,9 @@
 """Zero-shot: a pair's score is the photo's similarity to a sentence that names the pair. Nothing is trained."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
 from typing import Any, ClassVar
 
 import torch
@@ -59,8 +58,11 @@ class ZeroShot(PromptHead):
     def take_over(self, trained: Head) -> None:
         pass
 
-    def scorer(self) -> Callable[[Tensor], Tensor]:
-        return partial(self.logits, prompts=self._prompts(_PAIR))
+    def scorer(self, pairs: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+        if pairs is None or len(pairs) == self.task.states * self.task.objects:
+            return partial(self.logits, prompts=self._prompts(_PAIR))
+        wordings = [self._fill_template(template, _PAIR, pairs.tolist()) for template in self.templates[_PAIR]]
+        return partial(self.logits, prompts=self.text.encoder.embed(*wordings, device=self.place.device))
 
     def probabilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
         if _PAIR in self.templates:
@@ -77,14 +79,15 @@ class ZeroShot(PromptHead):
             self.tables[key] = self.text.encoder.embed(*wordings, device=self.place.device)
         return self.tables[key]
 
-    def _fill_template(self, template: str, slots: frozenset[str]) -> list[str]:
-        """The template's sentence for each pair, state or object, as its slots decide."""
+    def _fill_template(self, template: str, slots: frozenset[str], wanted: Sequence[int] | None = None) -> list[str]:
+        """The template's sentence for each pair, state or object, as its slots decide, or for the `wanted` ones."""
         states = self.text.states if "state" in slots else [""]
         objects = self.text.objects if "object" in slots else [""]
         parts = _SLOT.split(template)  # every second part is a slot
         sentences = []
-        for state, object_ in product(states, objects):
-            words = {"state": state, "object": object_}
+        for place in range(len(states) * len(objects)) if wanted is None else wanted:
+            state, object_ = divmod(place, len(objects))
+            words = {"state": states[state], "object": objects[object_]}
             sentences.append("".join(words[part] if index % 2 else part for index, part in enumerate(parts)))
         return sentences
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from pairspace.feasibility.mask import oracle_mask
 from pairspace.options import show_setting
 from pairspace.report import plots
 from pairspace.report.document import Block, Cell, Difference, Note, Plot, Section, Table
+from pairspace.report.quoted import FIGURE_TITLES, dataset_key, read_quotes
 from pairspace.report.runs import criterion_title, evaluations_of, figures_table, ranked_by, worlds_tables
 from pairspace.report.tables import (
     INTERVAL,
@@ -23,13 +25,15 @@ from pairspace.report.tables import (
     removal_cells,
     removal_notes,
 )
-from pairspace.runs.comparison import Setting, paired_differences, rank_settings
+from pairspace.runs.comparison import Setting, differences, paired_differences, rank_settings
 from pairspace.runs.evaluation import SPLIT_NAMES, caption_of
 from pairspace.runs.scorer import Scorer, ThresholdScan, scan_thresholds
 from pairspace.runs.sweep import Sweep, ablation_masks, read_ablation
 from pairspace.runs.titles import FOOTING, head_title, method_title, used_settings, users_options
 from pairspace.settings import FILE_SETTINGS, STRATEGIES
 from pairspace.train import published
+
+_TABLE_1 = ("ResNet18, frozen", "KG-SP, table 1")  # the backbone and the source of its quoted figures
 
 
 def ablation_sections(sweeps: Sequence[Sweep], scorer: Scorer, splits: Sequence[str]) -> list[Section]:
@@ -45,6 +49,7 @@ def ablation_sections(sweeps: Sequence[Sweep], scorer: Scorer, splits: Sequence[
         "baselines": _baselines_section,
         "depth": _depth_section,
         "masking": _masking_section,
+        "options": _options_section,
         "pseudo-labels": _pseudo_labels_section,
     }
     return [look_up(builders, kind, "ablation")(sweep, scorer, splits) for kind, sweep in by_kind.items()]
@@ -61,6 +66,30 @@ def _pseudo_labels_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str
     ranked = rank_settings(ablation.runs, scorer)
     arms = sorted(ranked, key=lambda setting: STRATEGIES.index(setting.first.settings.pseudo_labels))
     return _one_setting_section("pseudo_labels", "Pseudo-labels", ranked, arms, splits)
+
+
+def _options_section(ablation: Sweep, scorer: Scorer, splits: Sequence[str]) -> Section:
+    """The whole method, and under it a named row for each change to its options."""
+    ranked = rank_settings(ablation.runs, scorer)
+    arms = _in_sweep_order(ranked, ablation)
+    changes = read_ablation(ablation.path)["rows"]  # by name
+    for arm, (name, change) in zip(arms, changes, strict=True):
+        arm.values = {"Method": name, "Change": change}
+    whole = arms[0]
+    blocks: list[Block] = []
+    for split in splits:
+        table = figures_table(f"options-{split}", "Ablation", arms, split)
+        for row, arm in zip(table.rows[1:], arms[1:], strict=True):
+            intervals = differences(arm, whole, split)
+            row[f"{criterion_title(arm)} change"] = Difference(*intervals[arm.first.criterion]) if intervals else None
+        blocks.append(replace(table, caption=f"{table.caption} The change from the first row has a {INTERVAL}."))
+        blocks += worlds_tables(f"options-worlds-{split}", arms, split)
+    finished = {arm.values["Method"]: arm for arm in arms if arm.runs}
+    for name, arm in list(finished.items())[1:]:
+        if arm.first.history == whole.first.history:
+            blocks.append(Note(f"{name} trained just as the first row did. Check that the head reads it.", urgent=True))
+    blocks.append(_arms_plot("options", "", ranked[0], finished, splits))
+    return Section("Ablation: options", blocks)
 
 
 def _one_setting_section(
@@ -160,15 +189,19 @@ def _published_blocks(methods: Sequence[Setting], scorer: Scorer) -> list[Block]
     benchmark = recognise(dataset)
     if not benchmark or first.is_partial or scorer.world != "open" or scorer.topk != 1:
         return []
-    table_1 = published.TABLE_1_FIGURES[benchmark.name]
+    table_1 = {
+        quote.method: quote.figures
+        for quote in read_quotes()
+        if (quote.dataset, quote.backbone, quote.source) == (dataset_key(benchmark.name), *_TABLE_1)
+    }
     rows = []
     departures = []
     for method in methods:
         title = method_title(method.first)
         row: dict[str, Cell] = {"Method": title, **evaluation_cells(method.evaluations("test"))}
         row["Best seed"] = figure_cells([{"auc": max(method.scores("test"))}])["AUC"]
-        for place, name in enumerate(published.FIGURE_TITLES):
-            row[f"Published {name}"] = table_1[title][place] if title in table_1 else None
+        for name in FIGURE_TITLES:
+            row[f"Published {name}"] = table_1[title][name] if title in table_1 else None
         rows.append(row)
         if title in table_1:
             unlike = published.unlike_method(method.first.settings, dataset)
@@ -178,8 +211,8 @@ def _published_blocks(methods: Sequence[Setting], scorer: Scorer) -> list[Block]
             if unlike:
                 departures.append(f"{title}: {', '.join(unlike)}.")
 
-    groups = {name: ("pairspace", name) for name in (*published.FIGURE_TITLES, "Best seed")}
-    groups |= {f"Published {name}": ("Published", name) for name in published.FIGURE_TITLES}
+    groups = {name: ("pairspace", name) for name in (*FIGURE_TITLES, "Best seed")}
+    groups |= {f"Published {name}": ("Published", name) for name in FIGURE_TITLES}
     caption = (
         f"Beside table 1 of the paper, on {benchmark.name}: test split, open world, top-1, in percent. "
         "Ours are mean ± sd over seeds. The published figures are the best of several runs, so the AUC of our best "

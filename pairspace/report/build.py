@@ -15,6 +15,7 @@ from pairspace.report.document import Block, Note, Section
 from pairspace.report.fitted import fitted_sections, summary
 from pairspace.report.lineup import Column, ScoreFiles, line_up, runs_of, stopped_of
 from pairspace.report.main_table import MAIN_TABLE, main_sections
+from pairspace.report.quoted import SHIPPED
 from pairspace.report.runs import folds_section, ranking_section, stopped_table
 from pairspace.report.writer import require_report_folder, write_sections
 from pairspace.runs import Estimate, Run, Sweep, open_run, open_sweep
@@ -59,6 +60,7 @@ def write_report(
     threshold: float | None = None,
     mask_seen: bool | None = None,
     main_table: bool = False,
+    published: bool | PathLike = False,
     names: Mapping[str, str] | None = None,
     scores: Sequence[tuple[str, Data, PathLike | Sequence[PathLike]]] = (),
 ) -> Report:
@@ -71,7 +73,8 @@ def write_report(
 
     The report is a paper's main table, of methods by data sets, if there are several data sets, `names` or `scores`,
     or with `main_table`. `names` renames heads, sources and data sets. Each of `scores` is a method's name, a data
-    set or cache, and files that score its test split, one for each seed.
+    set or cache, and files that score its test split, one for each seed. `published` adds rows of quoted figures to it:
+    those that pairspace ships, or those of a table.
 
     A run that `fit` made has a report of its own, on its cross-validation.
     """
@@ -83,6 +86,8 @@ def write_report(
     require_report_folder(folder)
     look_up(dict.fromkeys(("winner", "all", "none")), test or "winner", "choice for --test")
 
+    main_table = main_table or bool(published)
+    quoted = SHIPPED if published is True else published or None
     masking = {"feasibility": feasibility, "threshold": threshold, "mask_seen": mask_seen}
     fitted = [run for source in opened for run in runs_of(source) if run.is_fitted]
     if fitted:
@@ -94,7 +99,7 @@ def write_report(
         new_scorer = partial(Scorer, world, topk, open_cache(cache) if cache else None, device, allow_leaks, masking)
         methods, columns = line_up(opened, [ScoreFiles(*entry) for entry in scores], names or {}, new_scorer)
         if main_table or names or scores or len(columns) > 1:
-            contents = _main_table_report(methods, columns, test, compare)
+            contents = _main_table_report(methods, columns, test, compare, quoted)
         else:
             contents = _runs_report(opened, new_scorer(), test, compare)
     page = write_sections(folder, contents.title, contents.sections)
@@ -118,14 +123,18 @@ def _fitted_report(run: Run, cache: PathLike | Cache | None) -> _Contents:
 
 
 def _main_table_report(
-    methods: Sequence[str], columns: Mapping[str, Column], test: str | None, compare: Sequence[tuple[str, str]]
+    methods: Sequence[str],
+    columns: Mapping[str, Column],
+    test: str | None,
+    compare: Sequence[tuple[str, str]],
+    published: PathLike | None,
 ) -> _Contents:
     if test == "all" or compare:
         raise PairspaceError(
             "A main table shows only the settings that validation chose. For --test all and --compare, "
             "report on the runs of one data set, without --name, --scores or --main-table."
         )
-    sections = main_sections(methods, columns, "val" if test == "none" else "test")
+    sections = main_sections(methods, columns, "val" if test == "none" else "test", published)
     headline = next(section for section in sections if section.title == MAIN_TABLE)
     return _Contents(f"pairspace report: {', '.join(columns)}", sections, headline.blocks)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pairspace.data.benchmarks import recognise
 from pairspace.errors import PairspaceError, counted
 from pairspace.eval.curves import Curve
 from pairspace.eval.result import PerClass
@@ -15,6 +16,7 @@ from pairspace.options import show_setting
 from pairspace.report import plots
 from pairspace.report.document import TITLES, Block, Cell, Note, Percent, Plot, Section, Table
 from pairspace.report.lineup import Column
+from pairspace.report.quoted import SHIPPED, Quote, dataset_key, read_quotes, require_some, with_quotes
 from pairspace.report.tables import capitalised, class_tables, figure_cells, protocol_text
 from pairspace.runs.comparison import rank_settings, require_one_criterion, require_some_finished
 from pairspace.runs.evaluation import SPLIT_NAMES, Evaluation, leak_phrase
@@ -22,6 +24,7 @@ from pairspace.runs.file_predictions import evaluate_file
 from pairspace.runs.run import Run
 from pairspace.runs.titles import footing_phrases, setting_label, users_options
 from pairspace.settings import FIELDS, FILE_SETTINGS
+from pairspace.storage.files import PathLike
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +51,7 @@ class Entry:
     validation: Percent | None = None
     ranked_by: str | None = None
     settings: dict[str, str] = field(default_factory=dict)  # those that every head has
+    costs: dict[str, Cell] = field(default_factory=dict)  # its parameters and its training time, by title
 
     def add_seed(self, evaluation: Evaluation) -> None:
         """Keep what the report shows of an evaluation, and not its scores, which may be large."""
@@ -62,25 +66,37 @@ Place = tuple[str, str]  # a method, and the title of a data set
 Entries = Mapping[Place, Entry]
 
 
-def main_sections(methods: Sequence[str], columns: Mapping[str, Column], split: str) -> list[Section]:
-    """The table, for each world that was asked for, and then each data set in detail. Any warnings come first."""
+def main_sections(
+    methods: Sequence[str], columns: Mapping[str, Column], split: str, published: PathLike | None = None
+) -> list[Section]:
+    """The table, for each world that was asked for, and then each data set in detail. Any warnings come first.
+
+    `published` is a table of figures to quote under those that were measured.
+    """
     runs = []
     for column in columns.values():
         for method_runs in column.runs.values():
             runs += method_runs
     _require_comparable(runs, columns, split)
     scorer = next(iter(columns.values())).scorer  # all have the same worlds and k
+    quotes = _quotes(published, runs, columns, split) if published else []
     by_world = {world: _entries(methods, columns, split, world) for world in scorer.worlds}
     shown = by_world[scorer.world]
     if not shown:
         require_some_finished(runs)
 
     opening = f"{_protocols_text(shown)}, in percent. {SPLIT_NAMES[split].capitalize()} split, top-{scorer.topk}"
-    tables: list[Block] = []
+    tables = {}
     for world, entries in by_world.items():
         name = "main" if world == scorer.world else f"main-{world}"
-        tables.append(_main_table(name, methods, list(columns), entries, opening))
-    sections = [Section(MAIN_TABLE, tables), Section("Settings", [_origins_table(shown)])]
+        tables[world] = _main_table(name, methods, list(columns), entries, opening)
+        if quotes:
+            backbones = [_backbones_text(method, entries) for method in methods]
+            tables[world] = with_quotes(tables[world], backbones, [quote for quote in quotes if quote.world == world])
+    blocks: list[Block] = [*tables.values()]
+    if len(tables) > 1:
+        blocks.append(_side_by_side(tables, methods, shown))
+    sections = [Section(MAIN_TABLE, blocks), Section("Settings", [_origins_table(shown)])]
     for number, (title, column) in enumerate(columns.items(), 1):
         sections.append(_data_set_section(number, title, column, shown))
     if notes := _warning_notes(runs, columns, list(by_world.values())):
@@ -104,6 +120,61 @@ def _require_comparable(runs: Sequence[Run], columns: Mapping[str, Column], spli
             raise PairspaceError(f"{title} has no {split} images. Leave it out, or give --test none for validation.")
 
 
+def _quotes(file: PathLike, runs: Sequence[Run], columns: Mapping[str, Column], split: str) -> list[Quote]:
+    """The file's quotes of these data sets and worlds, each under the title of its column."""
+    scorer = next(iter(columns.values())).scorer
+    if split != "test" or scorer.topk != 1 or any(run.criterion != "auc" for run in runs):
+        raise PairspaceError(
+            "Published figures are of full labels, at top-1 on the test split, unlike these. Leave out --published."
+        )
+    titles = {}
+    for title, column in columns.items():
+        benchmark = recognise(column.dataset)
+        if benchmark:
+            titles[dataset_key(benchmark.name)] = title
+        if Path(file) != SHIPPED:  # whose figures are of the official splits, whatever a data set is called
+            titles[dataset_key(title)] = title
+    quotes = [quote for quote in read_quotes(file) if quote.dataset in titles and quote.world in scorer.worlds]
+    require_some(file, quotes, list(columns), scorer.worlds)
+    return [quote._replace(dataset=titles[quote.dataset]) for quote in quotes]
+
+
+def _backbones_text(method: str, entries: Entries) -> str:
+    phrases = [entry.conditions["backbone"] for (name, _), entry in entries.items() if name == method]
+    return " or ".join(dict.fromkeys(phrase.removeprefix("backbone ") for phrase in phrases))
+
+
+def _side_by_side(tables: Mapping[str, Table], methods: Sequence[str], entries: Entries) -> Table:
+    """The last two figures of each world's table in one, with what each method cost."""
+    rows: dict[tuple[Cell, Cell], dict[str, Cell]] = {}  # by method and backbone
+    groups = {}
+    for title in dict.fromkeys(title for title, _ in tables["open"].groups.values()):
+        for world, table in tables.items():
+            keys = [key for key, (of_title, _) in table.groups.items() if of_title == title][-2:]
+            for place, row in enumerate(table.rows):
+                name = tables["open"].rows[place]["Method"] if place < len(methods) else row["Method"]
+                names = {"Method": name, **{key: row[key] for key in ["Backbone"] if key in row}}
+                joined = rows.setdefault((name, row.get("Backbone")), names)
+                for key in keys:
+                    groups[f"{key}, {world}"] = f"{title}, {world}", table.groups[key][1]
+                    joined[f"{key}, {world}"] = row.get(key)
+        for method, row in zip(methods, rows.values(), strict=False):
+            for cost, cell in entries[method, title].costs.items() if (method, title) in entries else ():
+                groups[f"{title} {cost}"] = title, cost
+                row[f"{title} {cost}"] = cell
+    first, *others = rows.values()
+    quoted = others[len(methods) - 1 :]
+    backbones = [row["Backbone"] for row in quoted]
+    others[len(methods) - 1 :] = sorted(quoted, key=lambda row: backbones.index(row["Backbone"]))
+    ordered = {key: first.get(key) for key in (*(key for key in first if key not in groups), *groups)}
+    caption = (
+        "Both worlds side by side, under the conditions of the tables above. Validation chose the setting and the "
+        "epoch for each world. Parameters are those that were learnt. Seconds are the mean time of a seed's epochs, on "
+        "whatever trained it, and a sweep's runs share that."
+    )
+    return Table("main-worlds", caption, [ordered, *others], groups=groups)
+
+
 def _entries(methods: Sequence[str], columns: Mapping[str, Column], split: str, world: str) -> Entries:
     entries = {}
     for method in methods:
@@ -117,7 +188,7 @@ def _entries(methods: Sequence[str], columns: Mapping[str, Column], split: str, 
 
 def _entry_of_runs(column: Column, method: str, split: str, world: str) -> Entry:
     """The entry of the method's setting that is best on validation. No other is scored on `split`."""
-    best = rank_settings(column.runs[method], column.scorer, column.stopped.get(method, ()))[0]
+    best = rank_settings(column.runs[method], column.scorer, column.stopped.get(method, ()), world)[0]
     run = best.first
     entry = Entry(
         origin=setting_label(best.values | users_options(run), run),
@@ -138,6 +209,11 @@ def _entry_of_runs(column: Column, method: str, split: str, world: str) -> Entry
     entry.conditions["seeds"] = _seeds_phrase(len(best.runs), len(best.failed))
     entry.conditions["leaks"] = leak_phrase(evaluations)
     entry.conditions |= footing_phrases(run)
+    seconds = [seed.record.seconds for seed in best.runs if seed.record.seconds is not None]
+    entry.costs = {
+        "Parameters": run.record.parameters,
+        "Seconds": round(float(np.mean(seconds)), 1) if seconds else None,
+    }
     return entry
 
 
@@ -278,6 +354,7 @@ def _origins_table(entries: Entries) -> Table:
     for (method, title), entry in entries.items():
         row: dict[str, Cell] = {"Method": method, "Data set": title, "Setting": entry.origin}
         row["Of"] = entry.rivals if entry.validation else None
+        row |= entry.costs
         for criterion in criteria:  # figures of different worlds never share a column
             row[capitalised(criterion)] = entry.validation if entry.ranked_by == criterion else None
         others = [other.settings for other in _column_entries(entries, title).values() if other.settings]

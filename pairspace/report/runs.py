@@ -29,7 +29,7 @@ from pairspace.runs.evaluation import SPLIT_NAMES, Evaluation, caption_of, mask_
 from pairspace.runs.run import Run
 from pairspace.runs.scorer import Scorer
 from pairspace.runs.sweep import Stopped, Sweep
-from pairspace.runs.titles import distinguishing_values
+from pairspace.runs.titles import distinguishing_values, setting_label
 
 _RIVALS = 3  # the best setting is compared with this many others
 _PLOTTED = 8
@@ -62,6 +62,7 @@ def ranking_section(ranked: Sequence[Setting], test: str, compared: Sequence[tup
     if pairs:
         with_test = test == "all" or (test == "winner" and bool(compared))
         blocks.append(_differences_table(pairs, ("val", "test") if with_test else ("val",)))
+    blocks += _number_plots(finished)
     blocks += _learning_plots(finished)
     return Section("Results", blocks)
 
@@ -136,7 +137,7 @@ def worlds_tables(name: str, settings: Sequence[Setting], split: str) -> list[Ta
     if len(rows) == len(finished):
         return []
     method = _method_text(finished, evaluations[0])
-    caption = f"Side by side, from the same weights: {caption_of(evaluations)}. {method}"
+    caption = f"Side by side, from the same runs: {caption_of(evaluations)}. {method}"
     return [Table(name, caption, rows)]
 
 
@@ -172,6 +173,26 @@ def _differences_table(pairs: Sequence[tuple[Setting, Setting]], splits: Sequenc
         f"{caption_of(evaluations)}. On validation, a setting that was chosen there is flattered."
     )
     return Table("differences", caption, rows)
+
+
+def _number_plots(finished: Sequence[Setting]) -> list[Plot]:
+    """For each number that was swept, the validation figure against it, with all else as in the best setting."""
+    best = finished[0]
+    drawn = []
+    for name in best.values:
+        others = {other: value for other, value in best.values.items() if other != name}
+        line = [setting for setting in finished if others.items() <= setting.values.items()]
+        numbers = [setting.first.settings.as_dict().get(name) for setting in line]
+        if len(line) < 2 or not all(type(number) in (int, float) for number in numbers):
+            continue
+        line.sort(key=lambda setting: getattr(setting.first.settings, name))
+        scores = {setting.values[name]: setting.ranking_scores() for setting in line}
+        figure = plots.against_setting({"validation": scores}, name, criterion_title(best), ordered=True)
+        held = f", with {setting_label(others, best.first)}" if others else ""
+        conditions = caption_of(best.evaluations("val", best.ranking_world))
+        caption = f"{criterion_title(best)} against {name}{held}. Mean ± sd, and a dot for each seed: {conditions}."
+        drawn.append(Plot(f"against-{name.replace('_', '-')}", caption, figure))
+    return drawn
 
 
 def _learning_plots(finished: Sequence[Setting]) -> list[Plot]:

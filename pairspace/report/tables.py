@@ -65,7 +65,7 @@ def evaluation_text(evaluation: Evaluation, biased: bool = False) -> str:
     ranking = evaluation.ranking
     is_seen = ranking.outcomes.is_seen
     lines = [
-        table_text(Table("", f"{evaluation.predictions.title}: {caption_of([evaluation])}", rows)),
+        table_text(Table("", f"{evaluation.predictions.title(evaluation.world)}: {caption_of([evaluation])}", rows)),
         f"State accuracy {Percent([ranking.state_accuracy])}, object accuracy {Percent([ranking.object_accuracy])}, "
         f"over {is_seen.sum():,} seen and {counted((~is_seen).sum(), 'unseen image')}.",
     ]
@@ -91,8 +91,9 @@ def worlds_text(evaluations: Sequence[Evaluation]) -> str:
             row |= removal_cells(evaluation)
         rows.append(row)
     first = evaluations[0]
+    title = first.predictions.title(*(evaluation.world for evaluation in evaluations))
     caption = (
-        f"{first.predictions.title}: {caption_of(evaluations, without=('world', 'mask'))}. "
+        f"{title}: {caption_of(evaluations, without=('world', 'mask'))}. "
         f"{protocol_text(first)}, with state and object accuracy, in percent."
     )
     return table_text(Table("", caption, rows))

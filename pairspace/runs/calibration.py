@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pairspace.heads import Head
+from pairspace.heads.base import pair_scorer
 from pairspace.heads.standardise import Standardise
 
 SCORES_AT_A_TIME = 1 << 22  # few, since calibrating them takes many copies
@@ -24,7 +25,7 @@ _SEARCH_STEPS = 40
 def all_scores(head: Head, features: Tensor) -> Tensor:
     """[photos, pairs]: the scores by which the head ranks pairs, before any bias."""
     if not head.factorises:
-        return head.scorer()(head.standardise(features)).float()
+        return pair_scorer(head)(head.standardise(features)).float()
     return pair_products(*head(features))
 
 
@@ -151,8 +152,7 @@ class Novelty(nn.Module):
 
     @classmethod
     def of(cls, features: Tensor, held_out: Tensor) -> Self:
-        """The novelty of [photos, ..., width] training features. Other photos of the data set set the limit."""
-        features = pooled(features)
+        """The novelty of [photos, width] training features. Other photos of the data set set the limit."""
         photos, width = features.shape
         novelty = cls(width, min(_DIRECTIONS, photos // 2, width // 2))
         novelty.standardise.fit_in_place(features.clone())
@@ -172,13 +172,8 @@ class Novelty(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """[photos]: above `limit` for a photo that is unlike the training photos."""
-        standard = self.standardise(pooled(features))
+        standard = self.standardise(features)
         return (standard - standard @ self.directions @ self.directions.T).square().mean(1)
-
-
-def pooled(features: Tensor) -> Tensor:
-    """[photos, ..., width] -> [photos, width]."""
-    return features.flatten(1, -2).mean(1) if features.ndim > 2 else features
 
 
 def _main_directions(features: Tensor, count: int) -> Tensor:

@@ -103,7 +103,7 @@ class Classifier(nn.Module):
         in_doubt = self._is_close(probabilities) | (probabilities.amax(1) < EVEN_ODDS)
         if self.novelty is None:
             return torch.zeros_like(in_doubt), in_doubt
-        return self.novelty(features) > self.novelty.limit, in_doubt
+        return self.novelty(self.head.task.pooled(features)) > self.novelty.limit, in_doubt
 
     @torch.no_grad()
     def top_pairs(self, features: Tensor, topk: int) -> TopPairs:

@@ -61,15 +61,17 @@ class Setting:
         return self.scores("val", self.ranking_world)
 
 
-def rank_settings(runs: Sequence[Run], scorer: Scorer, stopped: Sequence[Run] = ()) -> list[Setting]:
-    """The settings, best on validation first. One with a failed seed comes after all that have none.
+def rank_settings(
+    runs: Sequence[Run], scorer: Scorer, stopped: Sequence[Run] = (), world: str | None = None
+) -> list[Setting]:
+    """The settings, best on validation in a `world` first. One with a failed seed comes after all that have none.
 
     Runs whose epochs were all chosen in the closed world are ranked there, whichever world is shown. The runs that
     halving `stopped` are not ranked, but each setting says how it differs from them too.
     """
     require_some_finished(runs)
     require_one_criterion({run.criterion for run in runs})
-    world = "closed" if selected_in_closed_world(runs) else scorer.world
+    world = "closed" if selected_in_closed_world(runs) else world or scorer.world
     settings = []
     for values, group in _group(runs, stopped):
         finished = [run for run in group if run.status == "finished"]

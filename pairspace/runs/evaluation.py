@@ -15,9 +15,13 @@ from pairspace.eval.result import PerClass, Ranking, per_class, per_class_json
 from pairspace.feasibility import Mask
 from pairspace.feasibility.mask import removed_by, world_variants
 from pairspace.runs.criteria import figures, is_benchmark
+from pairspace.storage.files import PathLike
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from pairspace.runs.run import Run
+    from pairspace.runs.scores import Scores
 
 log = logging.getLogger(__name__)
 
@@ -68,12 +72,15 @@ class Conditions:
 class Predictions(ABC):
     """A source of scores, with the true labels of the images that it scores: a run on a cache, or a file."""
 
-    title: str  # begins a caption
     seen: np.ndarray  # [states, objects] bool
     names: tuple[Sequence[str], Sequence[str]]  # of the states, and of the objects
     criterion = "auc"
     leaves_out_leaks = False
     run: "Run | None" = None
+
+    @abstractmethod
+    def title(self, *worlds: str) -> str:
+        """What begins the caption of figures in these worlds."""
 
     @abstractmethod
     def labels(self, split: str) -> tuple[np.ndarray, np.ndarray]:
@@ -84,15 +91,15 @@ class Predictions(ABC):
         """[states, objects] bool: the pairs of a world, before any mask."""
 
     @abstractmethod
-    def rank(self, split: str, candidates: np.ndarray, topk: int) -> Ranking:
-        """Rank each image's true pair among the candidates."""
+    def rank(self, split: str, world: str, candidates: np.ndarray, topk: int) -> Ranking:
+        """Rank each image's true pair among the candidates, by the scores for that world."""
 
     @abstractmethod
     def conditions(self, split: str, world: str, mask: Mask | None, topk: int) -> Conditions:
         """Complete the choices of an evaluation with what the source knows of itself."""
 
     @abstractmethod
-    def origin(self, split: str) -> dict[str, Any]:
+    def origin(self, split: str, world: str) -> dict[str, Any]:
         """Where the scores come from, for JSON."""
 
     def candidates(self, split: str, world: str, mask: Mask | None) -> np.ndarray:
@@ -104,9 +111,16 @@ class Predictions(ABC):
         """Validation's bias, or None if it has to be chosen again on that split."""
         return 0.0
 
-    def first_pairs(self, split: str, candidates: np.ndarray, bias: float) -> np.ndarray:
-        """[images] the first pair of each image."""
-        raise PairspaceError(f"{self.title} gives figures only. For each image's pairs, use `pairspace.eval`.")
+    def scores(self, split: str, world: str) -> "Scores":
+        """The head's scores of the split's images."""
+        raise self._figures_only()
+
+    def images(self, split: str) -> list[str]:
+        """The name of each image."""
+        raise self._figures_only()
+
+    def _figures_only(self) -> PairspaceError:
+        return PairspaceError(f"{self.title()} gives figures only. For each image's pairs, use `pairspace.eval`.")
 
     def leaked(self, split: str) -> int | None:
         """How many of the split's photos the model was trained on, or None if that cannot be told."""
@@ -154,7 +168,7 @@ class Evaluation:
     @cached_property
     def _unchecked_ranking(self) -> Ranking:
         """The ranking with no check for leaks, which do not matter where it only chooses a bias."""
-        return self.predictions.rank(self.split, self.candidates, self.topk)
+        return self.predictions.rank(self.split, self.world, self.candidates, self.topk)
 
     @property
     def outcomes(self) -> Outcomes:
@@ -208,7 +222,44 @@ class Evaluation:
 
     def predicted_pairs(self) -> np.ndarray:
         """[images] the first pair predicted for each image of the split, at validation's bias."""
-        return self.predictions.first_pairs(self.split, self.candidates, self.bias)
+        return self._top_pairs(1)[:, 0]
+
+    def scores(self) -> np.ndarray:
+        """[images, states, objects] float32: a run's scores, with no bias, and −∞ for a pair that is no candidate."""
+        candidates = self.candidates
+        scores = np.full((len(self.true_pairs()), *candidates.shape), -np.inf, np.float32)
+        for rows, block in self.predictions.scores(self.split, self.world).blocks(candidates):
+            scores[rows, candidates] = block.cpu().numpy()
+        return scores
+
+    def table(self, topk: int = 3) -> "pd.DataFrame":
+        """A DataFrame with a row for each photo: its labels, and a run's `topk` best pairs at validation's bias."""
+        import pandas as pd
+
+        states, objects = (np.array([*names, None]) for names in self.predictions.names)  # −1 picks None
+        true_states, true_objects = self.predictions.labels(self.split)
+        top = self._top_pairs(topk)
+        table = {
+            "image": self.predictions.images(self.split),
+            "state": states[true_states],
+            "object": objects[true_objects],
+            "seen": self.outcomes.is_seen,
+            "right": top[:, 0] == self.true_pairs(),
+        }
+        for rank, pairs in enumerate(top.T, 1):
+            state, object_ = np.where(pairs < 0, -1, np.divmod(pairs, len(objects) - 1))
+            table |= {f"state_{rank}": states[state], f"object_{rank}": objects[object_]}
+        return pd.DataFrame(table)
+
+    def save_scores(self, out: PathLike, overwrite: bool = False) -> None:
+        """Write a run's scores and the labels as a .npz, to which `evaluate_file` gives these same figures."""
+        from pairspace.runs.saved_scores import save_scores
+
+        save_scores(self, out, overwrite)
+
+    def _top_pairs(self, topk: int) -> np.ndarray:
+        scores = self.predictions.scores(self.split, self.world)
+        return scores.top_pairs(self.predictions.seen, self.candidates, self.bias, topk)
 
     def true_pairs(self) -> np.ndarray:
         """[images] the true pair of each image of the split."""
@@ -236,7 +287,7 @@ class Evaluation:
         return self.result.warnings() if self.predictions.criterion == "auc" else []
 
     def both_worlds(self) -> dict[str, "Evaluation"]:
-        """The same predictions in each world, and without the mask too if there is one. Logs any further warnings."""
+        """The same source in each world, and without the mask too if there is one. Logs any further warnings."""
         logged = set(self.warnings())
         variants = {}
         for name, world, mask in world_variants(self.mask):
@@ -263,7 +314,7 @@ class Evaluation:
             "mask_removed": self.removed() if self.conditions.mask else None,
             "seen_images": int(self.outcomes.is_seen.sum()),
             "unseen_images": int((~self.outcomes.is_seen).sum()),
-            **self.predictions.origin(self.split),
+            **self.predictions.origin(self.split, self.world),
             "warnings": self.predictions.warnings(self.split) + self._sampling_warnings(),
             **per_class_json(self.per_class()),
         }

@@ -1,6 +1,7 @@
 """Evaluating a file of scores that any program saved. This needs no torch."""
 
 import logging
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from pairspace.errors import PairspaceError, located, look_up
 from pairspace.eval.inputs import as_pair_matrix
 from pairspace.eval.order import refuse_chance, refuse_objects_first, refuse_other_sorting
 from pairspace.eval.result import Ranking
-from pairspace.eval.score_files import LABELS, rank_arrays, read_arrays
+from pairspace.eval.score_files import LABELS, NAMES, for_closed_world, rank_arrays, read_arrays
 from pairspace.feasibility import Mask, read_feasibility
 from pairspace.feasibility.mask import world_variants
 from pairspace.features.cache import Cache, Data, read_either
@@ -66,7 +67,7 @@ def evaluate_file_worlds(
 def _scored(evaluation: Evaluation) -> Evaluation:
     evaluation.figures()  # so that a bad file fails here, and not at first use
     for warning in evaluation.warnings():
-        log.warning(f"{evaluation.predictions.title}, {evaluation.world} world: {warning}")
+        log.warning(f"{evaluation.predictions.title()}, {evaluation.world} world: {warning}")
     return evaluation
 
 
@@ -83,11 +84,10 @@ def _overlap(data: Dataset | Cache) -> Overlap:
 
 
 class FilePredictions(Predictions):
-    """A file's scores of one split. Without a data set, states and objects are named by their indices."""
+    """A file's scores of one split. With no data set and no names, states and objects go by their indices."""
 
     def __init__(self, path: Path, data: Data | None, split: str, allow_leaks: bool = False) -> None:
         self.path = path
-        self.title = str(path)
         self._arrays = read_arrays(path)
         self._has_own_labels = "states" in self._arrays and "objects" in self._arrays
         self._dataset: Dataset | None
@@ -107,8 +107,18 @@ class FilePredictions(Predictions):
         if self._dataset:
             self.names = self._dataset.vocabulary.states, self._dataset.vocabulary.objects
         else:
-            states, objects = self.seen.shape
-            self.names = [str(index) for index in range(states)], [str(index) for index in range(objects)]
+            states, objects = (self._names(*kind) for kind in zip(NAMES, self.seen.shape, strict=True))
+            self.names = states, objects
+
+    def title(self, *worlds: str) -> str:
+        return str(self.path)
+
+    def _names(self, array: str, count: int) -> list[str]:
+        names = self._arrays.get(array, np.arange(count))
+        return list(map(str, names if np.shape(names) == (count,) else range(count)))
+
+    def _arrays_for(self, world: str) -> Mapping[str, Any]:
+        return for_closed_world(self.path, self._arrays) if world == "closed" else self._arrays
 
     def _take_labels(self, dataset: Dataset, split: str) -> None:
         """Take the labels from a data set, which must agree with any that the file has."""
@@ -151,11 +161,12 @@ class FilePredictions(Predictions):
         candidates = super().candidates(split, world, mask)
         return candidates & self._pair_matrix("candidates") if "candidates" in self._arrays else candidates
 
-    def rank(self, split: str, candidates: np.ndarray, topk: int) -> Ranking:
-        ranking, first_pairs = rank_arrays(self.path, self._arrays, candidates, topk)
+    def rank(self, split: str, world: str, candidates: np.ndarray, topk: int) -> Ranking:
+        arrays = self._arrays_for(world)
+        ranking, first_pairs = rank_arrays(self.path, arrays, candidates, topk)
         states, objects = self._all_labels()
         with located(self.path):
-            if "pairs" not in self._arrays:
+            if "pairs" not in arrays:
                 refuse_objects_first(first_pairs, states, objects, self.seen.shape)
             if not self._has_own_labels:
                 refuse_other_sorting(first_pairs, states, objects, self.names)
@@ -163,7 +174,8 @@ class FilePredictions(Predictions):
         return ranking if self._scored is None else ranking.take(self._scored)
 
     def conditions(self, split: str, world: str, mask: Mask | None, topk: int) -> Conditions:
-        pairs = None if "state_probs" in self._arrays else self._arrays.get("pairs")
+        arrays = self._arrays_for(world)
+        pairs = None if "state_probs" in arrays else arrays.get("pairs")
         if pairs is not None and len(pairs) < self.seen.size:  # a part of the pairs is no open world
             world = f"{len(pairs):,}-pair closed" if world == "closed" else f"{len(pairs):,}-pair"
         masks = []
@@ -173,7 +185,7 @@ class FilePredictions(Predictions):
             masks.append(str(mask))
         return Conditions(split if self._dataset else None, world, " and ".join(masks) or None, topk, None, None)
 
-    def origin(self, split: str) -> dict[str, Any]:
+    def origin(self, split: str, world: str) -> dict[str, Any]:
         return {"file": str(self.path), "leaked_images": self.leaked(split), "leaks_left_out": self.leaves_out_leaks}
 
     def leaked(self, split: str) -> int | None:

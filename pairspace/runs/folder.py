@@ -12,9 +12,11 @@ from pairspace.runs.record import (
     ANSWERS,
     CALIBRATION,
     CHECKPOINT,
+    CLOSED_WEIGHTS,
     FINISHED,
     FORMAT_VERSION,
     HISTORY,
+    LAST,
     MANIFEST,
     OWN_CACHE,
     PAIRS,
@@ -31,7 +33,7 @@ from pairspace.storage.tensors import has_our_checksum
 
 TENSORBOARD = "tensorboard"
 EVENTS_SUFFIX = ".pairspace"
-_FILES = (CHECKPOINT, HISTORY, WEIGHTS, PAIRS, PHOTOS, CALIBRATION, ANSWERS, PROBE)
+_FILES = (CHECKPOINT, HISTORY, WEIGHTS, CLOSED_WEIGHTS, LAST, PAIRS, PHOTOS, CALIBRATION, ANSWERS, PROBE)
 
 
 def stored_run(folder: Path) -> RunFolder | None:

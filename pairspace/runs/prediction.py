@@ -151,7 +151,7 @@ class _WiderRun(Run):
             for name, table in run._pairs.items()
         }
 
-    def load_head(self) -> Head:
+    def load_head(self, world: str = "open") -> Head:
         head = build_head(self._task(), self.settings).eval()
         head.take_over(self.trained)
         return head

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pairspace.heads import Batch, Head
-from pairspace.heads.base import loss_terms
+from pairspace.heads.base import loss_terms, pair_scorer, standardised
 from pairspace.runs.calibration import all_scores
 from pairspace.runtime.hardware import true_float32
 from pairspace.runtime.seeding import seeded
@@ -24,7 +24,8 @@ def can_probe(head: Head) -> bool:
 
 def take_probe(head: Head, batch: Batch) -> dict[str, Tensor]:
     """What a run stores. The head is on the CPU, and the batch has features as the cache has them."""
-    return batch._asdict() | {"scores": _scores(head, batch), "loss": _loss(head, batch)}
+    columns = {"features": batch.features, "states": batch.states, "objects": batch.objects}
+    return columns | {"scores": _scores(head, batch), "loss": _loss(head, batch)}
 
 
 def gives_same_scores(head: Head, probe: Mapping[str, Tensor]) -> bool:
@@ -36,16 +37,24 @@ def gives_same_loss(head: Head, probe: Mapping[str, Tensor]) -> bool:
     return _agree(_loss(head, _batch(probe)), probe["loss"])
 
 
+def same_losses(first: Head, second: Head, batch: Batch) -> bool:
+    """Whether two heads on the CPU give a batch the same loss. This may change their buffers."""
+    return _agree(_loss(first, batch), _loss(second, batch))
+
+
 def _batch(probe: Mapping[str, Tensor]) -> Batch:
-    return Batch(*(probe[name].clone() for name in Batch._fields))
+    features, states, objects = (probe[name].clone() for name in ("features", "states", "objects"))
+    return Batch(features, states, objects, torch.arange(len(states)))
 
 
 @torch.no_grad()
 def _scores(head: Head, batch: Batch) -> Tensor:
+    count = head.task.states * head.task.objects
+    pairs = torch.arange(0, count, -(-count // _MOST_SCORES))
     with true_float32(), seeded(0):
-        scores = all_scores(head.eval(), batch.features.clone())
-    stride = -(-scores.shape[1] // _MOST_SCORES)
-    return scores[:, ::stride].contiguous()
+        if head.factorises:
+            return all_scores(head.eval(), batch.features.clone())[:, pairs]
+        return pair_scorer(head.eval(), pairs)(head.standardise(batch.features.clone())).float()
 
 
 @torch.enable_grad()
@@ -54,8 +63,7 @@ def _loss(head: Head, batch: Batch) -> Tensor:
     # A user's loss may fail in any way on so small a batch, and that must not cost them a trained run.
     with suppress(Exception), true_float32(), seeded(0):
         head.noise.seed([0], torch.device("cpu"))
-        standardised = batch._replace(features=head.standardise(batch.features.clone()))
-        return loss_terms(head.train(), standardised)["loss"].detach().reshape(1)
+        return loss_terms(head.train(), standardised(batch.map(torch.clone), head))["loss"].detach().reshape(1)
     return torch.empty(0)
 
 

@@ -14,6 +14,7 @@ from pairspace.errors import PairspaceError, first_line
 from pairspace.features import FeatureSpec
 from pairspace.heads import find_head
 from pairspace.settings import FILE_SETTINGS
+from pairspace.shapes import Shape
 from pairspace.storage.files import DRAFT_RUN, FINE_TUNED_FILE, PathLike, is_url, read_versioned, relative_path
 from pairspace.storage.tensors import load_tensors
 from pairspace.upgrade import upgrade_run
@@ -23,6 +24,8 @@ MANIFEST = "run.json"
 FINISHED = "finished.json"  # in a draft: the record that makes it the folder's run, until its files are in place
 SWEEP_MANIFEST = "sweep.json"
 WEIGHTS = "weights.safetensors"
+CLOSED_WEIGHTS = "closed-weights.safetensors"
+LAST = "last.safetensors"  # the weights and the optimiser after the last epoch, from which more epochs go on
 PAIRS = "pairs.safetensors"
 PHOTOS = "photos.safetensors"
 CALIBRATION = "calibration.safetensors"
@@ -76,6 +79,8 @@ class RunRecord:
     cache: CacheReference
     earlier_cache: str | None = None  # the identity of a cache that a replaced run left in the folder
     shape: tuple[int, ...] = ()  # of one photo's features
+    layer_shapes: dict[str, Shape] = field(default_factory=dict)  # of each layer within those
+    training_photos: int = 0
     states: tuple[str, ...] = ()
     objects: tuple[str, ...] = ()
     labels: str = "full"  # what its training photos had: full, partial, or none if there were no such photos
@@ -91,6 +96,9 @@ class RunRecord:
     claims: dict[str, Any] | None = None  # the grid and the text model of a run on claims
     history: list[Figures] = field(default_factory=list)
     best_epoch: int | None = None
+    closed_epoch: int | None = None  # the best in the closed world, if that is another and its weights are kept too
+    parameters: int | None = None  # how many were learnt
+    seconds: float | None = None  # that its epochs took, with their validation
     start: Figures | None = None  # the validation of fine-tuning's frozen start, which is epoch 0
     trials: Trials | None = None  # by which fine-tuning chose its strength
     kept: Figures | None = None  # that of the weights which were kept, unless it is an entry of the history
@@ -108,7 +116,8 @@ class RunRecord:
         cache = dict(stored["cache"])
         cache["spec"] = FeatureSpec.from_json(cache.pop("extraction"))
         tuples = {name: tuple(stored.get(name, ())) for name in ("shape", "states", "objects")}
-        return cls(**{**stored, **tuples, "cache": CacheReference(**cache)})
+        shapes = {layer: tuple(shape) for layer, shape in stored.get("layer_shapes", {}).items()}
+        return cls(**{**stored, **tuples, "layer_shapes": shapes, "cache": CacheReference(**cache)})
 
     def as_json(self) -> dict[str, Any]:
         cache = vars(self.cache).copy()

@@ -14,15 +14,25 @@ from pairspace.errors import PairspaceError
 from pairspace.extract.differences import feature_differences
 from pairspace.feasibility import Feasibility, Mask
 from pairspace.features import Cache, open_cache
-from pairspace.features.layers import joined_shape
 from pairspace.heads import Head, Task, find_head
 from pairspace.heads.base import Text, on_cached_features
 from pairspace.heads.code_hash import has_changed
 from pairspace.heads.registry import build_head, head_names
 from pairspace.runs.criteria import selected_by
 from pairspace.runs.probe import gives_same_loss, gives_same_scores
-from pairspace.runs.record import HISTORY, PAIRS, PROBE, WEIGHTS, Figures, RunFolder, damaged_record, run_key
+from pairspace.runs.record import (
+    CLOSED_WEIGHTS,
+    HISTORY,
+    PAIRS,
+    PROBE,
+    WEIGHTS,
+    Figures,
+    RunFolder,
+    damaged_record,
+    run_key,
+)
 from pairspace.settings import Settings
+from pairspace.shapes import joined_shape
 from pairspace.storage.files import PathLike
 from pairspace.words.text_encoder import TextEncoder
 
@@ -102,11 +112,15 @@ class Run(RunFolder):
         if self.is_fitted:
             raise PairspaceError(f"{self.path} was made by `fit`, and not by `train`. {remedy}")
 
-    def head(self) -> Head:
-        """The trained head. Calling it, its `probabilities` or its `scorer()` takes features as the cache has them."""
-        return on_cached_features(self.load_head())
+    def epoch_for(self, world: str) -> int | None:
+        """The epoch whose weights are scored in the open or the closed world."""
+        return self.record.closed_epoch if world == "closed" and self.record.closed_epoch else self.best_epoch
 
-    def load_head(self) -> Head:
+    def head(self, world: str = "open") -> Head:
+        """The trained head. Calling it, its `probabilities` or its `scorer()` takes features as the cache has them."""
+        return on_cached_features(self.load_head(world))
+
+    def load_head(self, world: str = "open") -> Head:
         """The trained head as it was written, whose methods take standardised features."""
         head = self._with_weights()
         if self._probe and not gives_same_scores(head, self._probe):
@@ -119,6 +133,9 @@ class Run(RunFolder):
                 f"The code of the head {self.settings.head} has changed since {self.path} was trained, so its scores "
                 "may have too. Restore that code, or train again."
             )
+        if self.epoch_for(world) != self.best_epoch:
+            head.load_state_dict(self.tensors(CLOSED_WEIGHTS))
+            head.epochs_done = self.epoch_for(world) or 0
         return head
 
     def cache(self, given: PathLike | Cache | None = None, any_labels: bool = False) -> Cache:
@@ -135,7 +152,7 @@ class Run(RunFolder):
         if not any_labels and cache.dataset.vocabulary != self.vocabulary:
             differences.append("vocabulary")
         layers = self.settings.layers
-        if not cache.shapes.keys() >= set(layers) or joined_shape(cache.shapes, layers) != self.record.shape:
+        if not cache.shapes.keys() >= set(layers) or joined_shape(cache.shapes_of(layers)) != self.record.shape:
             differences.append("width")
         if differences:
             raise PairspaceError(
@@ -206,6 +223,10 @@ class Run(RunFolder):
             vectors=pairs.get("vectors"),
             counts=pairs.get("counts"),
             text=self._text,
+            layers={
+                layer: self.record.layer_shapes[layer] for layer in self.settings.layers if self.record.layer_shapes
+            },
+            photos=self.record.training_photos,
         )
 
     def _head_class(self) -> type[Head]:

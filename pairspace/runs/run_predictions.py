@@ -76,29 +76,38 @@ class RunPredictions(Predictions):
         overlap, self._doubts = check_cache(run, cache, whole)
         self._leaks = Leaks(run.path, whole, overlap, self.leaves_out_leaks)
         self.dataset = self._leaks.scored
-        self.title = f"{run.path}, epoch {run.best_epoch}"
         self.seen = run.seen
         self.names = self.dataset.vocabulary.states, self.dataset.vocabulary.objects
         self.criterion = run.criterion
-        self._scores: dict[str, Scores] = {}
-        self._head_mask: str | None = None  # known once a split is scored
+        self._scores: dict[tuple[str, int | None], Scores] = {}  # by split and epoch
+        self._head_masks: dict[int | None, str | None] = {}  # by epoch, once a split is scored
 
-    def scores(self, split: str) -> Scores:
+    def title(self, *worlds: str) -> str:
+        epochs = {world: self.run.epoch_for(world) for world in worlds or ["open"]}
+        if len(set(epochs.values())) == 1:
+            return f"{self.run.path}, epoch {epochs.popitem()[1]}"
+        return f"{self.run.path}, " + " and ".join(f"epoch {epoch} when {world}" for world, epoch in epochs.items())
+
+    def images(self, split: str) -> list[str]:
+        return [self.dataset.images[row] for row in self.dataset.rows(split)]
+
+    def scores(self, split: str, world: str) -> Scores:
         if split != "val" and self.run.settings.folds:
             raise PairspaceError(
                 f"{self.run.path} is a fold, with seen pairs of its own. "
                 f"Train its settings without --folds to test them."
             )
-        if split not in self._scores:
+        epoch = self.run.epoch_for(world)
+        if (split, epoch) not in self._scores:
             self._leaks.require_rest(split)
             rows = self.dataset.rows(split)
             if not len(rows):
                 raise PairspaceError(f"{self.cache.path} has no {split} images. Choose another --split.")
             features = held_out_features(self.cache, self.run.settings.layers, rows, self.device)
-            head = self.run.load_head().to(self.device)
-            self._head_mask = head.own_mask()
-            self._scores[split] = score_images(head, features)
-        return self._scores[split]
+            head = self.run.load_head(world).to(self.device)
+            self._head_masks[epoch] = head.own_mask()
+            self._scores[split, epoch] = score_images(head, features)
+        return self._scores[split, epoch]
 
     def labels(self, split: str) -> tuple[np.ndarray, np.ndarray]:
         return self.dataset.labels(split)
@@ -107,29 +116,26 @@ class RunPredictions(Predictions):
         closed = self.dataset.closed_world(split) | self.seen
         return look_up({"open": np.ones_like(closed), "closed": closed}, world, "world")
 
-    def rank(self, split: str, candidates: np.ndarray, topk: int) -> Ranking:
-        scores = self.scores(split)
+    def rank(self, split: str, world: str, candidates: np.ndarray, topk: int) -> Ranking:
+        scores = self.scores(split, world)
         if self.criterion != "accuracy":
             require_both_kinds(self.dataset, split)
-        return scores.rank(self.labels(split), self.seen, candidates, topk)
-
-    def first_pairs(self, split: str, candidates: np.ndarray, bias: float) -> np.ndarray:
-        return self.scores(split).top_pairs(self.seen, candidates, bias)[:, 0]
+        return scores.rank(self.labels(split), self.seen, [candidates], topk)[0]
 
     def recorded_bias(self, world: str, mask: Mask | None, topk: int) -> float | None:
         as_validated = self._is_own_cache and world == "open" and mask is self.run.mask and topk == 1
         return self.run.bias if self.criterion != "auc" or as_validated else None
 
     def conditions(self, split: str, world: str, mask: Mask | None, topk: int) -> Conditions:
-        self.scores(split)
-        return Conditions(
-            split, world, str(mask) if mask else None, topk, self.cache.backbone, self.run.labels, self._head_mask
-        )
+        self.scores(split, world)
+        head_mask = self._head_masks[self.run.epoch_for(world)]
+        mask_name = str(mask) if mask else None
+        return Conditions(split, world, mask_name, topk, self.cache.backbone, self.run.labels, head_mask)
 
-    def origin(self, split: str) -> dict[str, Any]:
+    def origin(self, split: str, world: str) -> dict[str, Any]:
         return {
             "run": str(self.run.path),
-            "epoch": self.run.best_epoch,
+            "epoch": self.run.epoch_for(world),
             "leaked_images": self.leaked(split),
             "leaks_left_out": self.leaves_out_leaks,
         }

@@ -14,7 +14,7 @@ from pairspace.eval.evaluate import rank
 from pairspace.eval.result import Ranking
 from pairspace.features import Cache
 from pairspace.heads import Head
-from pairspace.heads.base import checked_probabilities
+from pairspace.heads.base import checked_probabilities, pair_scorer, scores_some_pairs
 from pairspace.heads.pairs import blocks
 from pairspace.runtime.hardware import memory_limit, true_float32
 from pairspace.runtime.seeding import seeded
@@ -53,11 +53,20 @@ class ProductScores(NamedTuple):
     states: np.ndarray  # [images, states] probabilities
     objects: np.ndarray
 
-    def rank(self, labels: Labels, seen: np.ndarray, candidates: np.ndarray | None, topk: int = 1) -> Ranking:
-        return rank(self.states, self.objects, *labels, seen, candidates, topk)
+    def rank(
+        self, labels: Labels, seen: np.ndarray, worlds: Sequence[np.ndarray | None], topk: int = 1
+    ) -> list[Ranking]:
+        """A ranking among each of some sets of candidates. None stands for every pair."""
+        return [rank(self.states, self.objects, *labels, seen, candidates, topk) for candidates in worlds]
 
     def top_pairs(self, seen: np.ndarray, candidates: np.ndarray | None, bias: float, topk: int = 1) -> np.ndarray:
         return top_pairs(self.states, self.objects, seen, candidates, bias, topk)
+
+    def blocks(self, wanted: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
+        """Some photos at a time, with their scores of the pairs that a [states, objects] bool marks."""
+        states, objects = np.nonzero(wanted)
+        for rows in blocks(len(self.states), len(states)):
+            yield rows, torch.from_numpy(self.states[rows, states] * self.objects[rows, objects])
 
 
 class PairScores(NamedTuple):
@@ -66,26 +75,45 @@ class PairScores(NamedTuple):
     head: Head
     features: Features
 
-    def rank(self, labels: Labels, seen: np.ndarray, candidates: np.ndarray | None, topk: int = 1) -> Ranking:
+    def rank(
+        self, labels: Labels, seen: np.ndarray, worlds: Sequence[np.ndarray | None], topk: int = 1
+    ) -> list[Ranking]:
+        """A ranking among each of some sets of candidates, from one pass over the photos."""
         states, objects = labels
-        stream = Stream(seen, candidates, topk)
-        for rows, scores in self._blocks():
-            stream.update(scores, states[rows], objects[rows])
-        return stream.ranking()
+        wanted = np.logical_or.reduce([np.ones_like(seen) if world is None else world for world in worlds])
+        wanted[states, objects] = True
+        wanted = self.scored_pairs(wanted)
+        streams = [Stream(seen, candidates, topk, _columns(wanted)) for candidates in worlds]
+        for rows, scores in self.blocks(wanted):
+            for stream in streams:
+                stream.update(scores, states[rows], objects[rows])
+        return [stream.ranking() for stream in streams]
 
-    def top_pairs(self, seen: np.ndarray, candidates: np.ndarray | None, bias: float, topk: int = 1) -> np.ndarray:
-        stream = Stream(seen, candidates, topk)
-        return np.concatenate([stream.shortlist(scores).top(bias) for _, scores in self._blocks()])
+    def top_pairs(self, seen: np.ndarray, candidates: np.ndarray, bias: float, topk: int = 1) -> np.ndarray:
+        wanted = self.scored_pairs(candidates)
+        stream = Stream(seen, candidates, topk, _columns(wanted))
+        return np.concatenate([stream.shortlist(scores).top(bias) for _, scores in self.blocks(wanted)])
+
+    def scored_pairs(self, wanted: np.ndarray) -> np.ndarray:
+        """[states, objects] bool: the wanted pairs, or all if the head would score all anyway."""
+        return wanted if scores_some_pairs(self.head) else np.ones_like(wanted)
 
     @torch.no_grad()
-    def _blocks(self) -> Iterator[tuple[slice, Tensor]]:
+    def blocks(self, wanted: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
+        """Some photos at a time, with their scores of the pairs that a [states, objects] bool marks."""
         head = self.head.eval()
-        score = head.scorer()
-        width = max(head.task.states * head.task.objects, math.prod(head.task.shape))
+        pairs = None if wanted.all() else torch.from_numpy(np.flatnonzero(wanted)).to(self.features.device)
+        score = pair_scorer(head, pairs)
+        width = max(int(wanted.sum()), math.prod(head.task.shape))
         for rows in blocks(len(self.features), width):
             with true_float32(), seeded(head.settings.seed + rows.start, self.features.device):
                 scores = score(head.standardise(self.features[rows]))
             yield rows, scores
+
+
+def _columns(wanted: np.ndarray) -> np.ndarray | None:
+    """The state and the object of each wanted pair, or None for all pairs."""
+    return None if wanted.all() else np.argwhere(wanted)
 
 
 Scores = ProductScores | PairScores

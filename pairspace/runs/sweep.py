@@ -93,7 +93,7 @@ def ablation_masks(ablation: Sweep) -> list[Mask]:
 def _row(run: Run) -> dict[str, Any]:
     row = {"run": run.path.name, "status": run.status, **run.settings.as_dict(), "best_epoch": run.best_epoch}
     for name, value in run.validation.items():
-        if name.split("/")[0] not in ("epoch", "loss", "bias"):
+        if name.split("/")[0] not in ("epoch", "loss", "train", "bias"):
             row[f"val_{name}"] = value
     return row
 

@@ -40,6 +40,7 @@ from pairspace.runs.record import (
     FINISHED,
     FORMAT_VERSION,
     HISTORY,
+    LAST,
     MANIFEST,
     OWN_CACHE,
     Figures,
@@ -137,7 +138,7 @@ class RunWriter:
             self.discard_if_code_changed(key)
             return False
         stored = self._open(task)
-        changes = _changes(stored, key)
+        changes = key_changes(stored, key)
         is_finished = stored.status == "finished"
         if is_finished and not changes and isinstance(stored, Run):
             if stored.code_has_changed:
@@ -146,9 +147,10 @@ class RunWriter:
                 stored.warn_of_changed_code()
         if changes and (is_finished or has_checkpoint(self.path)):
             listing = "".join(f"\n  {change}" for change in changes)
-            raise PairspaceError(
-                f"{self.path} holds another run:{listing}\nChoose another --out, or pass --overwrite to replace it."
-            )
+            remedy = "Choose another --out, or pass --overwrite to replace it."
+            if is_finished and LAST in stored.record.checksums and key.get("epochs", 0) > stored.key["epochs"]:
+                remedy += " To give it more epochs, pass --extend."
+            raise PairspaceError(f"{self.path} holds another run:{listing}\n{remedy}")
         if is_finished:
             for name in stored.record.checksums:
                 stored.tensors(name)  # fails if it is damaged
@@ -159,7 +161,7 @@ class RunWriter:
         """Delete a checkpoint of this key if its head's code has changed since. Any other is resumed."""
         with suppress(PairspaceError):
             run = Run(self.workplace)
-            if not _changes(run, key) and run.code_has_changed:
+            if not key_changes(run, key) and run.code_has_changed:
                 (self.workplace / CHECKPOINT).unlink(missing_ok=True)
 
     def resume(self, key: Mapping[str, Any], task: str = "pairs") -> Checkpoint | None:
@@ -168,7 +170,7 @@ class RunWriter:
             return None
         try:
             stored = self._open(task)
-            if stored.status != "training" or _changes(stored, key):
+            if stored.status != "training" or key_changes(stored, key):
                 return None
             if isinstance(stored, Run):
                 stored.warn_of_changed_code()
@@ -262,13 +264,22 @@ class RunWriter:
 
     def _draw(self, entry: Figures) -> None:
         for name, value in epoch_figures(entry).items():
-            self._board.add_scalar(name if name.startswith("loss") else f"val/{name}", value, entry["epoch"])
+            self._board.add_scalar(
+                name if name.startswith(("loss", "train/")) else f"val/{name}", value, entry["epoch"]
+            )
         self._board.flush()
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
     tensors, texts = load_tensors(folder / CHECKPOINT, "The run starts again from its beginning.")
     return Checkpoint(tensors, json.loads(texts.get("notes", "{}")))
+
+
+def checkpoint_epoch(folder: Path) -> int:
+    """How many epochs a run would resume after."""
+    with suppress(PairspaceError, KeyError):
+        return len(read_checkpoint(folder).notes["history"])
+    return 0
 
 
 def epoch_figures(entry: Figures) -> Figures:
@@ -280,7 +291,7 @@ def require_tensorboard() -> Any:
     return import_extra("torch.utils.tensorboard", "tensorboard", "--tensorboard")
 
 
-def _changes(stored: RunFolder, key: Mapping[str, Any]) -> list[str]:
+def key_changes(stored: RunFolder, key: Mapping[str, Any]) -> list[str]:
     """How a stored run differs from the one with this key, in words."""
     changes = []
     for name, value in key.items():

@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from pairspace.features import Cache, open_cache
 from pairspace.features.cache import Data, read_either
 from pairspace.heads import find_head
 from pairspace.heads.options import parse_for, settings_of
+from pairspace.options import show_setting
 from pairspace.runs import Run, Sweep
 from pairspace.runs.record import SWEEP_MANIFEST
 from pairspace.runs.sweep import ABLATION, ABLATION_SCORES, SWEEP_VERSION
@@ -27,7 +28,8 @@ from pairspace.storage.files import PathLike, local_path, write_manifest
 from pairspace.storage.ownership import require_free, require_ours
 from pairspace.storage.tensors import has_our_checksum, save_tensors
 from pairspace.train import published
-from pairspace.train.config import read_settings
+from pairspace.train.config import read_settings, recorded_recipe
+from pairspace.train.plan import Planner
 from pairspace.train.recipes import choose_recipe, recipe_settings
 from pairspace.train.sweep import Grid, sweep
 
@@ -184,6 +186,46 @@ def ablate_pseudo_labels(cache: PathLike | Cache, out: PathLike, seeds: Sequence
     return _noted(_sweep("pseudo-labels", cache, out, grid, options), kind="pseudo-labels")
 
 
+def ablate_options(
+    cache: PathLike | Cache,
+    out: PathLike,
+    rows: Mapping[str, Mapping[str, Any]],
+    seeds: Sequence[int] = SEEDS,
+    *,
+    name: str = "Ours",
+    **options: Any,
+) -> Sweep:
+    """A head as it is, under this `name`, and then with each row's change, as {"Ours without X": {"x": 0}}.
+
+    `options` are those of `sweep`, and hold for every row that does not change them.
+    """
+    cache = open_cache(cache)
+    if not rows or name in rows:
+        raise PairspaceError(f"Give at least one --row NAME SETTINGS, under another name than {name}.")
+    given = _given(options)
+    head = find_head(given.get("head", Settings.head))
+    known = settings_of(head)
+    varied = {setting: look_up(known, setting, "setting") for change in rows.values() for setting in change}
+    if "seed" in varied or "head" in varied:
+        raise PairspaceError("Every row has the same head and seeds. Give those as --head and --seed.")
+    whole = {setting: value for setting, value in given.items() if setting in known}
+    changes = {name: {}, **rows}
+    planner = Planner(cache, options.get("recipe") or recorded_recipe(options.get("config")))
+    names_by_key: dict[object, str] = {}
+    for row, change in changes.items():
+        twin = names_by_key.setdefault(frozenset(planner.plan(whole | dict(change)).key.items()), row)
+        if twin != row:
+            raise PairspaceError(f"The rows {twin} and {row} have the same settings. Change one, or leave it out.")
+    grids: list[Grid] = [
+        {setting: [value] for setting, value in change.items()} | {"seed": seeds} for change in changes.values()
+    ]
+    shown = [
+        (row, ", ".join(f"{setting}={show_setting(varied[setting].parse(value))}" for setting, value in change.items()))
+        for row, change in changes.items()
+    ]
+    return _noted(_sweep("options", cache, out, grids, options, may_change=varied), kind="options", rows=shown)
+
+
 def baselines(
     cache: Data,
     out: PathLike,
@@ -246,14 +288,20 @@ def _paper_cache(dataset: Dataset, folder: Path, options: dict[str, Any]) -> Cac
 
 
 def _sweep(
-    kind: str, cache: PathLike | Cache, out: PathLike, grid: Grid | list[Grid], options: dict[str, Any]
+    kind: str,
+    cache: PathLike | Cache,
+    out: PathLike,
+    grid: Grid | list[Grid],
+    options: dict[str, Any],
+    may_change: Container[str] = (),
 ) -> Sweep:
+    """Train an ablation's grid, which may vary no setting that was given but those that it `may_change`."""
     grids = grid if isinstance(grid, list) else [grid]
     given_heads = [options["head"]] if "head" in options else []
     heads = [head for axes in grids for head in axes.get("head", given_heads)]
     from_file, file_grid = read_settings(options.get("config"), heads)
     options = {name: value for name, value in options.items() if name != "options"} | options.get("options", {})
-    varied = dict.fromkeys(name for axes in grids for name in axes)
+    varied = dict.fromkeys(name for axes in grids for name in axes if name not in may_change)
     clashes = [name for name in varied if name in options or name in from_file] + list(file_grid)
     if clashes:
         raise PairspaceError(f"The {kind} ablation sets its own grid. Leave out {', '.join(clashes)}, or use a sweep.")

@@ -12,7 +12,7 @@ from torch import Tensor
 from pairspace.features import Cache
 from pairspace.features.layers import CHUNK_ROWS, count_views
 from pairspace.heads import Batch, Head, find_head
-from pairspace.heads.base import loss_terms
+from pairspace.heads.base import loss_terms, with_partners
 from pairspace.heads.registry import BUILT_IN
 from pairspace.heads.standardise import Standardise, layer_gains
 from pairspace.runs.scores import held_out_features
@@ -22,10 +22,11 @@ from pairspace.runtime.seeding import seeded
 from pairspace.runtime.threads import core_count, read_ahead
 from pairspace.settings import Settings
 from pairspace.storage.files import is_url
-from pairspace.train.learner import HeldOut
+from pairspace.train.partners import draw_partners
 from pairspace.train.plan import Plan
 from pairspace.train.state import TrainingState
 from pairspace.train.trainer import Loss
+from pairspace.train.validation import HeldOut
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class TrainingFeatures:
         self.cache = cache
         self.dataset = plan.dataset
         self.settings = settings = plan.settings
-        self.shape = plan.task.shape
+        self.task = plan.task
         self.device = device
         head = find_head(settings.head)
         self.rows = plan.rows if head.needs_training_photos else np.empty(0, int)
@@ -51,14 +52,14 @@ class TrainingFeatures:
         loaded = self._first_load()
         validation = held_out_features(cache, settings.layers, plan.dataset.rows("val"), device)
         self.held_out = HeldOut.of(plan, loaded.features[: len(self.rows)], validation)
-        self.train = Batch(*(column.to(device) for column in loaded))
+        self.train = loaded.map(lambda column: column.to(device))
         self.standardise = None
-        widths = [cache.shapes[layer][-1] for layer in settings.layers]
+        shapes = cache.shapes_of(settings.layers)
         if settings.standardise:
             self.standardise = Standardise(plan.task.width, settings.power)
-            self.standardise.fit_in_place(self.train.features[: len(self.rows)], widths)
+            self.standardise.fit_in_place(self.train.features[: len(self.rows)], shapes)
             self.standardise.in_place(self.train.features[len(self.rows) :])
-        elif head.learns and (layer_gains(loaded.features, widths) != 1).any():
+        elif head.learns and (layer_gains(loaded.features, shapes) != 1).any():
             log.warning(
                 f"The features of {cache.path} are too small or too large to learn well from. Add --standardise."
             )
@@ -72,32 +73,45 @@ class TrainingFeatures:
             self.standardise.in_place(features)
         return features
 
-    def shuffled(self, seeds: Sequence[int], batch_size: int) -> Iterator[Tensor]:
-        """Each step's [seeds, photos] rows of `train`. Every photo comes once, in one of its views."""
+    def shuffled(self, seeds: Sequence[int], batch_size: int, partners: Sequence[str] = ()) -> Iterator[Tensor]:
+        """Each step's [seeds, photos] rows of `train`. Every photo comes once, in one of its views.
+
+        With `partners` there is one seed, and each kind of partner has a further line under that of the photos.
+        """
         count = len(self.rows)
         orders = {}
         for seed in set(seeds):
             rng = np.random.default_rng(seed)
             order = rng.permutation(count) + count * rng.integers(self.views, size=count)
             orders[seed] = without_lone_photo(order, batch_size)
-        yield from self._on_device(np.stack([orders[seed] for seed in seeds])).split(batch_size, dim=1)
+        order = np.stack([orders[seed] for seed in seeds])
+        if partners:
+            order = self._add_partners(order[0], self.rows, partners, seeds[0])
+        yield from self._on_device(order).split(batch_size, dim=1)
 
     def batch(self, rows: Tensor) -> Batch:
         """The batch of [..., photos] rows of `train`."""
-        return Batch(*(column.index_select(0, rows.flatten()).unflatten(0, rows.shape) for column in self.train))
+        return self.train.map(lambda column: column.index_select(0, rows.flatten()).unflatten(0, rows.shape))
+
+    def _add_partners(self, order: np.ndarray, held: np.ndarray, kinds: Sequence[str], seed: int) -> np.ndarray:
+        """[1 + kinds, photos]: an order of the `held` rows of the cache, over their partners in the same views."""
+        partners = draw_partners(self.dataset.states[held], self.dataset.objects[held], kinds, seed)
+        views, places = np.divmod(order, len(held))
+        return np.vstack([order, partners[:, places] + views * len(held)])
 
     def _first_load(self) -> Batch:
         return self._read(np.tile(self.rows, self.views), np.arange(self.views).repeat(len(self.rows)))
 
     def _read(self, rows: np.ndarray, views: np.ndarray, out: np.ndarray | None = None) -> Batch:
         """These rows of the cache, each in its view. `views` must be sorted."""
-        features = np.empty((len(rows), *self.shape), np.float32) if out is None else out[: len(rows)]
+        features = np.empty((len(rows), *self.task.shape), np.float32) if out is None else out[: len(rows)]
         for view, start, count in zip(*np.unique(views, return_index=True, return_counts=True), strict=True):
             part = slice(start, start + count)
             self.cache.features(self.settings.layers, rows[part], view, out=features[part])
         states = torch.from_numpy(self.dataset.states[rows]).long()
         objects = torch.from_numpy(self.dataset.objects[rows]).long()
-        return Batch(torch.from_numpy(features), states, objects)
+        places = torch.from_numpy(np.searchsorted(self.rows, rows))
+        return Batch(torch.from_numpy(features), states, objects, places, self.task.layers)
 
     def _on_device(self, rows: np.ndarray) -> Tensor:
         if self.device.type == "cuda":
@@ -108,22 +122,24 @@ class TrainingFeatures:
 class WindowedFeatures(TrainingFeatures):
     """For a cache larger than memory. Chunks come in a random order, and the rows of each window are shuffled.
 
-    `train` holds the window in hand. Standardising goes by one fixed window.
+    `train` holds the window in hand, from which any partners come. Standardising goes by one fixed window.
     """
 
-    def shuffled(self, seeds: Sequence[int], batch_size: int) -> Iterator[Tensor]:
+    def shuffled(self, seeds: Sequence[int], batch_size: int, partners: Sequence[str] = ()) -> Iterator[Tensor]:
         (seed,) = seeds  # heads with different orders could not share a window
         rng = np.random.default_rng(seed)
         with closing(self._read_windows(self._windows(rng))) as windows:
             for window in windows:
                 count = len(window.features)
-                for held, column in zip(self.train, window, strict=True):
-                    held[:count] = column  # in place, since a CUDA graph reads from a fixed address
-                del window, column
+                rows = self.rows[np.asarray(window.rows)]
+                for name in ("features", "states", "objects", "rows"):
+                    getattr(self.train, name)[:count] = getattr(window, name)  # a CUDA graph reads a fixed address
+                del window
                 if self.standardise:
                     self.standardise.in_place(self.train.features[:count])
                 order = without_lone_photo(rng.permutation(count), batch_size)
-                yield from self._on_device(order[None]).split(batch_size, dim=1)
+                order = self._add_partners(order, rows, partners, seed) if partners else order[None]
+                yield from self._on_device(order).split(batch_size, dim=1)
 
     def _read_windows(self, windows: Sequence[Window]) -> Generator[Batch, None, None]:
         """A thread reads ahead, unless training takes every core: its threads would wait for the one displaced."""
@@ -187,18 +203,19 @@ class FeatureBatches:
                     begin_epoch(state, self.device)
                 during.enter_context(seeded(noise_seeds[0], self.device))
             bar = during.enter_context(progress("This epoch", self.steps, "step", inner=True))
-            for rows in self.features.shuffled(_shared(order_seeds), self.settings.batch_size):
-                yield rows[0] if self.heads == 1 else rows
+            for rows in self.features.shuffled(_shared(order_seeds), self.settings.batch_size, head.needs_partners):
+                yield rows.flatten() if self.heads == 1 else rows
                 bar.update()
 
     def loss(self, head: Head, rows: Tensor) -> Loss:
-        features, states, objects = self.features.batch(rows)
+        batch = with_partners(self.features.batch(rows), head.needs_partners)
         if rows.ndim == 2:  # a shared batch's features stay shared, and its labels are repeated for each head
-            states = states.repeat_interleave(self.heads // len(rows), dim=0)
-            objects = objects.repeat_interleave(self.heads // len(rows), dim=0)
+            labels = batch._replace(features=batch.states)
+            repeated = labels.map(lambda column: column.repeat_interleave(self.heads // len(rows), dim=0))
+            batch = repeated._replace(features=batch.features)
         with torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False):
-            terms = loss_terms(head, Batch(features, states, objects))
-        return Loss(terms["loss"].sum(), terms, rows.shape[-1])
+            terms = loss_terms(head, batch)
+        return Loss(terms["loss"].sum(), terms, batch.states.shape[-1])
 
 
 def begin_epoch(state: TrainingState, device: torch.device) -> None:

@@ -25,11 +25,12 @@ from pairspace.settings import parse_setting
 from pairspace.storage.files import FINE_TUNED_FILE, PathLike
 from pairspace.storage.tensors import save_tensors
 from pairspace.train.config import given_settings, recorded_run, warn_of_other_inputs
-from pairspace.train.learner import Epoch, HeldOut, Learner
+from pairspace.train.learner import Epoch, Learner
 from pairspace.train.plan import Plan
 from pairspace.train.start import Candidate, Choices, plan_finetuning, starting_head, with_validation
 from pairspace.train.strength import AUTO
 from pairspace.train.tuning import Tuning
+from pairspace.train.validation import HeldOut
 
 log = logging.getLogger(__name__)
 

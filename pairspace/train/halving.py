@@ -32,7 +32,7 @@ def halve(plans: Plans, train: Callable[[Plans, float], None]) -> tuple[Plans, l
     by_length: dict[int, dict[Path, Plan]] = defaultdict(dict)
     for path, plan in plans.items():
         by_length[plan.settings.epochs][path] = plan
-    is_closed = all(plan.settings.select == "closed" for plan in plans.values())
+    is_closed = any(plan.settings.select == "closed" for plan in plans.values())
     figure = "closed_auc" if is_closed else next(iter(plans.values())).criterion
     stopped = [entry for rivals in by_length.values() for entry in _stop_the_poor(rivals, figure, train)]
     if len(_by_setting(plans)) == len(by_length):

@@ -2,6 +2,8 @@
 
 import logging
 import math
+import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
@@ -26,6 +28,7 @@ _MOST_VALUES = 1 << 26  # in a layer's output, when a stack is validated as a wh
 class Training:
     """One learner, or a stack of them, from its beginning or its checkpoint.
 
+    Of learners that differ only in how they score, one leads and takes the steps, and the others follow its weights.
     Each is left with a checkpoint after this `share` of its epochs, unless it is done by then.
     """
 
@@ -36,7 +39,6 @@ class Training:
         self.bar = bar
         self.cuda_graph = cuda_graph and learners[0].head.capturable
         self.share = share
-        self.trainer: Trainer | None = None
         for learner in learners:
             if features.standardise:
                 learner.head.standardise.load_state_dict(features.standardise.state_dict())
@@ -58,22 +60,32 @@ class Training:
             self.end_epoch(losses)
 
     def train_epoch(self, after_step: Callable[[], None] | None = None) -> list[Figures]:
-        """Each learner's mean losses. It writes no file and calls no callback, so another thread may run it."""
+        """Each leader's mean losses. It writes no file and calls no callback, so another thread may run it."""
+        began = time.monotonic()
         if self.trainer:
-            return self.trainer.train_epoch(after_step)
-        (learner,) = self.learners
-        with seeded(learner.plan.settings.seed, learner.device):
-            learner.head.memorise(self.features.train)
-        return [{"loss": 0.0}]
+            losses = self.trainer.train_epoch(after_step)
+        else:
+            (learner,) = self.learners
+            with seeded(learner.plan.settings.seed, learner.device):
+                learner.head.memorise(self.features.train)
+            losses = [{"loss": 0.0}]
+        self._count_time(began)
+        return losses
 
     def end_epoch(self, losses: Sequence[Figures]) -> None:
         """Validate each learner, and let go of those that are done."""
+        began = time.monotonic()
         if self.trainer:
             with self.trainer.averaged():
-                for learner, loss, scored in zip(self.learners, losses, self._validation(), strict=True):
-                    learner.end_epoch(loss, scored)
+                self._lead_followers()
+                for (leader, *followers), loss, scored in zip(self.families, losses, self._validation(), strict=True):
+                    leader.end_epoch(loss, scored)
+                    for follower in followers:
+                        follower.end_epoch(loss, self.features.held_out.validation)
+            self._lead_followers()
         else:
             self.learners[0].end_epoch(losses[0], self.features.held_out.validation)
+        self._count_time(began)
         best = max(learner.state.best_score for learner in self.learners)
         self.bar.set_postfix_str(f"best val {self.learners[0].plan.selected_by} {100 * best:.1f}", refresh=False)
         self.bar.update(len(self.learners))
@@ -87,11 +99,28 @@ class Training:
                 learner.run.checkpoint(learner.state.checkpoint())
 
     def _new_trainer(self) -> None:
-        self.trainer = None
+        families = defaultdict(list)
+        for learner in self.learners:
+            families[learner.plan.training_key, learner.state.epoch].append(learner)
+        self.families = list(families.values())  # each is a leader, and then its followers
+        self.trainer: Trainer | None = None
         if self.learners and self.learners[0].head.learns:
-            states = [learner.state for learner in self.learners]
+            states = [family[0].state for family in self.families]
             batches = FeatureBatches(self.features, states[0].settings, len(states))
             self.trainer = Trainer(states, batches, self.cuda_graph)
+
+    @torch.no_grad()
+    def _lead_followers(self) -> None:
+        for leader, *followers in self.families:
+            for follower in followers:
+                follower.state.follow(leader.state)
+                follower.head.epochs_done = leader.head.epochs_done
+
+    def _count_time(self, began: float) -> None:
+        """The heads of a stack share its time."""
+        seconds = (time.monotonic() - began) / len(self.families)
+        for learner in self.learners:
+            learner.state.seconds += seconds
 
     def _leave(self, learner: Learner) -> bool:
         """Store the run if it is done, or its checkpoint if it has had its share, and say whether either is so."""
@@ -112,15 +141,16 @@ class Training:
 
     @torch.no_grad()
     def _validation(self) -> Sequence[Features | ProductScores]:
-        """For each head, the features to score; or its scores, where one product can give those of all."""
+        """For each leader, the features to score; or its scores, where one product can give those of all."""
         assert self.trainer is not None
         features = self.features.held_out.validation
-        first = self.learners[0]
-        heads = len(self.learners)
+        leaders = [family[0] for family in self.families]
+        first = leaders[0]
+        heads = len(leaders)
         if first.plan.head_code or not isinstance(first.head, KGSP) or not isinstance(features, Tensor):
             return [features] * heads
         widest = max(len(weight) for weight in first.head.parameters())
-        temperatures = {learner.head.options.temperature for learner in self.learners}
+        temperatures = {learner.head.options.temperature for learner in leaders}
         if len(temperatures) > 1 or heads * widest * len(features) > _MOST_VALUES:
             return [features] * heads
         inputs = self.features.validation_inputs

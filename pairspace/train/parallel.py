@@ -1,6 +1,6 @@
 """Training many plans at once: those with the same features share them, in stacks or on cores of their own."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
+from pairspace.errors import PairspaceError
 from pairspace.features import Cache
 from pairspace.heads import Batch, Head, find_head
-from pairspace.runs.writer import RunWriter
+from pairspace.runs.probe import same_losses
+from pairspace.runs.writer import RunWriter, checkpoint_epoch
 from pairspace.runtime.hardware import choose_device, torch_threads
 from pairspace.runtime.progress import progress
 from pairspace.runtime.seeding import random_states, seeded
@@ -27,6 +29,7 @@ from pairspace.train.plan import Plan
 _MOST_PARAMETERS_ON_CPU = 1_000_000
 _MOST_PARAMETERS_ON_GPU = 64_000_000
 _MOST_HEADS = 128  # each holds a lock, and so an open file
+_MOST_FOLLOWERS = 64  # with their leader, likewise
 
 Plans = Mapping[Path, Plan]  # by the folder of each one's run
 
@@ -73,9 +76,13 @@ def _train_on(features: TrainingFeatures, plans: Plans, options: TrainingOptions
             learners.append(Learner(plans[folder], run, features.device, options.callback))
         return Training(learners, features, bar, options.cuda_graph, options.share)
 
-    groups = list(stacks(plans, features.device)) if options.stack else [[folder] for folder in plans]
+    families = _families(plans, features)
+    leaders = {folder: plans[folder] for folder in families}
+    most = max(1, _MOST_HEADS // max(map(len, families.values()))) if options.stack else 1
+    stacked = stacks(leaders, features.device, most)
+    groups = [[folder for leader in stack for folder in families[leader]] for stack in stacked]
     workers = min(options.most_workers, torch.get_num_threads())
-    is_one_stack = len(groups) == 1 < len(plans)  # which fills the cores
+    is_one_stack = len(groups) == 1 < len(leaders)  # which fills the cores
     if features.device.type == "cpu" and options.stack and workers > 1 and not is_one_stack:
         parallel = [folders for folders in groups if is_self_contained(plans[folders[0]].settings)]
         groups = [folders for folders in groups if folders not in parallel]
@@ -83,6 +90,32 @@ def _train_on(features: TrainingFeatures, plans: Plans, options: TrainingOptions
     for folders in groups:
         with ExitStack() as locks:
             begin(folders, locks).run()
+
+
+def _families(plans: Plans, features: TrainingFeatures) -> dict[Path, list[Path]]:
+    """The runs that can share one training, since they differ only in how they score, by the first of each."""
+    sharers = Counter(plan.training_key for plan in plans.values())
+    by_training = defaultdict(list)
+    for folder, plan in plans.items():
+        may_share = find_head(plan.settings.head).learns and sharers[plan.training_key] > 1
+        # Runs that were stopped at different epochs go on apart.
+        by_training[(plan.training_key, checkpoint_epoch(folder)) if may_share else folder].append(folder)
+    families = {}
+    for folders in by_training.values():
+        for start in range(0, len(folders), _MOST_FOLLOWERS):
+            families[folders[start]] = folders[start : start + _MOST_FOLLOWERS]
+        for folder in folders[1:]:
+            _require_same_loss(plans[folders[0]], plans[folder], features.held_out.probe)
+    return families
+
+
+def _require_same_loss(first: Plan, second: Plan, probe: Batch) -> None:
+    if first.head_code and not same_losses(first.build_head(), second.build_head(), probe):
+        names = [name for name, value in first.settings.options.items() if second.settings.options[name] != value]
+        raise PairspaceError(
+            f"The head {first.settings.head} says that {' and '.join(names)} acts only in scoring, but its loss "
+            "depends on that. Take `scoring=True` from the option."
+        )
 
 
 def _side_by_side(
@@ -118,8 +151,8 @@ def _side_by_side(
             stop.set()
 
 
-def stacks(plans: Plans, device: torch.device) -> Iterator[list[Path]]:
-    """The runs, in groups that are quicker together."""
+def stacks(plans: Plans, device: torch.device, most: int = _MOST_HEADS) -> Iterator[list[Path]]:
+    """The runs, in groups of at `most` so many that are quicker together."""
     alike = defaultdict(list)
     for folder, plan in sorted(plans.items(), key=lambda item: item[1].settings.seed):
         free = settings_with(Trait.PER_HEAD)
@@ -127,19 +160,20 @@ def stacks(plans: Plans, device: torch.device) -> Iterator[list[Path]]:
             free += find_head(plan.settings.head).stack_options
         alike[tuple(value for name, value in plan.settings.as_dict().items() if name not in free)].append(folder)
     for folders in alike.values():
-        size = _stack_size(plans[folders[0]], device) if len(folders) > 1 else 1
+        size = min(most, _stack_size(plans[folders[0]], device)) if min(most, len(folders)) > 1 else 1
         for start in range(0, len(folders), size):
             yield folders[start : start + size]
 
 
 def _stack_size(plan: Plan, device: torch.device) -> int:
-    if not find_head(plan.settings.head).stackable or plan.settings.window:
+    head_class = find_head(plan.settings.head)
+    if not head_class.stackable or head_class.needs_partners or plan.settings.window:
         return 1
     head = plan.build_head()
     if plan.head_code and _draws_globally(head):
         return 1
     room = _MOST_PARAMETERS_ON_CPU if device.type == "cpu" else _MOST_PARAMETERS_ON_GPU
-    return min(max(1, room // sum(weight.numel() for weight in head.parameters())), _MOST_HEADS)
+    return max(1, room // sum(weight.numel() for weight in head.parameters()))
 
 
 def _draws_globally(head: Head) -> bool:
@@ -147,5 +181,5 @@ def _draws_globally(head: Head) -> bool:
     labels = torch.zeros(2, dtype=torch.long)
     with seeded(0):
         before = random_states()
-        head.loss(Batch(torch.ones(2, *head.task.shape), labels, labels))
+        head.loss(Batch(torch.ones(2, *head.task.shape), labels, labels, labels, head.task.layers))
         return random_states() != before

@@ -19,16 +19,18 @@ from pairspace.data.dataset import Dataset
 from pairspace.data.images import UnreadablePhoto
 from pairspace.errors import PairspaceError
 from pairspace.extract.images import load_pixels, open_rgb, resized
-from pairspace.heads import Batch, Head
-from pairspace.heads.base import loss_terms
+from pairspace.heads import Batch, Head, find_head
+from pairspace.heads.base import loss_terms, with_partners
 from pairspace.runtime.hardware import PRECISIONS, training_precision
 from pairspace.runtime.loader import decoding_workers, load_batches
 from pairspace.runtime.ranks import Ranks
 from pairspace.runtime.seeding import seeded
 from pairspace.runtime.threads import core_count
 from pairspace.settings import Settings
+from pairspace.shapes import joinable
 from pairspace.train.batches import begin_epoch, without_lone_photo
 from pairspace.train.frozen_stages import KeptMaps, freeze, last_frozen
+from pairspace.train.partners import draw_partners
 from pairspace.train.state import TrainingState, derive_seeds
 from pairspace.train.trainer import Loss
 
@@ -36,11 +38,12 @@ _CROPS = {"imagenet": (0.08, 4 / 3), "mild": (0.6, 1.15)}  # the least area, and
 
 
 class PhotoBatch(NamedTuple):
-    """One rank's part of a batch."""
+    """One rank's part of a batch. Any partners follow the photos, one kind after another."""
 
     pixels: Tensor  # [photos, height, width, 3] uint8, or no rows if their maps are kept
     states: Tensor
     objects: Tensor
+    rows: Tensor  # their places among the training photos
     pictures: np.ndarray | None  # where views recur, a number for each that is the same whenever its pixels are
     total: int  # the photos in the whole batch
     share: float  # of those
@@ -57,6 +60,7 @@ class PhotoStream:
         self.preprocessing = preprocessing
         self.rank = rank
         self.ranks = ranks
+        self.partners = find_head(settings.head).needs_partners
         self.train_rows = dataset.rows("train")
         self.val_rows = dataset.rows("val")
         self.train_steps = -(-len(self.train_rows) // settings.batch_size)
@@ -79,7 +83,9 @@ class PhotoStream:
             rows, total, share = self._rows(index)
             states = torch.from_numpy(self.dataset.states[rows]).long()
             objects = torch.from_numpy(self.dataset.objects[rows]).long()
-            yield PhotoBatch(pixels, states, objects, self._pictures(index, rows) if self.views else None, total, share)
+            places = torch.from_numpy(np.searchsorted(self.train_rows, rows))
+            pictures = self._pictures(index, rows) if self.views else None
+            yield PhotoBatch(pixels, states, objects, places, pictures, total, share)
 
     def decode(self, index: int) -> tuple[np.ndarray, str]:
         """A batch's pixels, and any problem: an exception from a worker process would come wrapped in its traceback."""
@@ -115,9 +121,14 @@ class PhotoStream:
         else:
             whole = self.val_rows[(step - self.train_steps) * size :][:size]
         rows = whole[self.rank :: self.ranks]
+        share = len(rows) / len(whole)
         if not len(rows):  # every rank must take the step, if with no weight
-            return whole[:1], len(whole), 0.0
-        return rows, len(whole), len(rows) / len(whole)
+            rows = whole[:1]
+        if self.partners and step < self.train_steps:
+            labels = self.dataset.labels("train")
+            partners = draw_partners(*labels, self.partners, derive_seeds(self.settings.seed, epoch)[0])
+            rows = np.append(rows, self.train_rows[partners[:, np.searchsorted(self.train_rows, rows)]])
+        return rows, len(whole), share
 
     def _pictures(self, index: int, rows: np.ndarray) -> np.ndarray:
         epoch, step = divmod(index, self.per_epoch)
@@ -159,13 +170,16 @@ class _Network(nn.Module):
         self.dtype = dtype
         self.maps: KeptMaps | None = None
 
-    def forward(self, pixels: Tensor, states: Tensor, objects: Tensor, pictures: Any) -> dict[str, Tensor]:
+    def forward(
+        self, pixels: Tensor, states: Tensor, objects: Tensor, rows: Tensor, pictures: Any
+    ) -> dict[str, Tensor]:
         features = self.head.standardise(self.features(pixels, pictures))
+        batch = with_partners(Batch(features, states, objects, rows, self.head.task.layers), self.head.needs_partners)
         with self._autocast(pixels.device):
-            return loss_terms(self.head, Batch(features, states, objects))
+            return loss_terms(self.head, batch)
 
     def features(self, pixels: Tensor, pictures: Any) -> Tensor:
-        return torch.cat(self.maps(pixels, pictures) if self.maps else self.layers(pixels), dim=-1)
+        return torch.cat(joinable(self.maps(pixels, pictures) if self.maps else self.layers(pixels)), dim=-1)
 
     def layers(self, pixels: Tensor) -> list[Tensor]:
         images = self.normalise(pixels)
@@ -227,7 +241,8 @@ class PhotoBatches:
                 yield next(self.loaded)
 
     def loss(self, head: Head, batch: PhotoBatch) -> Loss:
-        tensors = [tensor.to(self.device, non_blocking=True) for tensor in (batch.pixels, batch.states, batch.objects)]
+        columns = (batch.pixels, batch.states, batch.objects, batch.rows)
+        tensors = [column.to(self.device, non_blocking=True) for column in columns]
         terms = self.shared_network(*tensors, batch.pictures)
         objective = batch.share * terms["loss"] * self.ranks.count  # the wrapper takes the mean over ranks
         means = batch.share * torch.stack([term.detach().float().reshape(()) for term in terms.values()])

@@ -20,12 +20,12 @@ from pairspace.extract.thumbnails import index_of_files
 from pairspace.feasibility import Mask, read_feasibility
 from pairspace.feasibility.mask import partial_label_mask, reveals_seen_pairs
 from pairspace.features import Cache, FeatureSpec
-from pairspace.features.layers import choose_layers, count_views, joined_shape
+from pairspace.features.layers import choose_layers, count_views
 from pairspace.heads import WORD_SETTINGS, Head, PairHead, PromptHead, Task, find_head
 from pairspace.heads.base import Text
 from pairspace.heads.code_hash import code_hash
 from pairspace.heads.kgsp import KGSP
-from pairspace.heads.options import settings_of
+from pairspace.heads.options import scoring_options, settings_of
 from pairspace.heads.registry import BUILT_IN, build_head
 from pairspace.runs.criteria import choose_criterion, is_benchmark, selected_by
 from pairspace.runs.photo_index import index_of
@@ -33,6 +33,7 @@ from pairspace.runs.provenance import backbone_photos, inherit, photos_of
 from pairspace.runs.record import CacheReference, RunFolder, RunRecord, Trials, array_hash, run_key
 from pairspace.runtime.plugins import PLUGINS
 from pairspace.settings import COLOURS, Settings, names_a_file
+from pairspace.shapes import Shape, joined_shape
 from pairspace.storage.inputs import as_given
 from pairspace.train.recipes import Values, choose_recipe, for_dataset, resolve
 from pairspace.words.names import plain_vocabulary
@@ -56,7 +57,7 @@ class PhotoSource:
     spec: FeatureSpec
     dataset: Dataset
     fingerprints: list[str]
-    shapes: dict[str, tuple[int, ...]]
+    shapes: dict[str, Shape]
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +81,18 @@ class Plan:
     @property
     def key(self) -> dict[str, Any]:
         return run_key(self.settings.as_dict(), self.inputs)
+
+    @property
+    def training_key(self) -> frozenset[tuple[str, Any]]:
+        """All that decides its weights after each epoch. Plans that are equal in this can share one training."""
+        scoring = scoring_options(find_head(self.settings.head))
+        return frozenset(item for item in self.key.items() if item[0] not in scoring)
+
+    @property
+    def serves_both_worlds(self) -> bool:
+        """Whether it keeps the epoch that is best in the closed world, beside the one that is best in the open."""
+        is_frozen = isinstance(self.source, Cache)  # a fine-tuned run has the backbone of one epoch
+        return is_frozen and self.selected_by == "auc" and not self.settings.folds
 
     @property
     def steps(self) -> int:
@@ -111,6 +124,8 @@ class Plan:
             inputs=self.inputs,
             cache=CacheReference.to(self.source, folder),
             shape=self.task.shape,
+            layer_shapes=dict(self.task.layers),
+            training_photos=self.task.photos,
             states=self.dataset.vocabulary.states,
             objects=self.dataset.vocabulary.objects,
             labels="partial" if self.dataset.is_mostly_partial else labels,
@@ -144,21 +159,24 @@ class Planner:
         inputs = {"source": self.source.identity}
         head = find_head(values["head"])
 
-        shape = self._choose_features(values, given, head)
+        shapes = self._choose_features(values, given, head)
         if not values["allow_leaks"]:
             self._once(refuse_shared_paths, self.source.dataset)
         split = self._split(values, inputs)
         photos, split = self._once(self._photos, split, values["layers"], values["start"], values["allow_leaks"])
         dataset = self._hide_labels(split, values, given, inputs)
         mask = self._mask(dataset, values, given, inputs)
-        _refuse_conflicts(values, head, dataset, mask, self.source.dataset.seen, is_shaped=len(shape) > 1)
+        _refuse_conflicts(values, head, dataset, mask, self.source.dataset.seen, is_shaped=_is_shaped(shapes))
         if values["pseudo_labels"] == "auto":
             values["pseudo_labels"] = "knowledge" if dataset.is_partial and mask else "none"
         criterion = choose_criterion(dataset, values["select"], head.needs_training_photos)
+        rows = self._training_rows(dataset, head)
         task = Task.of(
             dataset.vocabulary.states,
             dataset.vocabulary.objects,
-            shape,
+            joined_shape(shapes),
+            layers=dict(zip(values["layers"], shapes, strict=True)),
+            photos=len(rows),
             feasibility=mask.feasibility.scores if mask else None,
             seen=None if dataset.is_mostly_partial else dataset.seen,
             counts=None if dataset.is_mostly_partial else dataset.pair_counts("train"),
@@ -178,7 +196,7 @@ class Planner:
             photos=photos,
             head_code=code_hash(head),
             recipe=self.recipe,
-            rows=self._training_rows(dataset, head),
+            rows=rows,
         )
 
     def _once(self, function: Callable[..., Result], *arguments: Any) -> Result:
@@ -191,8 +209,8 @@ class Planner:
     def _say(self, level: int, message: str) -> None:
         self._once(log.log, level, message)
 
-    def _choose_features(self, values: Values, given: Mapping[str, Any], head: type[Head]) -> tuple[int, ...]:
-        """Settle the layers and the window, and return the shape of one photo's features."""
+    def _choose_features(self, values: Values, given: Mapping[str, Any], head: type[Head]) -> list[Shape]:
+        """Settle the layers and the window, and return the shape of each layer."""
         source = self.source
         if self.recipe == "paper" and source.spec.preprocessing and source.spec.preprocessing.whole:
             self._say(
@@ -208,25 +226,28 @@ class Planner:
         if head.uses_text:
             embedding = source.spec.require_shared_space(f"The head {values['head']}").layer
             values["layers"] = values["layers"] or (embedding,)
-            if issubclass(head, PromptHead) and (self.finetuning or values["layers"] != (embedding,)):
+            reads_it = values["layers"] == (embedding,) if head in BUILT_IN else embedding in values["layers"]
+            if issubclass(head, PromptHead) and (self.finetuning or not reads_it):
                 raise PairspaceError(
-                    f"The head {values['head']} reads only the frozen layer {embedding}. Use `train`, with no --layers."
+                    f"The head {values['head']} reads the frozen layer {embedding}. Use `train`, with no --layers."
                 )
         values["layers"] = tuple(choose_layers(source.shapes, values["layers"], source.path))
-        shape = joined_shape(source.shapes, values["layers"])
+        if len(set(values["layers"])) < len(values["layers"]):
+            raise PairspaceError("--layers names a layer twice. Name each once.")
+        shapes = [source.shapes[layer] for layer in values["layers"]]
         if head.learns and not self.finetuning and "window" not in given:
-            values["window"] = self._window(values["layers"], values["augment"], shape)
-        return shape
+            values["window"] = self._window(values["layers"], values["augment"], shapes)
+        return shapes
 
-    def _window(self, layers: Sequence[str], augment: bool, shape: tuple[int, ...]) -> int | None:
+    def _window(self, layers: Sequence[str], augment: bool, shapes: Sequence[Shape]) -> int | None:
         """How many rows to hold at a time, if all would take over half of the memory."""
-        row_bytes = 4 * math.prod(shape)
+        row_bytes = 4 * sum(map(math.prod, shapes))
         views = 1 + count_views(self.source.shapes, layers) if augment else 1
         needed = row_bytes * views * len(self.source.dataset.rows("train"))
         if needed <= self.memory / 2:
             return None
         rows = _WINDOW_BYTES // row_bytes
-        if len(shape) > 1:
+        if _is_shaped(shapes):
             rows = max(rows, min(_WINDOW_ROWS, int(self.memory / 8 // row_bytes)))
         self._say(
             logging.WARNING,
@@ -332,6 +353,11 @@ class Planner:
         for warning in leaks.warnings("val"):
             self._say(logging.WARNING, warning)
         return photos, leaks.scored
+
+
+def _is_shaped(shapes: Sequence[Shape]) -> bool:
+    """Whether any of these layers is more than a vector."""
+    return any(len(shape) > 1 for shape in shapes)
 
 
 def _refuse_conflicts(

@@ -27,7 +27,10 @@ class Rate(NamedTuple):
 
 
 class TrainingState:
-    """All that a checkpoint holds. `selected_by` names the figure of the history that chooses the weights to keep."""
+    """All that a checkpoint holds. `selected_by` names the figure of the history that chooses the weights to keep.
+
+    For `both_worlds` it also keeps those of the epoch with the best `closed_auc`.
+    """
 
     def __init__(
         self,
@@ -36,7 +39,9 @@ class TrainingState:
         rates: list[Rate],
         selected_by: str,
         backbone: nn.Module | None = None,
+        both_worlds: bool = False,
     ) -> None:
+        self.both_worlds = both_worlds
         self.head = head
         self.settings = settings
         self.selected_by = selected_by
@@ -48,7 +53,9 @@ class TrainingState:
         self.start: Figures | None = None  # the figures of weights that came trained, and may be kept
         self.failure: str | None = None
         self.earlier_epochs = 0  # that the head had before this training
+        self.seconds = 0.0  # that its epochs have taken
         self.keep_weights()
+        self.closed_best = self.best
         # Within an epoch:
         self.step = 0
         self.loss_sums: Figures = {}
@@ -79,6 +86,19 @@ class TrainingState:
         return int(self.best_entry["epoch"])
 
     @property
+    def closed_epoch(self) -> int | None:
+        """The epoch that is best in the closed world, if that is kept and every epoch was validated there."""
+        entries = self.history[self.uncounted_epochs :]
+        if not self.both_worlds or not entries or "closed_auc" not in entries[0]:
+            return None
+        return int(max(entries, key=lambda entry: entry["closed_auc"])["epoch"])
+
+    @property
+    def has_closed_weights(self) -> bool:
+        """Whether the closed world has an epoch of its own."""
+        return self.closed_epoch not in (None, self.best_epoch)
+
+    @property
     def best_score(self) -> float:
         return self.best_entry[self.selected_by]
 
@@ -101,10 +121,26 @@ class TrainingState:
         self.history.append(entry)
         if self.best_epoch == self.epoch:
             self.keep_weights()
+        if self.closed_epoch == self.epoch:
+            self.closed_best = self._copy_weights() if self.has_closed_weights else self.best
         return entry
 
     def keep_weights(self) -> None:
-        self.best = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
+        self.best = self._copy_weights()
+
+    def follow(self, leader: "TrainingState") -> None:
+        """Take the present weights and moments of a state that trains for this one too."""
+        for ours, theirs in zip(self._present().values(), leader._present().values(), strict=True):
+            ours.copy_(theirs)
+        for moments, leaders in zip(self.moments, leader.moments, strict=True):
+            moments["step"].copy_(leaders["step"])
+
+    def last_tensors(self) -> dict[str, Tensor]:
+        """What a finished run needs for more epochs, beside its kept weights."""
+        return self._present() | {"counts": torch.tensor(self._counts())}
+
+    def closed_weights(self) -> dict[str, Tensor]:
+        return _under("head.", self.closed_best)
 
     def best_weights(self, part: str = "head") -> dict[str, Tensor]:
         """The kept weights of the head, or of the backbone."""
@@ -115,12 +151,14 @@ class TrainingState:
             "history": self.history,
             "start": self.start,
             "earlier_epochs": self.earlier_epochs,
-            "counts": [moments["step"].item() for moments in self.moments],
+            "seconds": self.seconds,
+            "counts": self._counts(),
             "step": self.step,
             "losses": self.loss_sums,
         }
         mean_weights = {f"epoch_mean/{place}": tensor for place, tensor in enumerate(self.mean_weights)}
-        return Checkpoint(self._tensors() | mean_weights, notes)
+        closed = {f"closed/{name}": tensor for name, tensor in self.closed_best.items() if self.has_closed_weights}
+        return Checkpoint(self._tensors() | mean_weights | closed, notes)
 
     def restore(self, checkpoint: Checkpoint, steps: int) -> None:
         """Go on from a checkpoint. An epoch has this many `steps`."""
@@ -132,6 +170,7 @@ class TrainingState:
                     prefix + name: tensor for name, tensor in current_names(self.model.backbone, weights).items()
                 }
         mean_weights = [stored.pop(f"epoch_mean/{place}") for place in range(len(_under("epoch_mean/", stored)))]
+        closed = {name: stored.pop(f"closed/{name}") for name in _under("closed/", stored)}
         gain = stored.get("now/head.standardise.gain")
         if gain is not None:  # only a head with tiny or huge features has one
             self.head.get_submodule("standardise").gain = gain.to(self.parameters[0].device)
@@ -145,15 +184,26 @@ class TrainingState:
         for moments, count in zip(self.moments, notes["counts"], strict=True):
             moments["step"].fill_(count)
         self.history = notes["history"]
+        self.closed_best = closed or self.best
+        self.seconds = notes.get("seconds", 0.0)
         self.start = notes["start"]
         self.earlier_epochs = notes["earlier_epochs"]
         self.step = notes["step"]
         self.loss_sums = notes["losses"]
         self.mean_weights = mean_weights
 
+    def _copy_weights(self) -> dict[str, Tensor]:
+        return {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
+
+    def _counts(self) -> list[float]:
+        return [moments["step"].item() for moments in self.moments]
+
     def _tensors(self) -> dict[str, Tensor]:
+        return self._present() | {f"best/{name}": tensor for name, tensor in self.best.items()}
+
+    def _present(self) -> dict[str, Tensor]:
+        """The weights as they stand, and the optimiser's moments."""
         tensors = {f"now/{name}": tensor for name, tensor in self.model.state_dict().items()}
-        tensors |= {f"best/{name}": tensor for name, tensor in self.best.items()}
         for place, moments in enumerate(self.moments):
             tensors[f"mean/{place}"] = moments["exp_avg"]
             tensors[f"square/{place}"] = moments["exp_avg_sq"]

@@ -6,12 +6,14 @@ from typing import Any
 
 from pairspace.features import Cache, open_cache
 from pairspace.runs import Run, open_run
+from pairspace.runs.folder import stored_run
 from pairspace.runs.writer import RunWriter
 from pairspace.runtime.hardware import choose_device, memory_limit
 from pairspace.runtime.progress import progress
-from pairspace.storage.files import PathLike
+from pairspace.storage.files import PathLike, local_path
 from pairspace.train.batches import load_features
 from pairspace.train.config import given_settings, recorded_recipe, recorded_run, warn_of_other_inputs
+from pairspace.train.extension import last_checkpoint
 from pairspace.train.learner import Epoch, Learner
 from pairspace.train.loop import Training
 from pairspace.train.plan import Planner
@@ -26,6 +28,7 @@ def train(
     device: str = "auto",
     cuda_graph: bool = True,
     overwrite: bool = False,
+    extend: bool = False,
     tensorboard: bool = False,
     callback: Callable[[Epoch], object] | None = None,
     **settings: Any,
@@ -36,6 +39,7 @@ def train(
     Unless a `recipe` is given, it is the one that the cache was extracted by.
     The same call resumes an unfinished run, and leaves a finished one as it is. `callback` is given each `Epoch`.
     A run's run.json, as `config` or in place of `cache`, trains that run again.
+    With `extend`, the finished run in `out` goes on to the `epochs` that are now given.
     """
     if earlier := recorded_run(cache):
         config = config or str(cache)
@@ -48,9 +52,13 @@ def train(
     repeated = recorded_run(config)
     if repeated and not recipe and repeated.record.cache.identity == cache.identity:
         plan = replace(plan, exact=repeated.record.exact)  # so that the same epoch is chosen
-    with RunWriter(out, overwrite, [cache.path], tensorboard) as run:
+    shorter = stored_run(local_path(out)) if extend else None
+    extends = bool(shorter and shorter.status == "finished" and Run(out).key != plan.key)
+    with RunWriter(out, overwrite or extends, [cache.path], tensorboard) as run:
+        last = last_checkpoint(run.path, plan) if extends else None
         if not run.holds(plan.key):
+            learner = Learner(plan, run, place, callback, keeps_last=True, last=last)
             features = load_features(cache, plan, place)
             with progress("Training", plan.settings.epochs, "epoch") as bar:
-                Training([Learner(plan, run, place, callback)], features, bar, cuda_graph).run()
+                Training([learner], features, bar, cuda_graph).run()
     return open_run(run.path)

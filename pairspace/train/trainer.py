@@ -141,7 +141,20 @@ class Trainer:
             torch._foreach_zero_(list(self.sums.values()))
         else:
             self.sums = {}
-        return [{name: values[place] for name, values in means.items()} for place in range(len(self.states))]
+        by_head = [{name: values[place] for name, values in means.items()} for place in range(len(self.states))]
+        return list(map(_with_logged_means, by_head))
+
+
+def _with_logged_means(means: Figures) -> Figures:
+    """Give each logged value its mean over the steps that logged it. One that is no finite number is left out."""
+    figures = {}
+    for name, mean in means.items():
+        kind, _, logged = name.partition("/")
+        if kind == "loss":
+            figures[name] = mean
+        elif kind == "train" and math.isfinite(mean) and means[f"count/{logged}"]:
+            figures[name] = mean / means[f"count/{logged}"]
+    return figures
 
 
 class Schedule(NamedTuple):

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import time
 from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import replace
@@ -128,10 +129,12 @@ def tune(learner: Learner, batches: PhotoBatches, title: str = "Fine-tuning") ->
 
     def after_step() -> None:
         bar.update(photos_done() - bar.n)
+        state.seconds = time.monotonic() - began
         if ranks.leads and learner.run.checkpoint_is_due(_CHECKPOINT_INTERVALS):
             trainer.note_progress()
             learner.run.checkpoint(state.checkpoint())
 
+    began = time.monotonic() - state.seconds
     total = state.settings.epochs * batches.examples
     with closing(batches), progress(title, total, "img", photos_done()) as bar:
         while not state.done:

@@ -13,7 +13,7 @@ from pairspace import PairspaceError
 from pairspace.data import write_photo_table
 from pairspace.features import export_features, import_features, join_caches, open_cache, write_cache
 from pairspace.features.folder import cache_files
-from pairspace.features.layers import choose_layers, choose_layout, joined_shape
+from pairspace.features.layers import choose_layers, choose_layout
 from pairspace.features.record import read_record
 from pairspace.runs import verify
 from tests.helpers import DAMAGE, cli, toy_data
@@ -110,10 +110,6 @@ def test_a_shaped_layer_is_chosen_by_name_unless_there_is_no_other():
     shapes = {"stage3": (8,), "stage4": (16,)} | maps
     assert [choose_layers(shapes, wanted, "") for wanted in ((), ["all"])] == [["stage4"], ["stage3", "stage4"]]
     assert [choose_layers(maps, wanted, "") for wanted in ((), ["all"])] == [["stage4.map"], list(maps)[:2]]
-    assert joined_shape(shapes, ["stage4.map"] * 2) == (2, 2, 32)
-    for other in ("stage3.map", "stage4"):
-        with pytest.raises(PairspaceError, match=r"side by side: stage4\.map is 2 × 2 × 16"):
-            joined_shape(shapes, ["stage4.map", other])
 
 
 def test_joined_layers_keep_their_shapes_and_types(tmp_path):

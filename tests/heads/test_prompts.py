@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 import sqlite3
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,10 +17,11 @@ from pairspace.extract import extract, neighbors_of_text
 from pairspace.extract.images import load_pixels
 from pairspace.feasibility import build_feasibility
 from pairspace.features import join_caches
-from pairspace.heads import Batch
+from pairspace.heads import HEADS, Batch
 from pairspace.heads.registry import build_head
 from pairspace.report import write_report
 from pairspace.runs import Predictor, evaluate_run, open_run
+from pairspace.runtime.plugins import load_plugin
 from pairspace.train import finetune, train
 from pairspace.train.plan import Planner
 from pairspace.words import text_encoder
@@ -358,3 +360,35 @@ def test_an_encoder_travels_without_its_weights(model):
     packed = pickle.dumps(encoder)
     assert len(packed) < 1000
     torch.testing.assert_close(pickle.loads(packed).token_means(["red"]), encoder.token_means(["red"]))
+
+
+def test_coop_starts_as_zero_shot_and_learns_only_its_prefix(cache, runs, tmp_path):
+    plan = Planner(cache, "default").plan({"head": "coop"})
+    head = build_head(plan.task, plan.settings).eval()
+    features = unit_features(cache, np.arange(9))
+    expected = runs["zero-shot"].head().scorer()(features)
+    some = torch.tensor([0, 7, 30])
+    torch.testing.assert_close(head.scorer(some)(features), expected[:, some], atol=1e-4, rtol=0)
+    torch.testing.assert_close(head.scorer()(features), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(runs["zero-shot"].head().scorer(some)(features), expected[:, some], atol=1e-4, rtol=0)
+
+    run = train(cache, tmp_path / "coop", **CSP | {"head": "coop"})
+    trained = run.load_head()
+    assert run.history[-1]["loss"] < run.history[0]["loss"] and run.record.parameters == 3 * 16
+    assert trained.states.equal(head.states) and not trained.prefix.equal(head.prefix)
+    wider = Predictor(run, new_states="pink").classifier.head
+    torch.testing.assert_close(wider.scorer()(features)[:, :36], trained.scorer()(features), atol=1e-4, rtol=0)
+
+
+def test_the_example_reads_the_embedding_beside_the_patches(model, dataset, tmp_path):
+    load_plugin(Path(__file__).parents[2] / "examples/patch_prompts.py")
+    layers = "embedding+stage2.tokens"
+    cache = extract(dataset, tmp_path / "c", backbone=model, layers=layers, **EXACT)
+    try:
+        run = train(cache, tmp_path / "run", head="patch-prompts", layers=layers, epochs=6, batch_size=16, lr=1e-2)
+        rows = dataset.rows("test")[:4]
+        named = Predictor(run, bias="validation")(files(dataset, rows), topk=1)
+        assert [photo.pairs[0].state for photo in named] == evaluate_run(run).table().state_1[:4].tolist()
+        assert run.history[-1]["loss"] < 0.8 * run.history[0]["loss"]
+    finally:
+        del HEADS["patch-prompts"]

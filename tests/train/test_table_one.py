@@ -13,6 +13,7 @@ from pairspace.data import benchmarks
 from pairspace.extract import extraction as job
 from pairspace.features import FeatureSpec
 from pairspace.report import write_report
+from pairspace.report.quoted import dataset_key, read_quotes
 from pairspace.runs import evaluate_run
 from pairspace.runs.scores import score_images
 from pairspace.train import baselines, published, train
@@ -109,7 +110,9 @@ def test_the_published_figures_are_the_papers():
     for column, name in enumerate(("mit-states", "ut-zappos", "cgqa")):
         cells = (row[4 * column :][:4] for row in rows)
         assert [tuple(map(float, each)) for each in cells if "NA" not in each] == [
-            *published.TABLE_1_FIGURES[name].values()
+            tuple(quote.figures.values())
+            for quote in read_quotes()
+            if (quote.dataset, quote.backbone) == (dataset_key(name), "ResNet18, frozen") and "KG-SP" in quote.source
         ]
 
 
