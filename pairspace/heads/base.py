@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -106,8 +106,9 @@ class Task:
         return torch.cat([layer.flatten(1, -2).mean(1) if layer.ndim > 2 else layer for layer in layers], dim=1)
 
 
-class Batch(NamedTuple):
-    """The features and the labels of a step's images.
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """The features and the labels of a step's images. As a sequence, it is its features, its states and its objects.
 
     Leading dimensions, written `...`, are empty for one head and count the heads of a stack.
     """
@@ -116,8 +117,15 @@ class Batch(NamedTuple):
     states: Tensor  # [..., images], NO_LABEL where it is unknown
     objects: Tensor  # [..., images]
     rows: Tensor | None = None  # [..., images]: their places among the training photos
-    shapes: Mapping[str, Shape] = {}  # as in `task.layers`
-    partners: Mapping[str, "Batch"] = {}  # a batch for each kind in the head's `needs_partners`, row for row
+    shapes: Mapping[str, Shape] = field(default_factory=dict)  # as in `task.layers`
+    partners: Mapping[str, "Batch"] = field(default_factory=dict)  # for each kind that the head needs, row for row
+
+    def __getitem__(self, place: Any) -> Any:
+        return (self.features, self.states, self.objects)[place]
+
+    def _replace(self, **changes: Any) -> "Batch":
+        """The batch with other values of some fields, as a named tuple gives it."""
+        return replace(self, **changes)
 
     @property
     def layers(self) -> dict[str, Tensor]:

@@ -64,7 +64,7 @@ def test_the_knn_head_votes_without_training(cache, tmp_path, partial):
     assert evaluation.ranking.object_accuracy > 0.6
     if partial is None:
         nearest = cosines(*(cache.features(rows=dataset.rows(split)) for split in ("test", "train"))).argmax(axis=1)
-        assert (evaluation.predictions.scores("test")[0].argmax(axis=1) == dataset.states[nearest]).all()
+        assert (evaluation.predictions.scores("test", "open")[0].argmax(axis=1) == dataset.states[nearest]).all()
 
 
 def test_a_leaked_path_stops_training_unless_allowed(tmp_path):

@@ -168,11 +168,12 @@ def test_an_option_that_only_scores_is_swept_with_one_training(cache, watcher, t
     assert len({run.history[0]["auc"] for run in runs}) > 2
 
 
-@pytest.mark.parametrize("grid", [{"lr": [1e-2]}, {"lr": [1e-2, 3e-2]}])
+@pytest.mark.parametrize("grid", [{"seed": [0, 1, 2], "stack": False}, {"lr": [1e-2, 3e-2]}])
 def test_a_follower_outlives_its_leader(cache, tmp_path, grid):
     settings = SMALL | {"epochs": 12, "patience": 1}
-    runs = sweep(cache, tmp_path / "sweep", {"temperature": [0.05, 1, 20], **grid}, **settings).runs
-    assert len({len(run.history) for run in runs}) > 1
+    grid = {"temperature": [0.05, 1, 20], **grid}
+    runs = sweep(cache, tmp_path / "sweep", grid, stack=grid.pop("stack", True), **settings).runs
+    assert len({(run.settings.seed, run.settings.lr, len(run.history)) for run in runs}) > len(runs) / 3
     for run in runs:
         alone = train(run.path / "run.json", tmp_path / run.path.name)
         assert [entry["loss"] for entry in run.history] == pytest.approx([e["loss"] for e in alone.history], rel=1e-3)

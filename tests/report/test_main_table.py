@@ -40,9 +40,9 @@ def sources(bench):
 def test_validation_chooses_each_entry_and_no_other_sees_test(bench, tmp_path, monkeypatch):
     tested, scores = set(), RunPredictions.scores
 
-    def watched(self, split):
+    def watched(self, split, world):
         tested.update([self.run] * (split == "test"))
-        return scores(self, split)
+        return scores(self, split, world)
 
     with monkeypatch.context() as patch:
         patch.setattr(RunPredictions, "scores", watched)

@@ -109,7 +109,7 @@ def test_options_are_labelled_and_stale_files_go(swept, tmp_path, monkeypatch):
     with pytest.raises(PairspaceError, match="describes 2 settings"):
         write_report(swept, tmp_path, compare=[("depth=3", "lr=0.01")])
     asked, probabilities = set(), RunPredictions.scores
-    monkeypatch.setattr(RunPredictions, "scores", lambda self, split: asked.add(split) or probabilities(self, split))
+    monkeypatch.setattr(RunPredictions, "scores", lambda self, *of: asked.add(of[0]) or probabilities(self, *of))
     write_report(swept, tmp_path, test="none")
     assert asked == {"val"}
     assert not (tmp_path / "tables/test.csv").exists()

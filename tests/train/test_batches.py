@@ -103,7 +103,7 @@ def test_the_default_recipe_gives_the_same_stacked_and_alone(cache, tmp_path, de
 
 def test_temperature_softens_probabilities_and_leaves_training_alone(cache, tmp_path):
     sharp, soft = sweep(cache, tmp_path, {"temperature": [1, 2]}, **SMALL | {"epochs": 1}).runs
-    first, second = (evaluate_run(run).predictions.scores("test").states for run in (sharp, soft))
+    first, second = (evaluate_run(run).predictions.scores("test", "open").states for run in (sharp, soft))
     np.testing.assert_allclose(second, first**0.5 / (first**0.5).sum(1, keepdims=True), atol=1e-5)
 
 

@@ -136,7 +136,7 @@ def test_cge_is_deep_on_frozen_features_and_shallow_end_to_end(cache):
 
 
 def test_compcos_tunes_its_cutoff_on_validation_unless_one_is_given(cache, vectors, tmp_path, monkeypatch):
-    monkeypatch.setattr("pairspace.train.learner.is_benchmark", lambda _: True)  # where any gain counts
+    monkeypatch.setattr("pairspace.train.validation.is_benchmark", lambda _: True)  # where any gain counts
     settings = small_settings("compcos", vectors) | {"recipe": "paper", "depth": 2}
     tuned = train(cache, tmp_path / "tuned", **settings)
     unseen = tuned.head().feasibility().detach().numpy()[~tuned.seen.ravel()]
@@ -145,7 +145,7 @@ def test_compcos_tunes_its_cutoff_on_validation_unless_one_is_given(cache, vecto
     for cutoff in (-2, *np.sort(unseen)[1:]):
         head.tuned_cutoff.fill_(float(cutoff))
         scores.append(
-            score_images(head, features).rank(cache.dataset.labels("val"), tuned.seen, None).outcomes.published().auc
+            score_images(head, features).rank(cache.dataset.labels("val"), tuned.seen, [None])[0].outcomes.published().auc
         )
     assert len(set(scores)) > 1 and scores[0] == pytest.approx(tuned.history[tuned.best_epoch - 1]["auc"])
     assert evaluate_run(tuned, "val").score == pytest.approx(max(scores)) == tuned.validation["auc"]
