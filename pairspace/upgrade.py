@@ -15,7 +15,12 @@ _OPTIONS_OF_EVERY_HEAD = (
     *("freeze_vectors", "marginalise", "margin", "aux_weight", "train_world", "scale", "margin_epochs", "cutoff"),
     *("graph_width", "gate_lr", "neighbors"),
 )
-_OPTIONS_LEFT_OUT = {"regularise_last": False, "tune_cutoff": False, "balance": 0.0}  # where they had these values
+_OPTIONS_LEFT_OUT = {
+    "regularise_last": False,
+    "tune_cutoff": False,
+    "balance": 0.0,
+    "logarithms": False,
+}  # where they had these values
 _HEADS_OF_RELEASE_0_1 = ("kgsp", "visprod", "knn", "le+", "aop", "tmn", "symnet", "compcos", "cge")
 
 # Release 0.2 hashed and saved tensors under the names that they had in memory. transformers 5.27 made these changes

@@ -1,5 +1,6 @@
 """Evaluating a model whose pair scores are p(state) × p(object), or the inner product of two embeddings."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,20 @@ from pairspace.eval.stream import Shortlists, Stream
 from pairspace.runtime.threads import quick_map
 
 _VALUES_PER_PART = 500_000  # less work than this does not pay for waking a thread
+_LEAST_PRODUCT = 1e-300
 _SCORES_PER_BLOCK = 25_000_000
 
 
 def evaluate(
-    state_probs: Any, object_probs: Any, states: Any, objects: Any, seen: Any, candidates: Any = None, topk: int = 1
+    state_probs: Any,
+    object_probs: Any,
+    states: Any,
+    objects: Any,
+    seen: Any,
+    candidates: Any = None,
+    topk: int = 1,
+    *,
+    logarithms: bool = False,
 ) -> Result:
     """Evaluate predictions by the seen/unseen protocol. Arguments are NumPy arrays or torch tensors.
 
@@ -25,12 +35,21 @@ def evaluate(
     states, objects: [images] true indices.
     seen: [states, objects] bool, the training pairs.
     candidates: [states, objects] bool, the pairs that may be predicted. None is the open world.
+    logarithms: a pair's score, to which the bias is added, is the logarithm of the product, and not the product.
     """
-    return rank(state_probs, object_probs, states, objects, seen, candidates, topk).result()
+    return rank(state_probs, object_probs, states, objects, seen, candidates, topk, logarithms=logarithms).result()
 
 
 def rank(
-    state_probs: Any, object_probs: Any, states: Any, objects: Any, seen: Any, candidates: Any = None, topk: int = 1
+    state_probs: Any,
+    object_probs: Any,
+    states: Any,
+    objects: Any,
+    seen: Any,
+    candidates: Any = None,
+    topk: int = 1,
+    *,
+    logarithms: bool = False,
 ) -> Ranking:
     """The part of `evaluate` that needs no curve, and so works on images of one kind too."""
     state_probs, object_probs = inputs.as_probabilities(state_probs, object_probs)
@@ -72,20 +91,38 @@ def rank(
         inputs.require_valid(state_probs, object_probs)
     if largest > 1.01:
         raise PairspaceError(f"A probability is {largest:g}, which is over 1. Apply softmax to the logits.")
+    if logarithms:
+        shortlists = _logarithms(Shortlists(*shortlist_pairs(probs, groups, k)))
+        outcomes = replace(shortlists.outcomes(true_pairs, is_seen), label_hits=label_hits)
     state_accuracy, object_accuracy = label_hits.mean(axis=1).tolist()
     return Ranking(outcomes, state_accuracy, object_accuracy)
 
 
 def top_pairs(
-    state_probs: Any, object_probs: Any, seen: Any, candidates: Any = None, bias: float = 0.0, topk: int = 1
+    state_probs: Any,
+    object_probs: Any,
+    seen: Any,
+    candidates: Any = None,
+    bias: float = 0.0,
+    topk: int = 1,
+    *,
+    logarithms: bool = False,
 ) -> np.ndarray:
     """[images, topk] pair indices, best first, at a finite bias; −1 where the candidates run out."""
     state_probs, object_probs = inputs.as_probabilities(state_probs, object_probs)
     inputs.require_valid(state_probs, object_probs)
     seen, candidates = _pair_matrices(seen, candidates, (state_probs.shape[1], object_probs.shape[1]))
     k = inputs.as_topk(topk, seen.size)
-    scores, pairs = shortlist_pairs((state_probs, object_probs), _groups(seen, candidates), k)
-    return Shortlists(scores, pairs).top(inputs.as_bias(bias))
+    shortlists = Shortlists(*shortlist_pairs((state_probs, object_probs), _groups(seen, candidates), k))
+    if logarithms:
+        shortlists = _logarithms(shortlists)
+    return shortlists.top(inputs.as_bias(bias))
+
+
+def _logarithms(shortlists: Shortlists) -> Shortlists:
+    """A product of zero stays a candidate, as it is without logarithms."""
+    logarithms = np.log(shortlists.scores.clip(min=_LEAST_PRODUCT))
+    return shortlists._replace(scores=np.where(shortlists.scores < 0, -np.inf, logarithms))
 
 
 def evaluate_embeddings(

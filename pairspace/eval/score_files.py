@@ -25,7 +25,7 @@ FOR_CLOSED_WORLD = "closed_"  # begins the names of any other scores that a file
 _PROBABILITIES = ("state_probs", "object_probs")
 _EMBEDDINGS = ("image_embeddings", "pair_embeddings")
 _FORMS = (("scores",), _PROBABILITIES, _EMBEDDINGS)  # a file holds the arrays of exactly one
-_OF_SCORES = (*_PROBABILITIES, *_EMBEDDINGS, "pairs", "offsets")
+_OF_SCORES = (*_PROBABILITIES, *_EMBEDDINGS, "pairs", "offsets", "logarithms")
 _VALUES_PER_READ = 1 << 23
 
 
@@ -75,7 +75,8 @@ def rank_arrays(
     with reading(path, remedy=REMEDY), located(path):
         if set(_PROBABILITIES) <= arrays.keys():
             probabilities = arrays["state_probs"], arrays["object_probs"]
-            ranking = rank(*probabilities, states, objects, seen, candidates, topk)
+            logarithms = bool(np.any(arrays.get("logarithms")))
+            ranking = rank(*probabilities, states, objects, seen, candidates, topk, logarithms=logarithms)
             best = top_pairs(*probabilities, seen, candidates)
         else:
             if "scores" in arrays:

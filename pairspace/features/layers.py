@@ -11,10 +11,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from pairspace.errors import PairspaceError, look_up
-from pairspace.settings import EMBEDDING
+from pairspace.settings import COLOURS, EMBEDDING
 from pairspace.shapes import Shape
 
 ALL = "all"  # in place of a list of layers
+ALL_LAYERS = "all layers"  # the first of `layer_sets`
 CHUNK_ROWS = 256  # of float32 vectors. Every other layer's chunks divide it
 CHUNK_BYTES = 4 << 20  # the most in any other chunk of several rows, and so the most that reading one row costs
 DTYPES: dict[str, np.dtype] = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2")}
@@ -69,6 +70,28 @@ def choose_layers(shapes: Mapping[str, Shape], wanted: Sequence[str], where: obj
     for layer in wanted:
         look_up(dict.fromkeys(plain), layer, f"layer in {where} named")
     return list(wanted)
+
+
+def layer_sets(shapes: Mapping[str, Shape]) -> dict[str, list[str]]:
+    """The sets of layers that are worth comparing, by name. Any that would repeat an earlier one is left out.
+
+    Early stages and covariances tell textures, which some labels need and others are only blurred by.
+    """
+    usual = choose_layers(shapes, [ALL], "")
+    stages = {layer: int(found[1]) for layer in usual if (found := re.search(r"stage(\d+)", layer))}
+    later = []
+    for layer in usual:
+        last = max((stage for other, stage in stages.items() if _part_number(other) == _part_number(layer)), default=0)
+        is_late = stages[layer] > last / 2 if layer in stages else not layer.endswith(COLOURS)
+        if is_late and not layer.endswith(".cov"):
+            later.append(layer)
+    ends = choose_layers(shapes, (), "")
+    last_and_colours = [layer for layer in usual if layer in ends or layer.endswith(COLOURS)]
+    sets: dict[str, list[str]] = {}
+    for name, layers in ((ALL_LAYERS, usual), ("later layers", later), ("last layer", last_and_colours)):
+        if layers and layers not in sets.values():
+            sets[name] = layers
+    return sets
 
 
 def _part_number(layer: str) -> str:

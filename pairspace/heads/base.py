@@ -189,6 +189,7 @@ class Head(nn.Module):
     first_counted_epoch = 1  # earlier ones are never kept, and try no patience
     epochs_done = 0  # that it has had, with those of a run that it began from
     factorises = True  # whether a pair's score is the product of `probabilities`; if not, it comes from `scorer`
+    logarithms = False  # whether it is the logarithm of that product, so that the bias multiplies the product
 
     def __init_subclass__(cls, **named: Any) -> None:
         super().__init_subclass__(**named)

@@ -94,7 +94,7 @@ class NetworkTerms(LinearTerms):
         return F.linear(features, self.hidden_weight, self.hidden_bias).relu()
 
 
-_STORED_AS = {"linear": LinearTerms, "kernel": KernelTerms, "network": NetworkTerms}
+_STORED_AS = {"linear": LinearTerms, "logistic": LinearTerms, "kernel": KernelTerms, "network": NetworkTerms}
 
 
 class Blend(PairHead):

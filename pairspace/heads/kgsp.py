@@ -17,6 +17,7 @@ class KGSP(Head):
     @dataclass(frozen=True)
     class Options(MlpOptions):
         temperature: float = option(1.0, "What logits are divided by when scoring.", above=0, scoring=True)
+        logarithms: bool = option(False, "Add the bias to the logarithm of a pair's probability.", scoring=True)
         balance: float = field(
             default=0.0,
             metadata={
@@ -35,6 +36,7 @@ class KGSP(Head):
         "balance": 0.25,
         "average": True,
         "temperature": 2,
+        "logarithms": True,
         "lr": 2e-3,
         "epochs": 6,
     }
@@ -45,6 +47,7 @@ class KGSP(Head):
 
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__(task, settings)
+        self.logarithms = self.options.logarithms
         self.states = mlp(task.width, task.states, self.options, self.noise)
         self.objects = mlp(task.width, task.objects, self.options, self.noise)
         self.pseudo_labels = PseudoLabels(task, settings, self.noise)
@@ -65,13 +68,14 @@ class VisProd(KGSP):
     """VisProd (Misra, Gupta and Hebert, 2017): a linear classifier for states, and another for objects."""
 
     title = "VisProd"
-    reads = ("depth", "temperature", "balance")
+    reads = ("depth", "temperature", "logarithms", "balance")
     fixed: ClassVar[dict[str, Any]] = {"depth": 1}
     paper: ClassVar[dict[str, Any]] = {"batch_size": 512, "epochs": 800}  # a linear head needs far more steps
     tuned: ClassVar[dict[str, Any]] = {
         "balance": 0.25,
         "average": True,
         "temperature": 2,
+        "logarithms": True,
         "batch_size": 256,
         "lr": 3e-3,
         "epochs": 30,

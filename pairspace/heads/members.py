@@ -1,4 +1,4 @@
-"""The heads that `fit` tries, and may blend: two discriminants, which have a closed form, and a small network."""
+"""The heads that `fit` tries, and may blend: two discriminants, logistic regression, and a small network."""
 
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from pairspace.heads.base import Batch, Task
 from pairspace.heads.blend import KernelTerms, LinearTerms, NetworkTerms, Terms, gaussian_kernel
 from pairspace.heads.layers import Dropout, Linear, cross_entropy, product
+from pairspace.heads.logistic import regress
 from pairspace.heads.pairs import PairHead
 from pairspace.settings import Settings
 
@@ -78,6 +79,15 @@ class KernelDiscriminant(LinearDiscriminant):
         self.solution = KernelTerms(weight=weight, bias=bias, landmarks=landmarks)
 
 
+class Logistic(LinearDiscriminant):
+    """A linear classifier for states, and another for objects."""
+
+    def memorise(self, examples: Batch) -> None:
+        weight, bias = regress(examples, self.task.states, self.task.objects)
+        common = len(self.terms.common)  # whose terms are zero
+        self.solution = LinearTerms(weight=F.pad(weight, (0, 0, 0, common)), bias=F.pad(bias, (0, common)))
+
+
 class Network(Member):
     """A network for states and another for objects, each with one hidden layer. They need many photos."""
 
@@ -114,7 +124,12 @@ class Network(Member):
         )
 
 
-MEMBERS: dict[str, type[Member]] = {"linear": LinearDiscriminant, "kernel": KernelDiscriminant, "network": Network}
+MEMBERS: dict[str, type[Member]] = {
+    "linear": LinearDiscriminant,
+    "logistic": Logistic,
+    "kernel": KernelDiscriminant,
+    "network": Network,
+}
 
 
 def discriminate(

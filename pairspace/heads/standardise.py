@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from pairspace.shapes import Shape, are_mixed, joined_widths, split_layers
 
-_LEAST_SPREAD = 1e-3  # of the mean sd: a channel that is all but dead in training must not be blown up
+_LEAST_SPREAD = 1e-3  # of the median sd: a channel that is all but dead in training must not be blown up
+_ROUNDING = 1e-6  # of a channel's mean: a smaller sd is no more than float32's rounding
 _SMOOTHING = 1e-6  # keeps the gradient of a root finite, for fine-tuning
 _ROWS = 2048  # in a block of the statistics, and in the sample from which a layer's size is judged
 _SAMPLED_VALUES = 1 << 26  # at most, in that sample
@@ -55,11 +56,8 @@ class Standardise(nn.Module):
         mean = total / len(features)
         std = (total_of_squares / len(features) - mean**2).clamp(min=0).sqrt()
 
-        least_std = _LEAST_SPREAD * std.mean().item()
-        if least_std == 0:  # every channel is constant
-            least_std = 1.0
         self.mean = mean.to(features)
-        self.scale = (1 / std.clamp(min=least_std)).to(features)
+        self.scale = (1 / _floored(std, mean, features)).to(features)
         for block in _cached_blocks(features):
             block.sub_(self.mean).mul_(self.scale)
         return self
@@ -80,6 +78,19 @@ class Standardise(nn.Module):
         return features.abs().add_(_SMOOTHING).pow_(self.power).mul_(features.sign())
 
 
+def _floored(std: Tensor, mean: Tensor, features: Tensor) -> Tensor:
+    """Each channel's sd, with a floor under those that are the same in most photos. The others may have any scale."""
+    varies = std > _ROUNDING * mean.abs()
+    if not varies.any():
+        return torch.ones_like(std)
+    floor = _LEAST_SPREAD * std[varies].median()
+    (faint,) = (varies & (std < floor)).nonzero(as_tuple=True)
+    sample = features[:: max(1, len(features) // _ROWS), faint.to(features.device)].cpu()
+    keeps_own = torch.zeros_like(varies)
+    keeps_own[faint] = (sample != sample.median(0).values).float().mean(0) > 0.5
+    return torch.where(keeps_own, std, std.clamp(min=floor).maximum(_ROUNDING * mean.abs()))
+
+
 def _cached_blocks(features: Tensor) -> tuple[Tensor, ...]:
     return features.split(max(1, _CACHED_VALUES // features.shape[1]) if features.is_cpu else _ROWS)
 
@@ -97,7 +108,10 @@ def layer_gains(features: Tensor, shapes: Sequence[Shape] = ()) -> Tensor:
     layer_widths = joined_widths(shapes) or [features.shape[-1]]
     gains = []
     for layer in sample.split(layer_widths, dim=-1):
-        size = layer.cpu().double().abs().mean().item()
+        sizes = layer.cpu().double().abs().flatten(0, -2).mean(0)  # [channels]
+        size = sizes.mean().item()
+        if size > _LARGEST_USUAL:  # a few huge channels must not make the others tiny
+            size = sizes[sizes > 0].median().item()
         is_usual = size == 0 or _SMALLEST_USUAL <= size <= _LARGEST_USUAL
         gain = 1.0 if is_usual else min(1 / size, 1e38)  # within float32's range
         gains += [gain] * layer.shape[-1]

@@ -26,12 +26,20 @@ def all_scores(head: Head, features: Tensor) -> Tensor:
     """[photos, pairs]: the scores by which the head ranks pairs, before any bias."""
     if not head.factorises:
         return pair_scorer(head)(head.standardise(features)).float()
-    return pair_products(*head(features))
+    return factorised_scores(head, *head(features))
 
 
-def pair_products(states: Tensor, objects: Tensor) -> Tensor:
-    """[photos, states] and [photos, objects] -> [photos, pairs]."""
-    return (states[:, :, None] * objects[:, None]).flatten(1).float()
+def factorised_scores(head: Head, states: Tensor, objects: Tensor) -> Tensor:
+    """[photos, states] and [photos, objects] probabilities -> [photos, pairs] scores."""
+    return combined(states[:, :, None], objects[:, None], logarithms=head.logarithms).flatten(1)
+
+
+def combined(*probabilities: Tensor, logarithms: bool) -> Tensor:
+    """The score of a state's probability and an object's."""
+    states, objects = probabilities
+    if logarithms:
+        return states.float().clamp(min=_TINY).log() + objects.float().clamp(min=_TINY).log()
+    return (states * objects).float()
 
 
 class ScoreSample(NamedTuple):

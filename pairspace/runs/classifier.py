@@ -25,8 +25,8 @@ from pairspace.runs.calibration import (
     all_scores,
     close_gap,
     curve_logits,
+    factorised_scores,
     fit_curve,
-    pair_products,
     plain_curve,
 )
 from pairspace.runs.evaluation import mask_phrase, refuse_idle_mask_options
@@ -89,6 +89,7 @@ class Classifier(nn.Module):
         self.as_validated = bias == "validation" and not run.is_fitted
         self.bias = _choose_bias(run, bias)
         self.head = run.load_head()
+        self.has_products = self.head.factorises and not self.head.logarithms
         self.draws = bool(run.record.head_code) and self._draws_as_it_scores()
         self.unseen = nn.Buffer(torch.tensor(~run.seen).flatten())
         self.allowed = nn.Buffer(torch.tensor(self.candidates).flatten())
@@ -134,7 +135,7 @@ class Classifier(nn.Module):
             )
         self.novelty = Novelty.stored(stored) if stored else None
         if "sample.scores" in stored:
-            curve, gaps = fit_curve(ScoreSample.stored(stored), self.bias, self.head.factorises)
+            curve, gaps = fit_curve(ScoreSample.stored(stored), self.bias, self.has_products)
             self.close_gap = close_gap(gaps)
         else:  # its scores stand as they are, as a blend's do
             curve = plain_curve(1.0 if self.head.factorises else getattr(self.head, "scale", 1.0))
@@ -144,7 +145,7 @@ class Classifier(nn.Module):
         self.floor = nn.Buffer(self.floor_share * self.allowed / self.allowed.sum())
 
     def _calibrated(self, scores: Tensor) -> Tensor:
-        logits = curve_logits(scores, self.unseen, self.bias, self.curve, self.head.factorises)
+        logits = curve_logits(scores, self.unseen, self.bias, self.curve, self.has_products)
         return logits.masked_fill(~self.allowed, -math.inf).softmax(1) * (1 - self.floor_share) + self.floor
 
     def _is_close(self, probabilities: Tensor) -> Tensor:
@@ -164,8 +165,9 @@ class Classifier(nn.Module):
         """The head's [photos, pairs] scores, and the [photos, topk] best pairs."""
         if self.head.factorises:
             states, objects = checked_probabilities(self.head, features)
-            scores = pair_products(states, objects)
-            pairs = top_pairs(states, objects, self.run.seen, self.candidates, self.bias, topk)
+            scores = factorised_scores(self.head, states, objects)
+            ranking = self.run.seen, self.candidates, self.bias, topk
+            pairs = top_pairs(states, objects, *ranking, logarithms=self.head.logarithms)
         else:
             scores = all_scores(self.head, features)
             pairs = Stream(self.run.seen, self.candidates, topk).shortlist(scores).top(self.bias)

@@ -53,9 +53,9 @@ def _write_scores(archive: zipfile.ZipFile, evaluation: Evaluation, prefix: str)
 
     scores = evaluation.predictions.scores(evaluation.split, evaluation.world)
     if isinstance(scores, ProductScores):
-        for name, probabilities in (("state_probs", scores.states), ("object_probs", scores.objects)):
+        for name, array in zip(("state_probs", "object_probs", "logarithms"), scores, strict=True):
             with member(name) as file:
-                np.save(file, probabilities)
+                np.save(file, array)
         return
     wanted = evaluation.predictions.world_pairs(evaluation.split, evaluation.world)
     if not wanted.all():

@@ -16,6 +16,7 @@ from pairspace.features import Cache
 from pairspace.heads import Head
 from pairspace.heads.base import checked_probabilities, pair_scorer, scores_some_pairs
 from pairspace.heads.pairs import blocks
+from pairspace.runs.calibration import combined
 from pairspace.runtime.hardware import memory_limit, true_float32
 from pairspace.runtime.seeding import seeded
 
@@ -48,25 +49,28 @@ def held_out_features(cache: Cache, layers: Sequence[str], rows: np.ndarray, dev
 
 
 class ProductScores(NamedTuple):
-    """The scores of a head for which a pair's is p(state) × p(object)."""
+    """The scores of a head for which a pair's is p(state) × p(object), or the logarithm of that."""
 
     states: np.ndarray  # [images, states] probabilities
     objects: np.ndarray
+    logarithms: bool = False
 
     def rank(
         self, labels: Labels, seen: np.ndarray, worlds: Sequence[np.ndarray | None], topk: int = 1
     ) -> list[Ranking]:
         """A ranking among each of some sets of candidates. None stands for every pair."""
-        return [rank(self.states, self.objects, *labels, seen, candidates, topk) for candidates in worlds]
+        arrays = self.states, self.objects, *labels, seen
+        return [rank(*arrays, candidates, topk, logarithms=self.logarithms) for candidates in worlds]
 
     def top_pairs(self, seen: np.ndarray, candidates: np.ndarray | None, bias: float, topk: int = 1) -> np.ndarray:
-        return top_pairs(self.states, self.objects, seen, candidates, bias, topk)
+        return top_pairs(self.states, self.objects, seen, candidates, bias, topk, logarithms=self.logarithms)
 
     def blocks(self, wanted: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
         """Some photos at a time, with their scores of the pairs that a [states, objects] bool marks."""
         states, objects = np.nonzero(wanted)
         for rows in blocks(len(self.states), len(states)):
-            yield rows, torch.from_numpy(self.states[rows, states] * self.objects[rows, objects])
+            factors = map(torch.from_numpy, (self.states[rows, states], self.objects[rows, objects]))
+            yield rows, combined(*factors, logarithms=self.logarithms)
 
 
 class PairScores(NamedTuple):
@@ -132,4 +136,4 @@ def probabilities(head: Head, features: Features) -> ProductScores:
             of_states, of_objects = checked_probabilities(head.eval(), features[rows])
             states.append(of_states)
             objects.append(of_objects)
-    return ProductScores(torch.cat(states).cpu().numpy(), torch.cat(objects).cpu().numpy())
+    return ProductScores(torch.cat(states).cpu().numpy(), torch.cat(objects).cpu().numpy(), head.logarithms)

@@ -157,7 +157,7 @@ class Training:
         with true_float32():
             scores = self.trainer.head.eval().probabilities(inputs[None] if heads > 1 else inputs)
         states, objects = (part.reshape(heads, len(inputs), -1).cpu().numpy() for part in scores)
-        return list(map(ProductScores, states, objects))
+        return list(map(ProductScores, states, objects, [leader.head.logarithms for leader in leaders]))
 
     def _shorten_bar(self, epochs: int) -> None:
         """Take epochs that need no training from the total, so that the rate and the time left stay true."""

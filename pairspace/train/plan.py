@@ -20,7 +20,7 @@ from pairspace.extract.thumbnails import index_of_files
 from pairspace.feasibility import Mask, read_feasibility
 from pairspace.feasibility.mask import partial_label_mask, reveals_seen_pairs
 from pairspace.features import Cache, FeatureSpec
-from pairspace.features.layers import choose_layers, count_views
+from pairspace.features.layers import ALL, choose_layers, count_views
 from pairspace.heads import WORD_SETTINGS, Head, PairHead, PromptHead, Task, find_head
 from pairspace.heads.base import Text
 from pairspace.heads.code_hash import code_hash
@@ -35,6 +35,7 @@ from pairspace.runtime.plugins import PLUGINS
 from pairspace.settings import COLOURS, Settings, names_a_file
 from pairspace.shapes import Shape, joined_shape
 from pairspace.storage.inputs import as_given
+from pairspace.train.layer_choice import best_layers
 from pairspace.train.recipes import Values, choose_recipe, for_dataset, resolve
 from pairspace.words.names import plain_vocabulary
 from pairspace.words.text_encoder import TextEncoder
@@ -223,6 +224,7 @@ class Planner:
                 logging.WARNING,
                 f"{source.path} lacks the layers of `extract --recipe best`, so the head will be less accurate.",
             )
+        chooses_layers = self.recipe == "best" and values["layers"] == (ALL,) and "layers" not in given
         if head.uses_text:
             embedding = source.spec.require_shared_space(f"The head {values['head']}").layer
             values["layers"] = values["layers"] or (embedding,)
@@ -231,6 +233,8 @@ class Planner:
                 raise PairspaceError(
                     f"The head {values['head']} reads the frozen layer {embedding}. Use `train`, with no --layers."
                 )
+        elif chooses_layers and isinstance(source, Cache):
+            values["layers"] = self._once(best_layers, source, source.dataset)
         values["layers"] = tuple(choose_layers(source.shapes, values["layers"], source.path))
         if len(set(values["layers"])) < len(values["layers"]):
             raise PairspaceError("--layers names a layer twice. Name each once.")

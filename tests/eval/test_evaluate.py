@@ -190,3 +190,16 @@ def test_embeddings_match_brute_force_distances(monkeypatch):
             2 * images, table, states, objects, seen, candidates, k, offsets=-np.square(table).sum(1)
         )
         assert figures(result) == pytest.approx(BruteForce(scores, states, objects, seen, candidates, k).published())
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_with_logarithms_the_bias_is_added_to_those(seed):
+    rng = np.random.default_rng(seed)
+    states, objects = rng.dirichlet(np.ones(4), 60), rng.dirichlet(np.ones(5), 60)
+    labels = rng.integers(4, size=60), rng.integers(5, size=60)
+    seen, candidates, k = rng.random((4, 5)) < 0.5, rng.random((4, 5)) < 0.8, 1 + seed % 3
+    brute = BruteForce(np.log(states[:, :, None] * objects[:, None]), *labels, seen, candidates, k)
+    outcomes = evaluate(states, objects, *labels, seen, candidates, k, logarithms=True).outcomes
+    for bias in (-2.0, 0.0, 0.7, 3.0):
+        assert (outcomes.hits(bias) == brute.hits(bias)).all()
+        assert top_pairs(states, objects, seen, candidates, bias, k, logarithms=True).tolist() == brute.top(bias)

@@ -170,7 +170,7 @@ def test_an_option_that_only_scores_is_swept_with_one_training(cache, watcher, t
 
 @pytest.mark.parametrize("grid", [{"seed": [0, 1, 2], "stack": False}, {"lr": [1e-2, 3e-2]}])
 def test_a_follower_outlives_its_leader(cache, tmp_path, grid):
-    settings = SMALL | {"epochs": 12, "patience": 1}
+    settings = SMALL | {"epochs": 12, "patience": 1, "logarithms": False}
     grid = {"temperature": [0.05, 1, 20], **grid}
     runs = sweep(cache, tmp_path / "sweep", grid, stack=grid.pop("stack", True), **settings).runs
     assert len({(run.settings.seed, run.settings.lr, len(run.history)) for run in runs}) > len(runs) / 3

@@ -50,6 +50,7 @@ def test_a_head_learns_and_its_stored_run_gives_the_protocols_figures(name, devi
     with torch.no_grad():
         states, objects = head(features)
         scores = states.double()[:, :, None] * objects[:, None] if head.factorises else head.scorer()(features)
+    scores = scores.log() if head.logarithms else scores
     torch.testing.assert_close(torch.stack([states.sum(1), objects.sum(1)]), torch.ones(2, len(features)))
     brute = BruteForce(scores.numpy(), *cache.dataset.labels("val"), run.seen, None, 1)
     on_cpu = evaluate_run(run, "val", device="cpu")

@@ -145,7 +145,10 @@ def test_compcos_tunes_its_cutoff_on_validation_unless_one_is_given(cache, vecto
     for cutoff in (-2, *np.sort(unseen)[1:]):
         head.tuned_cutoff.fill_(float(cutoff))
         scores.append(
-            score_images(head, features).rank(cache.dataset.labels("val"), tuned.seen, [None])[0].outcomes.published().auc
+            score_images(head, features)
+            .rank(cache.dataset.labels("val"), tuned.seen, [None])[0]
+            .outcomes.published()
+            .auc
         )
     assert len(set(scores)) > 1 and scores[0] == pytest.approx(tuned.history[tuned.best_epoch - 1]["auc"])
     assert evaluate_run(tuned, "val").score == pytest.approx(max(scores)) == tuned.validation["auc"]

@@ -1,0 +1,76 @@
+"""Logistic regression for each label, by L-BFGS in a space where the features are about white."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pairspace.heads.base import NO_LABEL, Batch
+from pairspace.heads.layers import product
+
+_PENALTY = 1 / 500  # on the weights, for each feature: the inverse of scikit-learn's C is this times the width
+_STEPS = 30
+_WHITENING_PHOTOS = 1024
+_CURVATURE = 0.05  # a typical p × (1 − p) near the optimum
+_BLOCK = 8192  # photos
+
+
+def regress(examples: Batch, states: int, objects: int) -> tuple[Tensor, Tensor]:
+    """The [states + objects, width] weights and the biases of a softmax over states, and of another over objects."""
+    features = examples.features
+    count, width = features.shape
+    penalty = _PENALTY * width / count  # as the loss is a mean
+    whiten = _whitening(features, penalty)
+    white = torch.zeros(states + objects, width)
+    scaled_bias = torch.zeros(states + objects)
+    search = torch.optim.LBFGS(
+        [white, scaled_bias], max_iter=_STEPS, history_size=8, tolerance_change=1e-5, line_search_fn="strong_wolfe"
+    )
+    bias_scale = _CURVATURE**-0.5
+
+    def loss_and_gradient() -> Tensor:
+        weight = whiten(white)
+        loss = penalty * weight.square().sum() / 2
+        gradient = penalty * weight
+        bias_gradient = torch.zeros_like(scaled_bias)
+        for block, *labels in zip(*(column.split(_BLOCK) for column in examples[:]), strict=True):
+            logits = product(block, weight) + bias_scale * scaled_bias
+            losses, errors = zip(*map(_loss_and_errors, logits.split([states, objects], dim=1), labels), strict=True)
+            all_errors = torch.cat(errors, dim=1) / count
+            loss += sum(losses) / count
+            gradient += product(all_errors.T, block.T)
+            bias_gradient += all_errors.sum(0)
+        white.grad = whiten(gradient)
+        scaled_bias.grad = bias_scale * bias_gradient
+        return loss
+
+    search.step(loss_and_gradient)
+    return whiten(white), bias_scale * scaled_bias
+
+
+def _loss_and_errors(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The summed cross-entropy, and its [photos, classes] gradient. A photo with no label counts for nothing."""
+    logs = logits.log_softmax(1)
+    errors = logs.exp()
+    errors[torch.arange(len(labels)), labels] -= 1
+    loss = F.nll_loss(logs, labels, ignore_index=NO_LABEL, reduction="sum")
+    return loss, errors.mul_((labels != NO_LABEL)[:, None])
+
+
+def _whitening(features: Tensor, penalty: float) -> Callable[[Tensor], Tensor]:
+    """Multiplies [classes, width] by the inverse root of the loss's curvature, as a sample of the photos gives it."""
+    sample = features[:: -(-len(features) // _WHITENING_PHOTOS)]
+    if len(sample) > sample.shape[1]:
+        variances, directions = torch.linalg.eigh(sample.T.double() @ sample.double() / len(sample))
+        directions = directions.T.float()
+    else:  # the photos' Gram matrix is the smaller
+        variances, shares = torch.linalg.eigh(product(sample, sample).double() / len(sample))
+        is_leading = variances > max(variances.median(), 1e-6 * variances.max())  # the others are mostly chance
+        variances = variances[is_leading]
+        directions = F.normalize(shares[:, is_leading].T.float() @ sample)
+    if not len(variances):
+        return lambda weights: weights
+    gains = (_CURVATURE * variances.clamp(min=0) + penalty).rsqrt().float()
+    rest = gains.max()  # for the directions that the sample does not span
+    return lambda weights: rest * weights + ((weights @ directions.T) * (gains - rest)) @ directions
