@@ -85,7 +85,7 @@ def one_photo(bench: Bench) -> None:
     export_model(bench.scratch / "quick", bench.scratch / "model.onnx")
     session = onnxruntime.InferenceSession(bench.scratch / "model.onnx")
     predictor = Predictor(bench.scratch / "quick", device="cpu")
-    predictor.encoder.extractors[0].precision = "float32"
+    predictor.encoder.extractors[1].precision = "float32"
     calls = {
         "the exported file, on ONNX Runtime": lambda: session.run(None, {"photos": np.array(Image.open(photo))[None]}),
         "a kept Predictor": partial(predictor, photo),

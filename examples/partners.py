@@ -28,7 +28,7 @@ class Partners(PairHead):
 
     title = "Partners"
     needs_partners = ("state", "object")
-    paper: ClassVar[dict[str, Any]] = {"epochs": 6, "lr": 2e-3, "average": True}
+    paper: ClassVar[dict[str, Any]] = {"epochs": 12, "lr": 2e-3, "average": True}
 
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__(task, settings)

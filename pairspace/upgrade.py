@@ -110,7 +110,7 @@ def _upgrade_fitted_run(record: Record) -> Record:
     inputs = record["inputs"] | {"all_photos": all_photos}
     extraction = record["cache"]["extraction"] or {"backbone": "unknown"}  # empty until a fit to photos was finished
     cache = record["cache"] | {"extraction": extraction}
-    return record | {"fit": fit, "labels": labels, "inputs": inputs, "cache": cache}
+    return record | {"fit": fit, "labels": labels, "inputs": inputs, "cache": cache, "recipe": "quick"}
 
 
 def _upgrade_claim_run(record: Record) -> Record:

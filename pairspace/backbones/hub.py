@@ -2,13 +2,14 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pairspace.errors import PairspaceError, first_line
-from pairspace.runtime.extras import how_to_install, import_extra
+from pairspace.runtime.extras import how_to_install
 
 WITH_SHARED_SPACE = ("clip", "siglip", "siglip2")  # the kinds of model whose text encoders we can run
 _OPEN_CLIP = re.compile(r"(hf.hub:)?(timm/)?(ViT-|ViTamin-|RN\d|EVA0\d-|PE-Core-|MobileCLIP|coca_)")
@@ -21,10 +22,14 @@ def from_hub(kind: str, name: str, role: str, **options: Any) -> Any:
 
     `name` is OWNER/NAME[@REVISION] or a folder. `role` is what messages call the model.
     """
-    transformers = import_extra("transformers", "hub", f"The {role} {name}")
+    import transformers  # it takes seconds
+
     repository, revision = split_revision(name)
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # it warns of sound models too, and callers check for missing weights
+    had_bars = transformers.logging.is_progress_bar_enabled()
+    if not sys.stderr.isatty():  # its bars would fill a log
+        transformers.logging.disable_progress_bar()
     # For a model with only .bin weights, transformers would ask a service on the hub to convert them.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     if kind.startswith("AutoModel"):
@@ -43,6 +48,8 @@ def from_hub(kind: str, name: str, role: str, **options: Any) -> Any:
         ) from error
     finally:
         transformers.logging.set_verbosity(verbosity)
+        if had_bars:
+            transformers.logging.enable_progress_bar()
 
 
 def hub_remedy(error: BaseException | None) -> str | None:

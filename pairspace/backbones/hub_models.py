@@ -23,7 +23,7 @@ from pairspace.backbones.pooling import Stage, map_stage, patch_grid
 from pairspace.backbones.processors import as_patches, measured_config, processed, stated_config
 from pairspace.backbones.weights import State, as_published, namings
 from pairspace.errors import PairspaceError, first_line
-from pairspace.runtime.extras import how_to_install, import_extra
+from pairspace.runtime.extras import how_to_install
 
 TOWER = "tower."  # begins the name of each tensor of a HubModel
 
@@ -48,7 +48,8 @@ class HubModel(nn.Module):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        transformers = import_extra("transformers", "hub", f"The backbone {name}")
+        import transformers  # it takes seconds
+
         if Path(name).is_dir() and not has_processor(Path(name)):
             raise PairspaceError(
                 f"{name} has no preprocessor_config.json, which says how the model reads photos. "

@@ -36,5 +36,5 @@ main.add_section("Features", data.extract, data.join, data.import_, export.expor
 main.add_section(
     "Training", training.train, training.sweep, training.ablate, training.baselines, training.finetune, training.heads
 )
-main.add_section("Results", results.evaluate, results.report, photos.predict, photos.neighbors)
+main.add_section("Results", results.evaluate, results.report, photos.predict, photos.suggest, photos.neighbors)
 main.add_section("Claims", entail.entail)

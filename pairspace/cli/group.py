@@ -20,7 +20,7 @@ _REMEDIES = {
 _TO_SAVE_MEMORY = {
     "extract": "Lower --size or --views, or choose a smaller --backbone",
     "finetune": "Lower --batch-size or --size, or train fewer stages with --unfreeze",
-    "fit": "Lower --size, choose a smaller --backbone, or use `extract` and then `train`, which needs less than `fit`",
+    "fit": "Pass --recipe quick, or use `extract` and then `train`, which needs less than `fit`",
     **dict.fromkeys(
         ("train", "sweep", "ablate", "baselines"),
         "Lower --batch-size or --widths, or pass --window 65536 or --no-cuda-graph (or --no-stack to a sweep)",

@@ -116,7 +116,14 @@ masking = together(
 bias = click.option(
     "--bias", metavar="X", help="Added to the score of each unseen pair; or validation, for the best there.  [0]"
 )
+min_accuracy = click.option(
+    "--min-accuracy",
+    type=float,
+    metavar="X",
+    help="Mark photos as unsure so that the rest are named rightly this often, as in 0.95.",
+)
 naming = together(
+    min_accuracy,
     bias,
     click.option(
         "--world",

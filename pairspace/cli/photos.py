@@ -23,7 +23,13 @@ _shared = options.together(
 @click.argument("dataset", type=options.CACHE)
 @options.out("RUN")
 @options.layout
-@options.backbone
+@click.option(
+    "--recipe",
+    metavar="NAME",
+    help="quick reads ResNet18 alone, default tries DINOv2 too, and best also tries fine-tuning.  [default]",
+)
+@click.option("--backbone", metavar="NAME", help="A timm or transformers model, or a fine-tuned run.  [the recipe's]")
+@options.weights
 @click.option("--size", metavar="WxH", help="What the backbone is given, such as 224 or 256x192.  [its own]")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Decides the folds and every draw.  [0]")
 @click.option("--all-photos", is_flag=True, help="Learn from the data set's own test split too.")
@@ -56,7 +62,7 @@ def fit(dataset: Path, out: Path, layout: dict[str, Any], as_json: bool, **choic
 
 @command()
 @click.argument("run", type=options.PATH)
-@click.argument("photos", nargs=-1, required=True, type=options.PATH, metavar="PHOTO...")
+@click.argument("photos", nargs=-1, required=True, type=options.CACHE, metavar="PHOTO...")
 @_shared
 @click.option("--topk", type=click.IntRange(1), default=3, metavar="K", help="Pairs for each photo.  [3]")
 @options.naming
@@ -65,13 +71,27 @@ def fit(dataset: Path, out: Path, layout: dict[str, Any], as_json: bool, **choic
     "new_states",
     multiple=True,
     metavar="NAME",
-    help="A further state, for a zero-shot or CSP run. Repeatable.",
+    help="A further state, for a run that reads prompts. Repeatable.",
 )
 @click.option("--new-object", "new_objects", multiple=True, metavar="NAME", help="A further object, likewise.")
+@click.option(
+    "--explain",
+    "page",
+    type=options.PATH,
+    metavar="DIR",
+    help="Write a page with heat maps of each answer, and the nearest training photos.",
+)
 def predict(
-    run: Path, photos: tuple[Path, ...], as_json: bool, as_csv: bool, topk: int, skip_unreadable: bool, **choices: Any
+    run: Path,
+    photos: tuple[Path, ...],
+    as_json: bool,
+    as_csv: bool,
+    topk: int,
+    skip_unreadable: bool,
+    page: Path | None,
+    **choices: Any,
 ) -> None:
-    """Name the state and the object in photos, or in folders or tables of them.
+    """Name the state and the object in photos, or in folders, tables or caches of them.
 
     Each pair has a probability. A photo is unsure if it is unlike the training photos, too close to call, or likelier
     named wrongly than rightly. One that cannot be read gets a row with the reason, and makes the exit status 1.
@@ -93,7 +113,46 @@ def predict(
             results.append(prediction.as_dict())
         _echo(results, "pairs", predictor.classifier.caption(), as_json, as_csv)
 
+    if page:
+        from pairspace.report import explain
+
+        click.echo(f"The answers are explained in {explain(predictor, photos, page, skip_unreadable=True)}.", err=True)
     echo_answers(lambda: predictor(photos, topk, skip_unreadable), echo)
+
+
+@command()
+@click.argument("run", type=options.PATH)
+@click.argument("photos", type=options.CACHE, metavar="FOLDER")
+@click.option("--count", type=click.IntRange(1), default=50, metavar="N", help="How many photos to list.  [50]")
+@click.option(
+    "--cache", type=options.PATH, metavar="CACHE", help="Where to keep their features.  [in pairspace's home folder]"
+)
+@_shared
+def suggest(run: Path, photos: Path, as_json: bool, as_csv: bool, **choices: Any) -> None:
+    """List the unlabelled photos of a folder whose labels would teach a run most, the most useful first.
+
+    Their features are kept, so that no later command reads them again. FOLDER may also be such a cache.
+
+    \b
+    Example: pairspace suggest model unlabelled --count 100 --csv
+    """
+    from pairspace.data.tables import csv_text
+    from pairspace.fit import suggest
+    from pairspace.report.document import Table
+    from pairspace.report.formats import table_text
+
+    suggestions = suggest(run, photos, **choices)
+    # These are not called state and object, so that a table of guesses is never read as one of labels.
+    rows = [
+        {"image": image, "likely_state": state, "likely_object": object_, "probability": probability}
+        for image, state, object_, probability in suggestions
+    ]
+    if as_json:
+        click.echo(json.dumps(rows))
+    elif as_csv:
+        click.echo(csv_text(list(rows[0]), (list(row.values()) for row in rows)), nl=False)
+    else:
+        click.echo(table_text(Table("", "The photos to label next.", [_cells(row) for row in rows])))
 
 
 @command()

@@ -50,6 +50,7 @@ allow_leaks = click.option(
 @click.option("--overwrite", is_flag=True, help="Let --save-scores replace a file that it wrote before.")
 @options.layout
 @options.bias
+@options.min_accuracy
 @options.weights
 @options.skip_unreadable
 @options.as_json
@@ -66,16 +67,16 @@ def evaluate(run: Path, as_json: bool, per_class: bool, layout: dict[str, Any], 
     Example: pairspace evaluate scores.npy --data data/ut-zappos
     """
     reading = {name: choices.pop(name) for name in ("photos", "weights", "skip_unreadable")}
-    bias = choices.pop("bias")
+    naming = {name: choices.pop(name) for name in ("bias", "min_accuracy")}
     saving = choices.pop("save_scores"), choices.pop("overwrite")
     if reading["photos"] or run.is_file() or _is_fitted(run):
         _refuse("is for a run from `train` or `finetune`, and not for --photos or a file", "save_scores")
     if not reading["photos"]:
         _refuse("describes the photos of --photos", "pattern", "column", "images", "missing", *reading)
     if reading["photos"] or _is_fitted(run):
-        _echo_accuracy(run, as_json, per_class, bias=bias, **layout, **reading, **choices)
+        _echo_accuracy(run, as_json, per_class, **naming, **layout, **reading, **choices)
     else:
-        _refuse("is for --photos or a fitted run: the seen/unseen protocol tries every bias", "bias")
+        _refuse("is for --photos or a fitted run: the seen/unseen protocol tries every bias", *naming)
         _echo_protocol(run, as_json, per_class, saving, **choices)
 
 
@@ -203,19 +204,36 @@ def _evaluate_run(run: Path, world: str, data: Path | None, **choices: Any) -> d
     metavar="METHOD DATASET FILE",
     help="In it, another program's scores of the test split. Repeat it, or quote a pattern, for more seeds.",
 )
+@click.option(
+    "--photos", type=options.CACHE, metavar="DATASET", help="Labelled photos to compare two runs on.  [the test split]"
+)
+@options.layout
 def report(
-    sources: tuple[Path, ...], out: Path | None, names: tuple[str, ...], published: str | None, **choices: Any
+    sources: tuple[Path, ...],
+    out: Path | None,
+    names: tuple[str, ...],
+    published: str | None,
+    layout: dict[str, Any],
+    **choices: Any,
 ) -> None:
     """Write an HTML page, with Markdown, CSV, LaTeX, PDF and PNG beside it.
 
-    Sources from several data sets give a paper's main table: methods down, data sets across.
+    Sources from several data sets give a paper's main table: methods down, data sets across. Two runs from
+    `fit` are compared, old against new, on photos that neither learnt from.
 
     \b
     Example: pairspace report runs/lr --compare lr=2e-4 lr=5e-5
+    Example: pairspace report old-model new-model --out changes
     Example: pairspace report runs/zappos runs/mit --out paper --name mine=Ours --scores CSP data/mit 'csp-*.npz'
     """
+    from pairspace.data import read_dataset
+    from pairspace.features.cache import is_cache
     from pairspace.report import write_report
 
+    if not choices["photos"]:
+        _refuse("describes the photos of --photos", "pattern", "column", "images", "missing")
+    elif not is_cache(choices["photos"]):
+        choices["photos"] = read_dataset(choices["photos"], split=False, one_kind=True, **layout)
     if not all("=" in name for name in names):
         raise click.BadParameter("give it as OLD=NEW.", param_hint="--name")
     if published and Path(published).is_dir():  # a source that follows the flag

@@ -116,7 +116,7 @@ def extract_claims(
     A CLIP or SigLIP `backbone` gives the embeddings of photos, their regions and words, in its shared space.
     Without `aligned`, or with another `grid` or `text_model`, it is used as any other backbone is.
     """
-    import_extra("transformers", "entail", "Encoding claims")
+    import_extra("sentencepiece", "entail", "Encoding claims")
     folder = local_path(out)
     root, claims = _read_all([files] if isinstance(files, str | os.PathLike) else files, images)
     split_of = {claim.image: claim.split for claim in claims}

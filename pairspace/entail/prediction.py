@@ -56,7 +56,7 @@ def predict(
     opened.require_same_encoder(lambda _: vectors[-1])
 
     encoder = PhotoEncoder(opened.spec_at_hand, weights, device)
-    edges = np.cumsum([encoder.shapes[layer][-1] for layer in opened.spec.layers])[:-1]
+    edges = np.cumsum([encoder.extractors[1].shapes[layer][-1] for layer in opened.spec.layers])[:-1]
 
     def judge(names: list[str], features: np.ndarray) -> list[Finding]:
         regions = regions_of(np.split(features, edges, axis=1), opened.spec, opened.grid)

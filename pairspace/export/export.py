@@ -137,7 +137,7 @@ def _check(content: bytes, pipeline: Pipeline, run: Run) -> None:
 
 def _cannot(run: Run, cause: str) -> PairspaceError:
     return PairspaceError(
-        f"{run.path}, with the head {run.settings.head} on {run.spec.backbone}, cannot be exported: "
+        f"{run.path}, with the head {run.settings.head} on {run.backbone}, cannot be exported: "
         f"{cause.rstrip('.')}. A head must score with torch operations alone. Use another, or `pairspace predict`."
     )
 

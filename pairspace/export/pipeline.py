@@ -10,7 +10,6 @@ from pairspace.backbones.pooling import pool, run_stages
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.errors import look_up
 from pairspace.extract.extractor import Extractor
-from pairspace.features.layers import part_name
 from pairspace.runs import Predictor
 from pairspace.shapes import joinable
 
@@ -20,12 +19,12 @@ class Pipeline(nn.Module):
 
     def __init__(self, predictor: Predictor) -> None:
         super().__init__()
-        extractors = predictor.encoder.extractors
-        self.backbones = nn.ModuleList(map(_Backbone, extractors))
+        encoder = predictor.encoder
+        self.backbones = nn.ModuleList(map(_Backbone, encoder.extractors.values()))
         self.classifier = predictor.classifier
         names = [
-            part_name(layer, part) if len(extractors) > 1 else layer
-            for part, extractor in enumerate(extractors, 1)
+            encoder.cache_name(layer, part)
+            for part, extractor in encoder.extractors.items()
             for layer in extractor.spec.layers
         ]
         self.places = [names.index(layer) for layer in predictor.run.settings.layers]

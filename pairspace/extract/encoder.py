@@ -30,7 +30,7 @@ from pairspace.features.layers import part_name
 from pairspace.runtime.extras import import_extra
 from pairspace.runtime.hardware import choose_device, inference_precision
 from pairspace.runtime.progress import progress
-from pairspace.shapes import Shape, joinable
+from pairspace.shapes import joinable
 from pairspace.storage.files import PathLike
 
 log = logging.getLogger(__name__)
@@ -63,21 +63,19 @@ class PhotoEncoder:
     """Gives new photos the features that a spec describes, with one extractor for each of its sources.
 
     `weights` is where a backbone's file lies now, if that has moved. An extractor computes in the recorded precision
-    if that is this device's own, and else in float32.
+    if that is this device's own, and else in float32. Given `layers`, no backbone is loaded that has none of them.
     """
 
-    def __init__(self, spec: FeatureSpec, weights: PathLike | None = None, device: str = "auto") -> None:
+    def __init__(
+        self, spec: FeatureSpec, weights: PathLike | None = None, device: str = "auto", layers: Sequence[str] = ()
+    ) -> None:
         self.spec = spec
-        self.extractors: list[Extractor] = []
-        self.shapes: dict[str, Shape] = {}  # of a row of each layer, under the cache's names
+        self.extractors: dict[int, Extractor] = {}  # by the number of the source
         native = inference_precision("auto", choose_device(device))
-        for number, source in enumerate(spec.sources, 1):
+        for number, source in spec.sources_of(layers).items():
             file = weights if source.weights_file or not spec.parts else None
             precision = native if source.precision == native else "float32"
-            extractor = Extractor(replace(source, views=0), device, precision, weights=file, widens=True)
-            self.extractors.append(extractor)
-            for layer, shape in extractor.shapes.items():
-                self.shapes[self._cache_name(layer, number)] = shape
+            self.extractors[number] = Extractor(replace(source, views=0), device, precision, weights=file, widens=True)
 
     def __call__(
         self, photos: Photos, layers: Sequence[str], skip_unreadable: bool = False
@@ -102,7 +100,7 @@ class PhotoEncoder:
 
     def _read(self, photos: Photos, layers: Sequence[str]) -> tuple[list[str], np.ndarray, dict[int, Unread]]:
         """Return the names and the features of the readable photos, and the others by their places."""
-        listed, bad_tables = _list_photos(photos)
+        listed, bad_tables = list_photos(photos)
         if not listed:
             raise PairspaceError("No photo was given.")
         names = [str(photo) if isinstance(photo, Path) else f"image {place}" for place, photo in enumerate(listed)]
@@ -113,22 +111,23 @@ class PhotoEncoder:
         columns = joinable([np.concatenate(features[layer])[kept] for layer in layers])
         return [names[place] for place in kept], np.concatenate(columns, axis=-1, dtype=np.float32), unread
 
-    def _cache_name(self, layer: str, source: int) -> str:
+    def cache_name(self, layer: str, source: int) -> str:
+        """What a cache of this spec calls a layer of one of its sources."""
         return part_name(layer, source) if self.spec.parts else layer
 
     def _extract(self, photos: list[Photo], layers: Sequence[str]) -> tuple[dict[str, list[np.ndarray]], Problems]:
         """Return each wanted layer's batches of features, and the unreadable photos."""
-        size = self.extractors[0].batch_size
+        size = min(extractor.batch_size for extractor in self.extractors.values())
         starts = range(0, len(photos), size)
         batches = [photos[start : start + size] for start in starts]
         features = defaultdict(list)
         problems: Problems = {}
         with progress("Reading", len(photos) * len(self.extractors), "img") as bar:
-            for number, extractor in enumerate(self.extractors, 1):
+            for number, extractor in self.extractors.items():
                 with closing(extractor.run(batches)) as results:
                     for start, batch, extracted in zip(starts, batches, results, strict=True):
                         for layer, values in extracted.features.items():
-                            name = self._cache_name(layer, number)
+                            name = self.cache_name(layer, number)
                             if name in layers:
                                 features[name].append(values)
                         for place, reason in extracted.problems.items():
@@ -154,7 +153,7 @@ def _report_unreadable(unread: dict[int, Unread], answers: Sequence[Any], skip_u
     raise UnreadPhotos(f"{listing}\n{remedy}", results)
 
 
-def _list_photos(photos: Photos) -> tuple[list[Photo], Problems]:
+def list_photos(photos: Photos) -> tuple[list[Photo], Problems]:
     """Return each photo as a path or a PIL image. A table that names no photos keeps its place, with the reason."""
     listed: list[Photo] = []
     bad_tables: Problems = {}

@@ -1,10 +1,10 @@
 """Writing the rows that a cache lacks: borrowed from another cache where one has them, and else computed."""
 
 import logging
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,8 @@ import numpy as np
 
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.images import Problems
-from pairspace.features import Cache
-from pairspace.features.layers import CHUNK_ROWS, THUMBNAIL, chunk_rows, split_rows
+from pairspace.features import Cache, FeatureSpec
+from pairspace.features.layers import CHUNK_ROWS, THUMBNAIL, chunk_rows, part_name, split_rows
 from pairspace.features.writer import write_rows
 from pairspace.runtime.progress import progress
 
@@ -25,10 +25,33 @@ _NOWHERE = -1
 Piece = dict[str, np.ndarray]  # layer -> [rows, ..., channels], of consecutive rows
 
 
+@dataclass(frozen=True)
+class Lender:
+    """A cache, or one `part` of a joined cache, whose rows another cache may take."""
+
+    cache: Cache
+    part: int = 0
+
+    def salvage(self, layer: str, rows: np.ndarray) -> np.ndarray:
+        is_of_part = self.part and layer != THUMBNAIL
+        return self.cache.salvage(part_name(layer, self.part) if is_of_part else layer, rows)
+
+
+def lenders_among(caches: Iterable[Cache], spec: FeatureSpec) -> list[Lender]:
+    """Those that hold these features, among others or alone. The same weights are in many commits and files."""
+    lenders = []
+    for cache in caches:
+        for number, source in enumerate(cache.spec.sources, 1):
+            same_features = replace(source, commit=spec.commit, weights_file=spec.weights_file, layers=spec.layers)
+            if same_features == spec and set(source.layers) >= set(spec.layers):
+                lenders.append(Lender(cache, number if cache.spec.parts else 0))
+    return lenders
+
+
 class MissingRows:
     """What a cache lacks, in all its chunks or in those numbered. `lenders` are caches of the same features."""
 
-    def __init__(self, cache: Cache, lenders: Sequence[Cache], chunks: Sequence[int] | None = None) -> None:
+    def __init__(self, cache: Cache, lenders: Sequence[Lender], chunks: Sequence[int] | None = None) -> None:
         self.cache = cache
         self.lenders = lenders
         wanted = chunk_rows(len(cache.dataset))
@@ -63,8 +86,12 @@ class MissingRows:
 
     def _find_in_lenders(self) -> None:
         for number, lender in enumerate(self.lenders, 1):
-            lender_rows = {lender.fingerprints[row]: row for row in np.flatnonzero(lender.intact_rows())}
-            for row in np.flatnonzero(self.source == _NOWHERE):
+            lacking = np.flatnonzero(self.source == _NOWHERE)
+            fingerprints = lender.cache.fingerprints
+            if set(fingerprints).isdisjoint(self.cache.fingerprints[row] for row in lacking):
+                continue
+            lender_rows = {fingerprints[row]: row for row in np.flatnonzero(lender.cache.intact_rows())}
+            for row in lacking:
                 fingerprint = self.cache.fingerprints[row]
                 if fingerprint in lender_rows:
                     self.source[row] = number
@@ -107,12 +134,12 @@ class MissingRows:
         """Begin a piece with the rows that some cache holds. The others are left unset."""
         layouts = self.cache.layouts
         piece = {layer: np.empty((len(rows), *layout.shape), layout.dtype) for layer, layout in layouts.items()}
-        for number, holder in enumerate([self.cache, *self.lenders]):
+        for number, holder in enumerate([Lender(self.cache), *self.lenders]):
             held = self.source[rows] == number
             if held.any():
                 for layer, values in piece.items():
                     values[held] = holder.salvage(layer, self.source_row[rows[held]])
-                holder.require_unchanged()
+                holder.cache.require_unchanged()
         return piece
 
     def _write_full_chunks(self, unwritten: dict[str, list[np.ndarray]], piece: Piece, stop: int) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pairspace.cluster import Cluster
 from pairspace.errors import PairspaceError
 from pairspace.extract.extractor import Extractor
-from pairspace.extract.missing_rows import MissingRows
+from pairspace.extract.missing_rows import Lender, MissingRows
 from pairspace.features import Cache
 from pairspace.runtime.ranks import Ranks
 
@@ -21,7 +21,7 @@ class Shard(NamedTuple):
 
     cache: str
     identity: str
-    lenders: list[str]
+    lenders: list[tuple[str, int]]  # each a cache, and its part
     root: str
     weights: str | None
     widens: bool
@@ -33,7 +33,7 @@ def fill_shard(shard: Shard, device: str) -> None:
     cache = Cache(shard.cache, "r+")
     if cache.identity != shard.identity:
         raise PairspaceError(f"The cache {cache.path} was replaced while this job waited. Run the command again.")
-    missing = MissingRows(cache, [Cache(lender) for lender in shard.lenders], shard.chunks)
+    missing = MissingRows(cache, [Lender(Cache(path), part) for path, part in shard.lenders], shard.chunks)
     if missing.count:
         assert cache.spec.precision
         extractor = Extractor(cache.spec, device, cache.spec.precision, weights=shard.weights, widens=shard.widens)
@@ -79,7 +79,7 @@ def _make_shards(missing: MissingRows, root: Path, extractor: Extractor, count: 
     whole = Shard(
         cache=str(missing.cache.path),
         identity=missing.cache.identity,
-        lenders=[str(lender.path) for lender in missing.lenders],
+        lenders=[(str(lender.cache.path), lender.part) for lender in missing.lenders],
         root=str(root.resolve()),
         weights=str(weights) if weights else None,
         widens=extractor.widens,

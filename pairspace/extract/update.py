@@ -15,7 +15,7 @@ from pairspace.data.splits import with_stored_split
 from pairspace.errors import PairspaceError, counted, some
 from pairspace.extract.extractor import Extractor
 from pairspace.extract.images import Problems, open_rgb, try_decoding
-from pairspace.extract.missing_rows import MissingRows
+from pairspace.extract.missing_rows import Lender, MissingRows, lenders_among
 from pairspace.extract.recipes import RECIPE_POOLS, blank_stages, recipe_layers, stated_preprocessing
 from pairspace.extract.shards import Helpers
 from pairspace.features import Cache, FeatureSpec
@@ -41,10 +41,12 @@ def update_cache(
     overwrite: bool = False,
     any_precision: bool = False,
     helpers: Helpers | None = None,
+    lenders: Sequence[Cache] = (),
 ) -> Cache:
     """Make the cache `out` hold the extractor's features of this data set.
 
     With `any_precision`, a cache of another precision stands as long as no row has to be computed.
+    Rows are taken from earlier states of the cache, and from any `lenders`.
     """
     with hold_cache_folder(out, overwrite) as folder:
         fingerprints, problems = fingerprint_all(dataset)
@@ -69,10 +71,10 @@ def update_cache(
             readable = keep_rows(dataset, kept)
             if current:
                 readable = with_stored_split(readable, current.dataset)
-            lenders = _lenders(folder, spec)
-            layouts = _layouts(extractor, folder, lenders)
+            holders = lenders_among([*folder.caches(), *lenders], spec)
+            layouts = _layouts(extractor, folder, holders)
             cache = folder.begin(readable, [fingerprints[row] for row in kept], spec, layouts)
-            missing = MissingRows(cache, [lender for lender in lenders if lender.path != cache.path])
+            missing = MissingRows(cache, [holder for holder in holders if holder.cache.path != cache.path])
             if not missing.count and not unreadable:
                 log.info("No photo is new or changed: nothing to extract.")
             unreadable = _fill(missing, dataset.root, extractor, helpers)
@@ -177,14 +179,9 @@ def _still_unreadable(dataset: Dataset, cache: Cache) -> Problems:
     return {rows[place]: reason for place, reason in problems.items()}
 
 
-def _lenders(folder: CacheFolder, spec: FeatureSpec) -> list[Cache]:
-    """List the caches in this place whose rows can be reused. The same weights are in many commits."""
-    return [cache for cache in folder.caches() if replace(cache.spec, commit=spec.commit) == spec]
-
-
-def _layouts(extractor: Extractor, folder: CacheFolder, lenders: Sequence[Cache]) -> dict[str, Layout]:
+def _layouts(extractor: Extractor, folder: CacheFolder, lenders: Sequence[Lender]) -> dict[str, Layout]:
     """The layers, and thumbnails unless rows are to be kept from a cache that has none."""
-    arrays_of_caches: list[Collection[str]] = [lender.layouts for lender in lenders]
+    arrays_of_caches: list[Collection[str]] = [lender.cache.layouts for lender in lenders]
     if folder.damage and not folder.overwrite:
         arrays_of_caches.append([path.name for path in folder.path.iterdir()])
     if all(THUMBNAIL in arrays for arrays in arrays_of_caches):

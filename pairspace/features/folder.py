@@ -98,7 +98,7 @@ class CacheFolder:
             if cache.identity == identity:
                 return _with_groups(cache, dataset.groups)
 
-        draft = _draft_path(self.path, identity)
+        draft = draft_path(self.path, identity)
         if draft in drafts(self.path):
             discard_cache(draft)
         require_free(draft.parent, [draft.name], lambda _: False)
@@ -146,7 +146,7 @@ class CacheFolder:
     def _set_aside(self) -> None:
         """What is in this place becomes a draft in turn, until the drafts are discarded."""
         if self.path.exists():
-            self.path.rename(_draft_path(self.path, uuid.uuid4().hex))
+            self.path.rename(draft_path(self.path, uuid.uuid4().hex))
 
     def _discard_drafts(self) -> None:
         for draft in drafts(self.path):
@@ -229,7 +229,7 @@ def _lock_path(cache: Path) -> Path:
     return cache.with_name(f".{cache.name}.lock")  # outside, since the folder may be swapped
 
 
-def _draft_path(cache: Path, hexadecimal: str) -> Path:
+def draft_path(cache: Path, hexadecimal: str) -> Path:
     return cache.with_name(f"{cache.name}{_DRAFT}{hexadecimal[:12]}")
 
 

@@ -34,6 +34,11 @@ def part_name(layer: str, part: int) -> str:
     return f"{part}_{layer}"
 
 
+def part_of(layer: str) -> int:
+    """The part of a joined cache that a layer is of, or 0 in any other cache."""
+    return int(re.sub(r"\D.*", "", layer) or 0)
+
+
 def plain_layers(names: Iterable[str]) -> list[str]:
     """Keep the layers of the plain photo, and drop those of its augmented views."""
     return [name for name in names if not re.search(r"_view\d+$", name)]
@@ -58,14 +63,14 @@ def choose_layers(shapes: Mapping[str, Shape], wanted: Sequence[str], where: obj
         wanted = wanted.split("+") if wanted else ()
     plain = plain_layers(shapes)
     vectors = [name for name in plain if len(shapes[name]) == 1]
-    parts_with_stages = {_part_number(name) for name in vectors if "stage" in name}
-    usual = [name for name in vectors if EMBEDDING not in name or _part_number(name) not in parts_with_stages]
+    parts_with_stages = {part_of(name) for name in vectors if "stage" in name}
+    usual = [name for name in vectors if EMBEDDING not in name or part_of(name) not in parts_with_stages]
     if not usual:
         usual = plain
     if list(wanted) == [ALL]:
         return usual
     if not wanted:
-        last_of_part = {_part_number(name): name for name in usual}
+        last_of_part = {part_of(name): name for name in usual}
         return list(last_of_part.values())
     for layer in wanted:
         look_up(dict.fromkeys(plain), layer, f"layer in {where} named")
@@ -81,7 +86,7 @@ def layer_sets(shapes: Mapping[str, Shape]) -> dict[str, list[str]]:
     stages = {layer: int(found[1]) for layer in usual if (found := re.search(r"stage(\d+)", layer))}
     later = []
     for layer in usual:
-        last = max((stage for other, stage in stages.items() if _part_number(other) == _part_number(layer)), default=0)
+        last = max((stage for other, stage in stages.items() if part_of(other) == part_of(layer)), default=0)
         is_late = stages[layer] > last / 2 if layer in stages else not layer.endswith(COLOURS)
         if is_late and not layer.endswith(".cov"):
             later.append(layer)
@@ -92,11 +97,6 @@ def layer_sets(shapes: Mapping[str, Shape]) -> dict[str, list[str]]:
         if layers and layers not in sets.values():
             sets[name] = layers
     return sets
-
-
-def _part_number(layer: str) -> str:
-    """Return the digits that a layer's name begins with. Only a joined cache's names have any."""
-    return re.sub(r"\D.*", "", layer)
 
 
 class Layout(NamedTuple):

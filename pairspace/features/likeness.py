@@ -88,9 +88,13 @@ class Likeness:
         share = min(share, max(root, _ROUNDING ** (2 / 3)) ** (3 / 2))
         return nearest.distances <= share * nearest.distances[:, -1:].clip(_ROUNDING, 1)
 
+    def nearest(self, features: np.ndarray) -> Neighbours:
+        """The nearest of these photos to each of some others."""
+        return Neighbours.of(self._points_of(features), self.points)
+
     def originals(self, features: np.ndarray) -> np.ndarray:
         """[photos]: for each of some other photos, the place of the one among these that it repeats, or −1."""
-        nearest = Neighbours.of(self._points_of(features), self.points)
+        nearest = self.nearest(features)
         is_copy = self.are_near(nearest, _COPY, _COPY_BY_CHANCE)[:, 0]
         if self.dimensions >= _MANY_DIMENSIONS:
             # Heavy compression moves a photo away from all of these alike, and its original then only stands out.

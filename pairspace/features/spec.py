@@ -1,12 +1,12 @@
 """How a cache's features were made."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from pairspace.backbones.preprocessing import Preprocessing
 from pairspace.errors import PairspaceError
-from pairspace.features.layers import part_name
+from pairspace.features.layers import part_name, part_of
 from pairspace.settings import EMBEDDING
 from pairspace.shapes import Shape
 
@@ -70,6 +70,11 @@ class FeatureSpec:
     def sources(self) -> tuple["FeatureSpec", ...]:
         """The parts of a joined spec, or else the spec itself."""
         return self.parts or (self,)
+
+    def sources_of(self, layers: Sequence[str]) -> dict[int, "FeatureSpec"]:
+        """The sources that have any of these layers, or with none named all, by their numbers from 1."""
+        wanted = set(map(part_of, layers)) if self.parts and layers else range(1, len(self.sources) + 1)
+        return {number: source for number, source in enumerate(self.sources, 1) if number in wanted}
 
     def shared_space(self) -> SharedSpace | None:
         """Find the first source that stores an embedding which text can be compared with."""

@@ -1,5 +1,6 @@
 """From labelled photos to the best model that they can give, with an honest account of how good it is."""
 
 from pairspace.fit.fit import check_labels, fit
+from pairspace.fit.suggest import Suggestion, suggest
 
-__all__ = ["check_labels", "fit"]
+__all__ = ["Suggestion", "check_labels", "fit", "suggest"]

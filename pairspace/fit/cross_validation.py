@@ -4,7 +4,7 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +21,6 @@ from pairspace.fit.examples import Examples, learn_member, readable_layers
 from pairspace.fit.specimens import BESIDE, group_specimens
 from pairspace.heads.members import MEMBERS
 from pairspace.runs.accuracy import FoldAnswers
-from pairspace.runs.record import array_hash
 from pairspace.runs.writer import Checkpoint, RunWriter
 from pairspace.runtime.progress import progress
 
@@ -32,6 +31,8 @@ _SCORED_AT_A_TIME = 4096
 MANY_PHOTOS = 2500  # from here on a network is tried too, and one fold of held-out pairs is enough
 _ENOUGH_HELD_OUT = 25_000  # photos: an accuracy is then known to 0.6 points
 _LEAST_HELD_OUT, _MOST_SCORES = 2000, 400_000_000  # where the pairs are so many that each photo is dear
+_SHARES, _FEW_SHARES = (1 / 8, 1 / 4, 1 / 2), (1 / 16, 1 / 4)  # of the photos, on a learning curve; of many photos
+_LEAST_LEARNT = 5
 _COMPARED_PHOTOS = 500  # of each fold, that are compared with those learnt from
 
 
@@ -54,47 +55,54 @@ class Validation(NamedTuple):
     new_pairs: FoldAnswers | None  # what the chosen one said of pairs that were held out whole
 
 
-def cross_validate(
-    cache: Cache,
-    rows: np.ndarray,
-    examples: Examples,
-    seed: int,
-    *,
-    new_pairs: bool = True,
-    every_photo: bool = False,
-    run: RunWriter | None = None,
-    resumed: Checkpoint | None = None,
-) -> Validation:
-    """Try the members on `examples`, which are those of the cache's `rows`. `run` takes checkpoints.
-
-    Unless `every_photo` must be held out, only as many folds are tried as an estimate needs.
-    """
-    given_groups = group_numbers(cache.dataset, cache.fingerprints)[rows]
+def specimen_groups(cache: Cache, rows: np.ndarray, quietly: bool = False) -> np.ndarray:
+    """[rows]: the numbers of the groups that no fold may divide."""
+    given = group_numbers(cache.dataset, cache.fingerprints)[rows]
     images = [cache.dataset.images[row] for row in rows]
-    groups = group_specimens(
-        Likeness(cache, readable_layers(cache), rows), images, given_groups, cache.thumbnails(rows)
-    )
-    if len(np.unique(groups)) < 2:
+    groups = group_specimens(Likeness(cache, readable_layers(cache), rows), images, given, cache.thumbnails(rows))
+    count = len(np.unique(groups))
+    if count < 2:
         raise PairspaceError(
             "All the photos are of one group, or copies of one file, so none can be held out to judge a model by. "
             "Add photos, or use smaller groups."
         )
-    has_many = len(examples) >= MANY_PHOTOS
-    names = [name for name in MEMBERS if has_many or name != "network"]
-    rng = np.random.default_rng(seed)
-    by_photo = photo_folds(examples.labels.numpy(), groups, rng)
-    if not every_photo:
-        enough = np.clip(_MOST_SCORES // math.prod(examples.shape), _LEAST_HELD_OUT, _ENOUGH_HELD_OUT)
-        by_photo = by_photo[: math.ceil(len(by_photo) * enough / len(examples))]
-    by_pair = []
-    if new_pairs and not examples.pair_counts().all():
-        by_pair = pair_folds(examples.labels.numpy(), groups, 1 if has_many else FOLDS, rng)
+    if groups is not given and not quietly:
+        log.info(f"Near-copies and consecutive shots are held out together: {count:,} groups in all.")
+    return groups
 
-    checkpoint = Checkpoint({}, {"cache": cache.identity, "groups": array_hash(groups)})
-    if resumed and resumed.notes == checkpoint.notes:
-        checkpoint = resumed
-        log.info("Resuming cross-validation.")
-    scores = _score_folds(names, [*by_photo, *by_pair], examples, seed, checkpoint, run)
+
+def folds_to_try(
+    examples: Examples, groups: np.ndarray, seed: int, every_photo: bool = False
+) -> tuple[list[Fold], list[Fold]]:
+    """Folds that hold out photos, and others that hold out whole pairs.
+
+    Unless `every_photo` must be held out, with no pairs, they are only as many as an estimate needs.
+    """
+    rng = np.random.default_rng(seed)
+    labels = examples.labels.numpy()
+    by_photo = photo_folds(labels, groups, rng)
+    if every_photo:
+        return by_photo, []
+    enough = np.clip(_MOST_SCORES // math.prod(examples.shape), _LEAST_HELD_OUT, _ENOUGH_HELD_OUT)
+    by_photo = by_photo[: math.ceil(len(by_photo) * enough / len(examples))]
+    if examples.pair_counts().all():
+        return by_photo, []
+    return by_photo, pair_folds(labels, groups, 1 if len(examples) >= MANY_PHOTOS else FOLDS, rng)
+
+
+def cross_validate(
+    examples: Examples,
+    rows: np.ndarray,
+    groups: np.ndarray,
+    folds: tuple[list[Fold], list[Fold]],
+    seed: int,
+    checkpoint: Checkpoint | None = None,
+    run: RunWriter | None = None,
+) -> Validation:
+    """Try the members on `examples`, which are those of a cache's `rows`. `run` takes checkpoints like this one."""
+    by_photo, by_pair = folds
+    names = [name for name in MEMBERS if len(examples) >= MANY_PHOTOS or name != "network"]
+    scores = score_folds(names, [*by_photo, *by_pair], examples, seed, checkpoint, run)
     photo_scores, pair_scores = scores[: len(by_photo)], scores[len(by_photo) :]
 
     trials = []
@@ -109,6 +117,27 @@ def cross_validate(
     pairs = examples.pairs.numpy()[held_out]  # as groups, since the photos of a new pair fail or succeed together
     of_new_pairs = chosen.ensemble.answers(pair_scores, examples.terms, rows[held_out], pairs)
     return Validation(by_photo, trials, chosen, of_new_pairs)
+
+
+def learning_curve(examples: Examples, groups: np.ndarray, validation: Validation, seed: int) -> list[dict[str, Any]]:
+    """The chosen ensemble's figures on the same held-out photos, as it learns from more and more groups."""
+    ensemble, answers = validation.chosen
+    has_many = len(examples) >= MANY_PHOTOS
+    folds = validation.folds[:1] if has_many else validation.folds
+    held_out = np.concatenate([fold.held_out for fold in folds])
+    draws = np.random.default_rng(seed).random(groups.max() + 1)[groups]  # one for each group
+    points = []
+    for share in _FEW_SHARES if has_many else _SHARES:
+        thinned = [Fold(learnt[draws[learnt] < share], others) for learnt, others in folds]
+        if min(len(fold.learnt) for fold in thinned) >= _LEAST_LEARNT:
+            scores = score_folds(list(ensemble.members), thinned, examples, seed)
+            scaled = weigh(list(ensemble.members), scores, [], examples.terms)  # fewer photos need other weights
+            points.append((thinned, scaled.answers(scores, examples.terms, held_out, groups[held_out])))
+    points.append((folds, answers.take(slice(len(held_out)))))
+    return [
+        {"learnt_images": round(np.mean([len(fold.learnt) for fold in of_point])), **its_answers.figures()}
+        for of_point, its_answers in points
+    ]
 
 
 def best_trial(trials: Sequence[Trial]) -> Trial:
@@ -188,13 +217,18 @@ def nearest_learnt(cache: Cache, rows: np.ndarray, labels: Tensor, folds: Sequen
     return {"nearest.beside": beside, "nearest.by_chance": by_chance}
 
 
-def _score_folds(
-    names: list[str], folds: list[Fold], examples: Examples, seed: int, checkpoint: Checkpoint, run: RunWriter | None
+def score_folds(
+    names: list[str],
+    folds: list[Fold],
+    examples: Examples,
+    seed: int,
+    checkpoint: Checkpoint | None = None,
+    run: RunWriter | None = None,
 ) -> list[FoldScores]:
     """Each member's scores of each fold's held-out photos. Those that the checkpoint holds are not made again."""
-    done = dict(checkpoint.tensors)
+    done = dict(checkpoint.tensors) if checkpoint else {}
     scores = []
-    with progress("Cross-validating", len(folds) * len(names), "head") as bar:
+    with progress("Cross-validating", len(folds) * len(names), "head", inner=run is None) as bar:
         for number, fold in enumerate(folds):
             learnt = examples[fold.learnt]
             for name in names:
@@ -206,7 +240,7 @@ def _score_folds(
                         parts = [terms_of(examples.features[block]) for block in blocks]
                     done[f"{number}/{name}/terms"] = torch.cat(parts)
                     done[f"{number}/{name}/offsets"] = member.offsets
-                    if run and run.checkpoint_is_due():
+                    if run and checkpoint and run.checkpoint_is_due():
                         run.checkpoint(Checkpoint(done, checkpoint.notes))
                 bar.update()
             terms = {name: done[f"{number}/{name}/terms"] for name in names}

@@ -22,8 +22,6 @@ from pairspace.settings import Settings
 from pairspace.train.state import TrainingState, head_rates
 from pairspace.train.trainer import Loss, Trainer
 
-POWER = 0.5
-
 
 @dataclass(frozen=True, eq=False)
 class Examples:
@@ -41,11 +39,11 @@ class Examples:
         return cls(features, labels, Task(features.shape[1], *shape, counts=counts.numpy()), Terms(counts))
 
     @classmethod
-    def load(cls, cache: Cache, layers: Sequence[str], rows: np.ndarray) -> tuple[Self, Standardise]:
+    def load(cls, cache: Cache, layers: Sequence[str], rows: np.ndarray, power: float) -> tuple[Self, Standardise]:
         """These rows of a cache, and what standardised them."""
         dataset = cache.dataset
         features = torch.from_numpy(cache.features(layers, rows))
-        standardise = Standardise(features.shape[1], POWER)
+        standardise = Standardise(features.shape[1], power)
         standardise.fit_in_place(features, cache.shapes_of(layers))
         labels = torch.from_numpy(np.stack([dataset.states[rows], dataset.objects[rows]], axis=1)).long()
         return cls.of(features, labels, dataset.vocabulary.shape), standardise

@@ -16,10 +16,19 @@ from pairspace.data.leaks import PhotoIndex, SplitLeaks
 from pairspace.errors import PairspaceError, counted, look_up, some
 from pairspace.features import Cache, open_cache
 from pairspace.features.cache import Data, is_cache
-from pairspace.fit.cross_validation import Fold, cross_validate, nearest_learnt
+from pairspace.fit.cross_validation import (
+    Fold,
+    cross_validate,
+    folds_to_try,
+    learning_curve,
+    nearest_learnt,
+    specimen_groups,
+)
 from pairspace.fit.ensemble import Ensemble
-from pairspace.fit.examples import POWER, Examples, learn_member, readable_layers
-from pairspace.fit.source import EXTRACTION, LAYOUT, read_source
+from pairspace.fit.examples import Examples, learn_member
+from pairspace.fit.feature_choice import ROOT, candidates_of, choose_features, sample_of
+from pairspace.fit.source import EXTRACTION, LAYOUT, MANY_PHOTOS, RECIPES, GivenCache, GivenPhotos, read_source
+from pairspace.fit.tuning import try_fine_tuning
 from pairspace.heads.blend import BLEND
 from pairspace.report import Check, check, write_report
 from pairspace.report.accuracy import suspects_table
@@ -27,9 +36,20 @@ from pairspace.report.writer import require_report_folder
 from pairspace.runs import Run, open_run
 from pairspace.runs.accuracy import suspects_of
 from pairspace.runs.calibration import Novelty, close_gap
+from pairspace.runs.folder import stored_run
 from pairspace.runs.photo_index import index_of
 from pairspace.runs.provenance import backbone_photos, index_tensors
-from pairspace.runs.record import ANSWERS, CALIBRATION, OWN_CACHE, PAIRS, PHOTOS, WEIGHTS, CacheReference, RunRecord
+from pairspace.runs.record import (
+    ANSWERS,
+    CALIBRATION,
+    OWN_CACHE,
+    PAIRS,
+    PHOTOS,
+    WEIGHTS,
+    CacheReference,
+    RunRecord,
+    array_hash,
+)
 from pairspace.runs.writer import Checkpoint, RunWriter
 from pairspace.runtime.hardware import choose_device
 from pairspace.runtime.progress import progress
@@ -48,6 +68,7 @@ def fit(
     dataset: Data,
     out: PathLike,
     *,
+    recipe: str | None = None,
     seed: int = 0,
     all_photos: bool = False,
     device: str = "auto",
@@ -56,20 +77,23 @@ def fit(
 ) -> Run:
     """Make the run `out`, and its report, from folders of photos, a table of them, or a cache.
 
-    It chooses a head by cross-validation, calibrates it, and trains it on every photo but those of the data set's own
-    test split. With `all_photos` it trains on those too. The same call resumes, or leaves a finished run as it is.
-    `Estimate(run)` has the figures of the report.
+    It chooses features and a head by cross-validation, calibrates the head, and trains it on every photo but those of
+    the data set's own test split. With `all_photos` it trains on those too. The same call resumes, or leaves a finished
+    run as it is. `Estimate(run)` has the figures of the report.
 
+    The `recipe` quick reads ResNet18 alone, default tries DINOv2 too, and best also tries fine-tuning.
     `options` are the `pattern`, `columns`, `images` and `missing` of `read_dataset`, and the `backbone`, `weights`,
-    `size`, `view`, `layers` and `skip_unreadable` of `extract`. `device` runs the backbone. Heads learn on the CPU.
+    `size`, `view`, `layers` and `skip_unreadable` of `extract`. `device` runs the backbones. Heads learn on the CPU.
     """
     for name in options:
         look_up(dict.fromkeys(LAYOUT + EXTRACTION), name, "option")
-    settings = Settings(head=BLEND, standardise=True, power=POWER, seed=seed)
+    settings = Settings(head=BLEND, standardise=True, power=ROOT, seed=seed)
     choose_device(device)
     run = RunWriter(out, overwrite, [_path_of(dataset), options.get("backbone"), options.get("weights")])
     require_report_folder(run.path / REPORT_FOLDER)
-    source = read_source(dataset, options)
+    recipe = recipe or _recipe_so_far(run)
+    look_up(dict.fromkeys(RECIPES), recipe, "recipe")
+    source = read_source(dataset, recipe, device, options)
     if source.dataset.seen.size < 2:
         raise PairspaceError("All the photos have the same labels, so there is nothing to tell apart. Add others.")
     all_photos |= source.dataset.default_split  # a test split that was drawn for want of one is not the user's
@@ -77,13 +101,14 @@ def fit(
     key = {"head": BLEND, "seed": settings.seed, **inputs}
     with run:
         if run.holds(key):
-            source.repair(open_run(run.path), device)
+            source.repair(open_run(run.path))
         else:
             as_learnt = _as_learnt(source.dataset, all_photos)
             reference = source.reference(run.path)
             _require_test_apart(as_learnt)
             tuned_on = _backbone_photos(reference)
             _require_new_to_backbone(as_learnt, source.fingerprints, tuned_on)
+            sampled = _sampled_before(run, source)
             checkpoint = run.resume(key)
             if checkpoint is None:
                 has_own_cache = source.cache is None
@@ -94,11 +119,11 @@ def fit(
                     states=source.dataset.vocabulary.states,
                     objects=source.dataset.vocabulary.objects,
                     labels="partial" if source.dataset.is_mostly_partial else "full",
-                    fit={"own_cache": has_own_cache},
+                    recipe=recipe,
+                    fit={"own_cache": has_own_cache, **sampled},
                 )
                 run.begin(record, (*_FILES, OWN_CACHE) if has_own_cache else _FILES)
-            cache = source.features(run.workplace, device)
-            _fit(cache, run, settings, all_photos, checkpoint, tuned_on.values())
+            _fit(source, run, settings, all_photos, checkpoint, tuned_on.values())
         write_report(run.path, cache=source.cache)
     return open_run(run.path)
 
@@ -113,36 +138,97 @@ def check_labels(cache: Data, *, seed: int = 0, **options: Any) -> Check:
     opened = open_cache(cache)  # type: ignore[arg-type]
     result = check(opened, **options)
     rows = np.arange(len(opened.dataset))
-    examples, _ = Examples.load(opened, readable_layers(opened), rows)
-    validation = cross_validate(opened, rows, examples, parse_setting("seed", seed), new_pairs=False, every_photo=True)
+    seed = parse_setting("seed", seed)
+    chosen, _ = choose_features(opened, sample_of(rows, seed), candidates_of(opened), seed)
+    examples, _ = Examples.load(opened, chosen.layers, rows, chosen.power)
+    groups = specimen_groups(opened, rows)
+    validation = cross_validate(examples, rows, groups, folds_to_try(examples, groups, seed, every_photo=True), seed)
     suspects = suspects_of(validation.chosen.answers, opened.dataset)
     if not suspects:
         return replace(result, suspects=[], notes=[*result.notes, "Every photo's label is its likeliest one."])
     return replace(result, suspects=suspects, tables=[*result.tables, suspects_table(suspects, _SHOWN_SUSPECTS)])
 
 
+def _recipe_so_far(run: RunWriter) -> str:
+    """The recipe of the fitted run that is in the folder and is not to be replaced, or else the default."""
+    stored = None if run.overwrite else stored_run(run.path)
+    if stored and stored.record.fit and stored.record.recipe:
+        return stored.record.recipe
+    return "default"
+
+
+def _sampled_before(run: RunWriter, source: GivenCache | GivenPhotos) -> dict[str, Any]:
+    """The backbones that a sample chose for an earlier run here, with the same labels. The others then read nothing."""
+    for folder in (run.workplace, run.path):
+        stored = stored_run(folder)
+        if stored and stored.record.fit and "sampled" in stored.record.fit and _needs_sample(source):
+            vocabulary = source.dataset.vocabulary
+            if (stored.record.states, stored.record.objects) == (vocabulary.states, vocabulary.objects):
+                return {"sampled": stored.record.fit["sampled"]}
+    return {}
+
+
+def _needs_sample(source: GivenCache | GivenPhotos) -> bool:
+    return isinstance(source, GivenPhotos) and len(source.backbones) > 1 and len(source.dataset) > MANY_PHOTOS
+
+
+def _features(source: GivenCache | GivenPhotos, run: RunWriter, all_photos: bool, seed: int) -> Cache:
+    """The cache to choose from. Of many photos, a sample first chooses the backbones, and the record notes them."""
+    if isinstance(source, GivenCache):
+        return source.cache
+    if not _needs_sample(source):
+        return source.features(run.workplace)
+    findings = run.record.fit or {}
+    if "sampled" not in findings:
+        backbones, verdicts = source.choose_backbones(_as_learnt(source.dataset, all_photos), run.workplace, seed)
+        findings = findings | {"sampled": {"backbones": backbones, "features": [one.as_dict() for one in verdicts]}}
+        run.begin(replace(run.record, fit=findings))
+    return source.features(run.workplace, findings["sampled"]["backbones"])
+
+
 def _fit(
-    cache: Cache,
+    source: GivenCache | GivenPhotos,
     run: RunWriter,
     settings: Settings,
     all_photos: bool,
     checkpoint: Checkpoint | None,
     tuned_on: Iterable[PhotoIndex],
 ) -> None:
+    seed = settings.seed
+    cache = _features(source, run, all_photos, seed)
     dataset = _as_learnt(cache.dataset, all_photos)
-    layers = readable_layers(cache)
     rows = dataset.rows("train")
     test_images = len(dataset) - len(rows)
     if test_images:
         log.info(f"The test split of {counted(test_images, 'photo')} stays out. --all-photos learns from it too.")
+    groups = specimen_groups(cache, rows)
+    every_layer = isinstance(source, GivenPhotos) and (source.recipe == "quick" or "layers" in source.extraction)
+    chosen, verdicts = choose_features(cache, sample_of(rows, seed), candidates_of(cache, every_layer), seed)
+    examples, standardise = Examples.load(cache, chosen.layers, rows, chosen.power)
+    folds = folds_to_try(examples, groups, seed)
+    steps: dict[str, Any] = {"features": [verdict.as_dict() for verdict in verdicts]}
+    if isinstance(source, GivenPhotos) and source.recipe == "best":
+        fold = folds[0][0]
+        cache, tuned, verdicts = try_fine_tuning(source, cache, run.workplace, rows, fold, chosen, seed)
+        steps["tuning"] = {"kept": bool(tuned), "features": [verdict.as_dict() for verdict in verdicts]}
+        if tuned:  # its backbone has learnt from every other fold's photos
+            chosen, folds = tuned, ([fold], [])
+            examples, standardise = Examples.load(cache, chosen.layers, rows, chosen.power)
+    if verdicts:
+        log.info(f"The features that do best on held-out photos are those of {chosen.name}.")
+    layers = chosen.layers
     photos = index_of(cache, layers, dataset)
     for known in tuned_on:
         photos = photos.with_training_of(known)
 
-    examples, standardise = Examples.load(cache, layers, rows)
-    validation = cross_validate(cache, rows, examples, settings.seed, run=run, resumed=checkpoint)
+    notes = {"cache": cache.identity, "groups": array_hash(groups), "features": chosen.name}
+    if checkpoint and checkpoint.notes == notes:
+        log.info("Resuming cross-validation.")
+    else:
+        checkpoint = Checkpoint({}, notes)
+    validation = cross_validate(examples, rows, groups, folds, seed, checkpoint, run)
     ensemble, answers = validation.chosen
-    weights = _learn_blend(examples, ensemble, settings.seed) | standardise.state_dict(prefix="standardise.")
+    weights = _learn_blend(examples, ensemble, seed) | standardise.state_dict(prefix="standardise.")
 
     calibration = _novelty(cache, layers, rows, validation.folds[0]).tensors()
     calibration["floor"] = torch.tensor(ensemble.floor)
@@ -168,10 +254,13 @@ def _fit(
         "trials": trials,
         "images": len(rows),
         "test_images": test_images,
+        "chosen_features": chosen.name,
+        "learning_curve": learning_curve(examples, groups, validation, seed),
+        **steps,
     }
     run.finish(
         files,
-        settings=replace(settings, layers=tuple(layers)).as_dict(),
+        settings=replace(settings, layers=layers, power=chosen.power).as_dict(),
         cache=CacheReference.to(cache, run.path),
         shape=examples.task.shape,
         states=dataset.vocabulary.states,

@@ -1,6 +1,5 @@
 """Finding the photos that show one specimen, so that cross-validation holds them out together."""
 
-import logging
 import math
 from collections.abc import Sequence
 
@@ -9,8 +8,6 @@ import numpy as np
 from pairspace.data.text import shot_order
 from pairspace.features.likeness import Likeness, Neighbours
 from pairspace.features.near_copies import near_copies
-
-log = logging.getLogger(__name__)
 
 BESIDE = 3  # places to either side, by name
 _NEAR = 0.65  # of the usual distance. With more, independent photos are joined, and the estimate falls too low
@@ -50,10 +47,7 @@ def group_specimens(
                 joined.join(places[step], places[step + 1], most=_LONGEST_RUN * len(places))
 
     found = joined.numbers()
-    if len(np.unique(found)) == len(np.unique(groups)):
-        return groups
-    log.info(f"Near-copies and consecutive shots are held out together: {found.max() + 1:,} groups in all.")
-    return found
+    return groups if len(np.unique(found)) == len(np.unique(groups)) else found
 
 
 def _by_label_and_name(labels: np.ndarray, images: Sequence[str]) -> list[np.ndarray]:

@@ -36,7 +36,6 @@ class KGSP(Head):
         "balance": 0.25,
         "average": True,
         "temperature": 2,
-        "logarithms": True,
         "lr": 2e-3,
         "epochs": 6,
     }
@@ -75,7 +74,6 @@ class VisProd(KGSP):
         "balance": 0.25,
         "average": True,
         "temperature": 2,
-        "logarithms": True,
         "batch_size": 256,
         "lr": 3e-3,
         "epochs": 30,

@@ -54,7 +54,9 @@ class LinearDiscriminant(Member):
     learns = False
 
     def memorise(self, examples: Batch) -> None:
-        weight, bias, self.offsets = discriminate(examples, self.terms, _LINEAR_RIDGE)
+        count, width = examples.features.shape
+        ridge = _LINEAR_RIDGE * max(1, width / count)  # few photos vary along few directions, and more along each
+        weight, bias, self.offsets = discriminate(examples, self.terms, ridge)
         self.solution = LinearTerms(weight=weight, bias=bias)
 
     def learnt(self) -> LinearTerms:

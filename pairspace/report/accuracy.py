@@ -47,13 +47,21 @@ def accuracy_table(name: str, caption: str, answers: Answers, vocabulary: Vocabu
 
 
 def class_accuracy_tables(answers: Answers, vocabulary: Vocabulary) -> list[Table]:
-    """How often each state, and each object, was right. The commonest come first."""
+    """The recall and the precision of each state, and of each object. The commonest come first."""
     tables = []
+    precisions = answers.precisions(vocabulary)
     for kind, shares in answers.class_shares(vocabulary).items():
         if kind in told_apart(vocabulary) and shares:
             ordered = sorted(shares.items(), key=lambda item: -item[1].photos)
-            rows = [{kind.title(): name, **_share_cells(share)} for name, share in ordered]
-            caption = f"How often each {kind} was named rightly, in percent, with a 95% interval."
+            rows = []
+            for name, share in ordered:
+                precision = precisions[kind][name]
+                row: dict[str, Cell] = {kind.title(): name, **_share_cells(share, "Recall")}
+                rows.append(row | {"Precision": None if precision is None else Percent([precision])})
+            caption = (
+                f"Each {kind}, in percent. Its recall is how often its photos were named rightly, with a 95% interval. "
+                "Its precision is how often that name was right when it was given."
+            )
             if len(rows) > _CLASSES:
                 caption += f" The {_CLASSES} commonest of {len(rows):,}; JSON and CSV have all."
             tables.append(Table(f"{kind}s", caption, rows, _CLASSES))
@@ -110,5 +118,5 @@ def suspects_table(suspects: Sequence[Suspect], shown: int) -> Table:
     return Table("suspects", caption, rows, shown)
 
 
-def _share_cells(share: Share) -> dict[str, Cell]:
-    return {"Accuracy": Percent([share.value]), "Interval": Range(share.low, share.high), "Photos": share.photos}
+def _share_cells(share: Share, title: str = "Accuracy") -> dict[str, Cell]:
+    return {title: Percent([share.value]), "Interval": Range(share.low, share.high), "Photos": share.photos}

@@ -15,6 +15,7 @@ from pairspace.report.document import Block, Note, Section
 from pairspace.report.fitted import fitted_sections, summary
 from pairspace.report.lineup import Column, ScoreFiles, line_up, runs_of, stopped_of
 from pairspace.report.main_table import MAIN_TABLE, main_sections
+from pairspace.report.old_and_new import comparison_sections
 from pairspace.report.quoted import SHIPPED
 from pairspace.report.runs import folds_section, ranking_section, stopped_table
 from pairspace.report.writer import require_report_folder, write_sections
@@ -63,6 +64,7 @@ def write_report(
     published: bool | PathLike = False,
     names: Mapping[str, str] | None = None,
     scores: Sequence[tuple[str, Data, PathLike | Sequence[PathLike]]] = (),
+    photos: Data | None = None,
 ) -> Report:
     """Report on runs, sweeps and ablations, by default in the first one's `report` folder.
 
@@ -76,12 +78,16 @@ def write_report(
     set or cache, and files that score its test split, one for each seed. `published` adds rows of quoted figures to it:
     those that pairspace ships, or those of a table.
 
-    A run that `fit` made has a report of its own, on its cross-validation.
+    A run that `fit` made has a report of its own, on its cross-validation. With a second run it is compared, old
+    against new, on labelled `photos` or else on the test split. So are any two runs, if `photos` are given.
     """
     given = sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
     opened = [_open(source) for source in given]
     if not opened and not (scores and out):
         raise PairspaceError("There is nothing to report on. Give a run or a sweep, or --scores and --out.")
+    is_comparison = photos is not None or any(isinstance(source, Run) and source.is_fitted for source in opened)
+    if is_comparison and len(opened) == 2 and not out:
+        raise PairspaceError("Each run keeps its own report. Say where to write their comparison, with --out.")
     folder = Path(out) if out else opened[0].path / REPORT_FOLDER
     require_report_folder(folder)
     look_up(dict.fromkeys(("winner", "all", "none")), test or "winner", "choice for --test")
@@ -90,11 +96,31 @@ def write_report(
     quoted = SHIPPED if published is True else published or None
     masking = {"feasibility": feasibility, "threshold": threshold, "mask_seen": mask_seen}
     fitted = [run for source in opened for run in runs_of(source) if run.is_fitted]
-    if fitted:
-        others = (opened[1:], world != "open", topk != 1, test, compare, main_table, names, scores, allow_leaks)
+    if fitted or photos is not None:
+        runs = [source for source in opened if isinstance(source, Run)]
+        others = (
+            len(runs) < len(opened),
+            runs[2:],
+            world != "open",
+            topk != 1,
+            test,
+            compare,
+            main_table,
+            names,
+            scores,
+            allow_leaks,
+        )
         if any(others) or any(value is not None for value in masking.values()):
-            fitted[0].require_trained("Its report stands alone, and takes only --out and --cache. Leave out the rest.")
-        contents = _fitted_report(fitted[0], cache)
+            raise PairspaceError(
+                "A run from `fit` has a report of its own, or one that compares it with one other run, as --photos "
+                "does. Neither is of the seen/unseen protocol. Leave out any further runs, and that protocol's options."
+            )
+        if len(runs) == 2:
+            contents = _comparison_report(runs[0], runs[1], photos or cache, device)
+        elif photos is not None:
+            raise PairspaceError("--photos compares two runs. For one, use `pairspace evaluate RUN --photos`.")
+        else:
+            contents = _fitted_report(runs[0], cache)
     else:
         new_scorer = partial(Scorer, world, topk, open_cache(cache) if cache else None, device, allow_leaks, masking)
         methods, columns = line_up(opened, [ScoreFiles(*entry) for entry in scores], names or {}, new_scorer)
@@ -120,6 +146,12 @@ def _open(source: Source) -> Run | Sweep:
 def _fitted_report(run: Run, cache: PathLike | Cache | None) -> _Contents:
     estimate = Estimate(run)
     return _Contents(f"pairspace model: {run.path.resolve().name}", fitted_sections(estimate, cache), summary(estimate))
+
+
+def _comparison_report(old: Run, new: Run, photos: Data | None, device: str) -> _Contents:
+    sections = comparison_sections(old, new, photos, {"device": device})
+    title = f"pairspace models: {old.path.resolve().name} against {new.path.resolve().name}"
+    return _Contents(title, sections, sections[0].blocks)
 
 
 def _main_table_report(

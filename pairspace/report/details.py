@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from pairspace.data.images import UnreadablePhoto, fingerprint
 from pairspace.errors import counted
@@ -119,7 +120,7 @@ def _gallery(setting: Setting, split: str, truth: np.ndarray, mistakes: np.ndarr
     return Gallery(caption, thumbnails)
 
 
-def thumbnail_of(cache: Cache, row: int, truth: str, prediction: str) -> Thumbnail | None:
+def thumbnail_of(cache: Cache, row: int, truth: str, prediction: str = "") -> Thumbnail | None:
     """The thumbnail of a cache's photo, or None if its file is gone or has changed since it was extracted."""
     name = cache.dataset.images[row]
     path = cache.dataset.root / name
@@ -129,10 +130,15 @@ def thumbnail_of(cache: Cache, row: int, truth: str, prediction: str) -> Thumbna
         image = open_rgb(path, _THUMBNAIL_SIDE)
     except UnreadablePhoto:
         return None
-    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    return Thumbnail(small_jpeg(image), name, truth, prediction)
+
+
+def small_jpeg(photo: Image.Image) -> bytes:
+    small = photo.copy()
+    small.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     jpeg = io.BytesIO()
-    image.save(jpeg, "JPEG", quality=85)
-    return Thumbnail(jpeg.getvalue(), name, truth, prediction)
+    small.save(jpeg, "JPEG", quality=85)
+    return jpeg.getvalue()
 
 
 def provenance_section(setting: Setting) -> Section:

@@ -127,12 +127,12 @@ class Plot:
 
 
 class Thumbnail(NamedTuple):
-    """A small photo, with its label and what a model took it for."""
+    """A small photo, with a line of text, and under that any answer of a model."""
 
     jpeg: bytes
     image: str
     truth: str
-    prediction: str
+    prediction: str = ""
 
 
 @dataclass(frozen=True)

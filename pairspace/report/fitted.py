@@ -1,6 +1,7 @@
 """The report on a fitted run, in plain words."""
 
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,14 +17,18 @@ from pairspace.report.accuracy import (
 )
 from pairspace.report.details import THUMBNAILS, thumbnail_of
 from pairspace.report.document import Block, Cell, Gallery, Note, Percent, Plot, Section, Table
+from pairspace.report.fit_steps import method_blocks, next_steps
 from pairspace.report.maps import PairAccuracy, accuracy_maps
-from pairspace.runs.accuracy import suspects_of, told_apart
+from pairspace.runs.accuracy import Answers, suspects_of, told_apart
+from pairspace.runs.coverage import cut_for
 from pairspace.runs.estimate import Estimate
 from pairspace.storage.files import PathLike
 
 log = logging.getLogger(__name__)
 
 _RANKS = 3  # as many pairs as `predict` lists
+_CONFUSED = 30  # labels in a confusion matrix
+_PROMISES = (0.8, 0.9, 0.95, 0.99)
 
 
 def fitted_sections(estimate: Estimate, cache: PathLike | Cache | None = None) -> list[Section]:
@@ -33,9 +38,11 @@ def fitted_sections(estimate: Estimate, cache: PathLike | Cache | None = None) -
         Section("What to expect", [*summary(estimate), *(Note(text, urgent=True) for text in warnings)]),
         Section("Each label", _label_blocks(estimate)),
         Section("Probabilities", _probability_blocks(estimate)),
+        Section("Answering only when sure", _coverage_blocks(estimate)),
         Section("Pairs with no photos", _new_pair_blocks(estimate)),
         Section("Suspect labels", _suspect_blocks(estimate, cache)),
-        Section("How it was made", _method_blocks(estimate)),
+        Section("How it was made", method_blocks(estimate)),
+        Section("What to try next", next_steps(estimate)),
     ]
     for warning in warnings:
         log.warning(warning)
@@ -60,7 +67,13 @@ def summary(estimate: Estimate) -> list[Block]:
             f"first for about {share.value:.0%} of its photos, and among the first {_RANKS} for {listed:.0%}."
         )
         blocks.append(Note(text))
-    if len(answers) < estimate.findings.get("images", 0):
+    if estimate.findings.get("tuning", {}).get("kept"):
+        text = (
+            f"Only these of the {estimate.findings['images']:,} photos were kept from fine-tuning. They also chose its "
+            "epoch and its layers, so the figures may flatter by a few points."
+        )
+        blocks.append(Note(text))
+    elif len(answers) < estimate.findings.get("images", 0):
         text = (
             f"To save time, only these of the {estimate.findings['images']:,} photos were held out, and searched for "
             "suspect labels. The model learnt from all, and `pairspace check --labels` searches all."
@@ -83,7 +96,43 @@ def _label_blocks(estimate: Estimate) -> list[Block]:
         name, description, figure = accuracy_maps(tally)[0]
         figure.legends.clear()  # every pair here is seen
         blocks.append(Plot(name, f"{description}, in percent.", figure))
+    for kind, names, _ in answers.labels_by_kind(vocabulary):
+        if kind in told_apart(vocabulary) and answers.known(kind).any():
+            blocks.append(_confusion_plot(answers, kind, names))
     return [*blocks, *confusions_tables(answers, vocabulary)]
+
+
+def _confusion_plot(answers: Answers, kind: str, names: Sequence[str]) -> Plot:
+    labels = answers.labels[answers.known(kind), ("state", "object").index(kind)]
+    totals = np.bincount(labels, minlength=len(names))
+    shown = np.sort(np.argsort(-totals, kind="stable")[:_CONFUSED])
+    figure = plots.confusion_matrix(answers.confusions(kind, shown), totals[shown], [names[label] for label in shown])
+    caption = f"The confusion matrix of {kind}s: how many photos of each label were given each name."
+    if len(shown) < len(names):
+        caption += f" It has the {_CONFUSED} commonest of {len(names):,}."
+    return Plot(f"confusion-{kind}s", caption, figure)
+
+
+def _coverage_blocks(estimate: Estimate) -> list[Block]:
+    cuts = estimate.cuts()
+    if not cuts:
+        return []
+    rows: list[dict[str, Cell]] = []
+    for accuracy in _PROMISES:
+        row: dict[str, Cell] = {"--min-accuracy": accuracy, "Least probability": "it cannot promise that"}
+        if cut := cut_for(cuts, accuracy):
+            row["Least probability"] = round(cut.threshold, 3)
+            row |= {"Photos answered": Percent([cut.coverage]), "Right, of those": Percent([cut.accuracy.value])}
+        rows.append(row)
+    caption = (
+        "Coverage against accuracy. The model answers the photos that it is surest of, and leaves the rest to you. The "
+        "band is a 95% interval."
+    )
+    promises = (
+        "With --min-accuracy, `predict` and `export` mark a photo as unsure under this probability. Shares are in "
+        "percent. A promise needs enough photos that its interval ends at most 2 points under it."
+    )
+    return [Plot("coverage", caption, plots.coverage(cuts)), Table("min-accuracy", promises, rows)]
 
 
 def _probability_blocks(estimate: Estimate) -> list[Block]:
@@ -154,27 +203,3 @@ def _suspect_blocks(estimate: Estimate, given_cache: PathLike | Cache | None) ->
     if absent := min(len(suspects), THUMBNAILS) - len(thumbnails):
         blocks.append(Note(f"Not shown: {counted(absent, 'photo')}, changed or gone from {cache.dataset.root}."))
     return [*blocks, suspects_table(suspects, THUMBNAILS)]
-
-
-def _method_blocks(estimate: Estimate) -> list[Block]:
-    run = estimate.run
-    rows = []
-    for trial in estimate.findings["trials"]:
-        row: dict[str, Cell] = {"Head": " + ".join(trial["members"]), "Loss": round(trial["loss"], 3)}
-        for kind in told_apart(run.vocabulary):
-            accuracy = trial["accuracy" if kind == "pair" else f"{kind}_accuracy"]
-            if accuracy is not None:
-                row[f"{kind.title()} accuracy"] = Percent([accuracy])
-        row["Chosen"] = "yes" if set(trial["members"]) == set(estimate.findings["members"]) else ""
-        rows.append(row)
-    states, objects = run.vocabulary.shape
-    note = Note(
-        f"{len(estimate.answers):,} photos of {counted(states, 'state')} and {counted(objects, 'object')}, "
-        "through the backbone "
-        f"{run.spec.backbone}, with seed {run.settings.seed}. The chosen head then learnt from all of them."
-    )
-    caption = (
-        f"The heads that were tried, in {counted(estimate.findings['folds'], 'round')} of cross-validation. "
-        "The loss is the mean negative log probability of the held-out labels, and the lowest wins."
-    )
-    return [note, Table("heads", caption, rows)]

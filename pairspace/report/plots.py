@@ -16,6 +16,7 @@ from pairspace.report.document import TITLES
 
 if TYPE_CHECKING:
     from pairspace.runs.accuracy import Bin
+    from pairspace.runs.coverage import Cut
     from pairspace.runs.scorer import ThresholdScan
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart
@@ -175,6 +176,55 @@ def reliability(bins: Sequence["Bin"]) -> Figure:
     bars = below.bar(centres, photos, 9, color=COLOURS[-1])
     below.bar_label(bars, fmt="{:,.0f}", size=7)
     below.set(xlabel="Probability of the first answer (%)", ylabel="Photos", yticks=[], ylim=(0, 1.3 * photos.max()))
+    return figure
+
+
+@styled
+def coverage(cuts: Sequence["Cut"]) -> Figure:
+    """Accuracy against the share of photos that are answered, with its interval."""
+    figure = new_figure(4.8, 3.2)
+    axes = figure.subplots()
+    answered = [100 * cut.coverage for cut in cuts]
+    right, low, high, _ = 100 * np.array([cut.accuracy for cut in cuts]).T
+    axes.plot(answered, right, color=COLOURS[0], lw=1.4, clip_on=False)
+    axes.fill_between(answered, low, high, color=COLOURS[0], alpha=0.2, lw=0)
+    least = max(0, min(low[0], right.min()) - 5)
+    axes.set(xlabel="Photos answered (%)", ylabel="Right, of those (%)", xlim=(0, 100), ylim=(least, 100))
+    return figure
+
+
+@styled
+def against_photos(photos: Sequence[int], accuracies: Mapping[str, Sequence[float]]) -> Figure:
+    """Each kind's accuracy against the number of photos that were learnt from."""
+    figure = new_figure(4.8, 3.2)
+    axes = figure.subplots()
+    for index, (kind, values) in enumerate(accuracies.items()):
+        axes.plot(photos, 100 * np.array(values), "o-", color=_colour(index), ms=4, lw=1.2, label=f"the {kind}")
+    axes.set(xscale="log", xlabel="Photos learnt from", ylabel="Named rightly (%)")
+    axes.set_xticks(photos, [f"{count:,}" for count in photos])
+    axes.minorticks_off()
+    axes.legend()
+    return figure
+
+
+@styled
+def confusion_matrix(counts: np.ndarray, totals: np.ndarray, names: Sequence[str]) -> Figure:
+    """[labelled, named] counts of photos, each shaded by its share of its label's `totals`."""
+    labels = [name if len(name) <= 22 else f"{name[:21]}…" for name in names]
+    side = 1.6 + 0.26 * len(names)
+    figure = new_figure(side + 0.4, side)
+    axes = figure.subplots()
+    shares = counts / totals.clip(min=1)[:, None]
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    for row, column in np.argwhere(counts):
+        count = counts[row, column]
+        colour = "white" if shares[row, column] > 0.55 else "black"
+        text = str(count) if count < 1000 else f"{count / 1000:.0f}k"
+        axes.text(column, row, text, ha="center", va="center", size=7, color=colour)
+    axes.set_xticks(range(len(names)), labels, rotation=45, ha="right", rotation_mode="anchor")
+    axes.set_yticks(range(len(names)), labels)
+    axes.set(xlabel="Named", ylabel="Labelled")
+    axes.grid(False)
     return figure
 
 

@@ -63,6 +63,9 @@ class Answers:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def take(self, places: slice | np.ndarray) -> Self:
+        return type(self)(**{name: values[places] for name, values in vars(self).items()})
+
     def known(self, kind: str) -> np.ndarray:
         """[photos] bool: whether a photo's "pair", "state" or "object" is labelled."""
         return (self.labels[:, _COLUMNS[kind]] != UNKNOWN).all(1)
@@ -123,6 +126,24 @@ class Answers:
                     shares[kind][names[label]] = share_of(hits[members], self.groups[members])
         return shares
 
+    def confusions(self, kind: str, classes: np.ndarray) -> np.ndarray:
+        """[labelled, named]: how many photos of each of these states, or objects, were given each. They ascend."""
+        (column,) = _COLUMNS[kind]
+        both = np.stack([self.labels[:, column], self.named[:, column]])
+        labelled, named = np.searchsorted(classes, both[:, np.isin(both, classes).all(0)])
+        return np.bincount(labelled * len(classes) + named, minlength=len(classes) ** 2).reshape(len(classes), -1)
+
+    def precisions(self, vocabulary: Vocabulary) -> dict[str, dict[str, float | None]]:
+        """Of the photos that were given each state, and each object, the share that has it. It is None if none was."""
+        precisions = {}
+        for (kind, names, _), named in zip(self.labels_by_kind(vocabulary), self.named.T, strict=True):
+            known = self.known(kind)
+            given = np.bincount(named[known], minlength=len(names)).tolist()
+            right = np.bincount(named[known], self.hits(kind)[known], len(names)).tolist()
+            shares = [hits / count if count else None for hits, count in zip(right, given, strict=True)]
+            precisions[kind] = dict(zip(names, shares, strict=True))
+        return precisions
+
     def labels_by_kind(self, vocabulary: Vocabulary) -> list[tuple[str, tuple[str, ...], np.ndarray]]:
         """The kind, its names and each photo's label, for the states and then for the objects."""
         return [("state", vocabulary.states, self.labels[:, 0]), ("object", vocabulary.objects, self.labels[:, 1])]
@@ -130,9 +151,16 @@ class Answers:
     def per_class(self, vocabulary: Vocabulary) -> dict[str, list[dict[str, Any]]]:
         """The shares of `class_shares`, for JSON."""
         records = {}
+        precisions = self.precisions(vocabulary)
         for kind, shares in self.class_shares(vocabulary).items():
             records[f"per_{kind}"] = [
-                {"name": name, "images": photos, "accuracy": value, "accuracy_interval": [low, high]}
+                {
+                    "name": name,
+                    "images": photos,
+                    "accuracy": value,
+                    "accuracy_interval": [low, high],
+                    "precision": precisions[kind][name],
+                }
                 for name, (value, low, high, photos) in shares.items()
             ]
         return records

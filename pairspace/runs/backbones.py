@@ -35,7 +35,8 @@ def is_tuned(source: FeatureSpec) -> bool:
 
 def find_backbone(source: FeatureSpec, cache: PathLike, *more: Path) -> StoredBackbone | None:
     """Our file with a source's weights: where it was, in the run that its cache lies in, or at one of `more`."""
-    for path in (Path(str(source.weights_file)), Path(cache).parent / FINE_TUNED_FILE, *more):
+    in_run = [Path(cache).parent / name for name in (FINE_TUNED_FILE, kept_backbone_name(source))]
+    for path in (Path(str(source.weights_file)), *in_run, *more):
         checksum = stated_checksum(path)
         stored = _read(path.absolute(), checksum) if checksum else None
         if stored and stored.weights_sha256 == source.weights_sha256:

@@ -101,8 +101,8 @@ def plain_curve(scale: float) -> Tensor:
     return torch.tensor([scale, 0.0, 0.0, 0.0])
 
 
-def fit_curve(sample: ScoreSample, bias: float, products: bool) -> tuple[Tensor, Tensor]:
-    """The curve under which the true pairs are likeliest, and each photo's gap between its two best probabilities."""
+def fit_curve(sample: ScoreSample, bias: float, products: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The curve under which the true pairs are likeliest, each photo's two best probabilities, and its hit."""
     finite = sample.scores.isfinite()  # a head may rule a pair out
     scores = sample.scores.double().where(finite, 0)
     counts = sample.counts.double() * finite
@@ -119,8 +119,9 @@ def fit_curve(sample: ScoreSample, bias: float, products: bool) -> tuple[Tensor,
         return (pull - truths.sum()) / max(1, len(truths))
 
     logs = minimise(loss, start)
-    first, second = (log_probabilities(logs).exp() * (counts > 0)).topk(2).values.T
-    return logs.exp().float(), first - second
+    probabilities = log_probabilities(logs).exp()
+    first, second = (probabilities * (counts > 0)).topk(2).values.T
+    return logs.exp().float(), first, second, finite[:, 0] & (probabilities[:, 0] >= first)
 
 
 def close_gap(gaps: Tensor) -> float:

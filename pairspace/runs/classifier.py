@@ -29,6 +29,8 @@ from pairspace.runs.calibration import (
     fit_curve,
     plain_curve,
 )
+from pairspace.runs.coverage import cuts_of, threshold_for
+from pairspace.runs.estimate import Estimate
 from pairspace.runs.evaluation import mask_phrase, refuse_idle_mask_options
 from pairspace.runs.provenance import photos_of
 from pairspace.runs.record import CALIBRATION
@@ -43,6 +45,7 @@ log = logging.getLogger(__name__)
 UNLIKE = "unlike the training photos"
 CLOSE = "too close to call"
 UNLIKELY = "likelier wrong than right"
+UNDER_PROMISE = "not sure enough for the accuracy that was asked for"
 
 
 class TopPairs(NamedTuple):
@@ -62,6 +65,7 @@ class Classifier(nn.Module):
         its figures do: with the bias that was best there, and with its head's own probabilities of states and objects.
     world: "open" for every pair, "closed" for those of the run's data set, or "seen" for those of its training.
     feasibility, threshold, mask_seen: the mask, as `evaluate_run` takes it.
+    min_accuracy: how often the photos that are not unsure must be named rightly, as held-out photos bear out.
     """
 
     unseen: Tensor  # [pairs] bool
@@ -78,6 +82,7 @@ class Classifier(nn.Module):
         feasibility: PathLike | None = None,
         threshold: float | None = None,
         mask_seen: bool | None = None,
+        min_accuracy: float | None = None,
         device: str = "auto",
     ) -> None:
         super().__init__()
@@ -93,15 +98,25 @@ class Classifier(nn.Module):
         self.draws = bool(run.record.head_code) and self._draws_as_it_scores()
         self.unseen = nn.Buffer(torch.tensor(~run.seen).flatten())
         self.allowed = nn.Buffer(torch.tensor(self.candidates).flatten())
+        self.min_accuracy = min_accuracy
+        self.least_probability = EVEN_ODDS
         self._calibrate()
+        if min_accuracy is not None:
+            self._promise(min_accuracy)
         self.eval().requires_grad_(False).to(self.device)
 
     def forward(self, features: Tensor) -> Tensor:
         return self._calibrated(all_scores(self.head, features))
 
+    @torch.no_grad()
+    def logits(self, features: Tensor) -> Tensor:
+        """[photos, pairs] on the CPU, whose softmax is the probabilities but for their floor."""
+        with true_float32(), self._repeatably():
+            return self._logits(all_scores(self.head, features.to(self.device))).cpu()
+
     def doubts(self, features: Tensor, probabilities: Tensor) -> tuple[Tensor, Tensor]:
         """Two [photos] bool: whether each is unlike the training photos, and whether its first pair is in doubt."""
-        in_doubt = self._is_close(probabilities) | (probabilities.amax(1) < EVEN_ODDS)
+        in_doubt = self._is_close(probabilities) | (probabilities.amax(1) < self.least_probability)
         if self.novelty is None:
             return torch.zeros_like(in_doubt), in_doubt
         return self.novelty(self.head.task.pooled(features)) > self.novelty.limit, in_doubt
@@ -116,17 +131,20 @@ class Classifier(nn.Module):
         columns = [torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)]
         pairs, of_pairs, states, objects, *doubts = columns
         of_pairs = np.minimum.accumulate(of_pairs, axis=1)  # rounding must not put them out of order
-        return TopPairs(pairs, of_pairs, states, objects, list(map(_reason, *doubts)))
+        return TopPairs(pairs, of_pairs, states, objects, list(map(self._reason, *doubts)))
 
     def caption(self) -> str:
         mask = mask_phrase(self.mask, self.head.own_mask())
-        text = f"{self.world.capitalize()} world, {mask}, backbone {self.run.spec.backbone}."
+        text = f"{self.world.capitalize()} world, {mask}, backbone {self.run.backbone}."
         if self.bias:
             text += f" Pairs are ranked by the head's score, plus {self.bias:.3g} if unseen."
+        if self.min_accuracy:
+            text += f" A photo is unsure under a probability of {self.least_probability:.3f}."
         return text
 
     def _calibrate(self) -> None:
         run = self.run
+        self._validated = np.empty(0), np.empty(0, bool), np.empty(0, int)  # as `cuts_of` takes them
         stored = run.tensors(CALIBRATION) if CALIBRATION in run.record.checksums else {}
         if not stored:
             log.warning(
@@ -135,8 +153,9 @@ class Classifier(nn.Module):
             )
         self.novelty = Novelty.stored(stored) if stored else None
         if "sample.scores" in stored:
-            curve, gaps = fit_curve(ScoreSample.stored(stored), self.bias, self.has_products)
-            self.close_gap = close_gap(gaps)
+            curve, first, second, hits = fit_curve(ScoreSample.stored(stored), self.bias, self.has_products)
+            self.close_gap = close_gap(first - second)
+            self._validated = first.numpy(), hits.numpy(), np.arange(len(hits))
         else:  # its scores stand as they are, as a blend's do
             curve = plain_curve(1.0 if self.head.factorises else getattr(self.head, "scale", 1.0))
             self.close_gap = float(stored.get("close_gap", 0))
@@ -144,9 +163,32 @@ class Classifier(nn.Module):
         self.floor_share = float(stored.get("floor", 0))
         self.floor = nn.Buffer(self.floor_share * self.allowed / self.allowed.sum())
 
-    def _calibrated(self, scores: Tensor) -> Tensor:
+    def _promise(self, accuracy: float) -> None:
+        """Let one threshold on the first pair's probability take the place of the usual doubts."""
+        if self.world != "open" or self.mask or (self.run.is_fitted and self.bias):
+            raise PairspaceError(
+                "--min-accuracy rests on held-out photos that were named among all pairs, with no mask or bias. "
+                "Leave out --world, --bias and any mask."
+            )
+        cuts = Estimate(self.run).cuts() if self.run.is_fitted else cuts_of(*self._validated)
+        self.least_probability = threshold_for(cuts, accuracy, self.run.path)
+        self.close_gap = 0.0
+
+    def _logits(self, scores: Tensor) -> Tensor:
         logits = curve_logits(scores, self.unseen, self.bias, self.curve, self.has_products)
-        return logits.masked_fill(~self.allowed, -math.inf).softmax(1) * (1 - self.floor_share) + self.floor
+        return logits.masked_fill(~self.allowed, -math.inf)
+
+    def _calibrated(self, scores: Tensor) -> Tensor:
+        return self._logits(scores).softmax(1) * (1 - self.floor_share) + self.floor
+
+    def _reason(self, is_unlike: bool, in_doubt: bool, is_close: bool) -> str | None:
+        if is_unlike:
+            return UNLIKE
+        if not in_doubt:
+            return None
+        if self.min_accuracy:
+            return UNDER_PROMISE
+        return CLOSE if is_close else UNLIKELY
 
     def _is_close(self, probabilities: Tensor) -> Tensor:
         best = probabilities.topk(min(2, probabilities.shape[1])).values
@@ -236,11 +278,3 @@ def _candidates(run: Run, world: str, mask: Mask | None) -> np.ndarray:
     if not candidates.any():
         raise PairspaceError(f"No pair of {run.path} is left to name in the {world} world. Use --world open.")
     return candidates
-
-
-def _reason(is_unlike: bool, in_doubt: bool, is_close: bool) -> str | None:
-    if is_unlike:
-        return UNLIKE
-    if not in_doubt:
-        return None
-    return CLOSE if is_close else UNLIKELY

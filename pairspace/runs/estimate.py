@@ -8,6 +8,7 @@ from pairspace.data.dataset import UNKNOWN
 from pairspace.errors import PairspaceError, some
 from pairspace.runs.accuracy import FoldAnswers, told_apart
 from pairspace.runs.calibration import EVEN_ODDS
+from pairspace.runs.coverage import Cut, cuts_of
 from pairspace.runs.record import ANSWERS, CALIBRATION
 from pairspace.runs.run import Run, open_run
 from pairspace.storage.files import PathLike
@@ -48,6 +49,12 @@ class Estimate:
         # Only a run whose folds could divide near-duplicates stores their cosines.
         self._cosines = np.asarray(tensors.get("nearest.cosine", np.zeros_like(self._beside)))
 
+    def cuts(self) -> list[Cut]:
+        """How often the first pair was right, among the photos whose probability reached each threshold."""
+        answers = self.answers
+        known = answers.known("pair")
+        return cuts_of(answers.probabilities[known], answers.hits("pair")[known], answers.groups[known])
+
     def trades(self) -> list[Trade]:
         """No bias, and those at which a quarter, a half and three quarters of new pairs' photos get an unseen pair."""
         if not self.new_pairs or not self.answers.known("pair").any():
@@ -81,6 +88,8 @@ class Estimate:
             "suspect_images": len(self.answers.suspects()),
             "folds": self.findings["folds"],
             "members": self.findings["members"],
+            "backbone": self.run.backbone,
+            "learning_curve": self.findings.get("learning_curve", []),
             "test_images": self.findings["test_images"],
             "warnings": self.warnings(),
         }

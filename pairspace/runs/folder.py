@@ -33,6 +33,7 @@ from pairspace.storage.tensors import has_our_checksum
 
 TENSORBOARD = "tensorboard"
 EVENTS_SUFFIX = ".pairspace"
+_WORK = (CHECKPOINT, WEIGHTS)  # of a trial that is under way, or finished
 _FILES = (CHECKPOINT, HISTORY, WEIGHTS, CLOSED_WEIGHTS, LAST, PAIRS, PHOTOS, CALIBRATION, ANSWERS, PROBE)
 
 
@@ -115,19 +116,22 @@ def discard_events(folder: Path) -> None:
 
 
 def trial_folder(folder: Path, strength: str) -> Path:
-    """Where an unfinished fine-tuning keeps the trial of a strength, which is an unfinished run itself."""
+    """Where an unfinished run keeps a trial of fine-tuning, such as of a strength, which is a run itself."""
     return folder / f"pairspace-trial-{strength}"
 
 
 def has_checkpoint(folder: Path) -> bool:
     """Whether an unfinished run has work to lose, in its own checkpoint or in a trial's."""
-    return any((place / CHECKPOINT).exists() for place in (folder, *_trials(folder)))
+    trials = _trials(folder)
+    return (folder / CHECKPOINT).exists() or any((trial / name).exists() for trial in trials for name in _WORK)
 
 
 def discard_trials(folder: Path) -> None:
     for trial in _trials(folder):
         if is_record(trial / MANIFEST, "run"):
+            discard_trials(trial)
             discard_files(trial)
+            clear_cache_place(trial / OWN_CACHE)
             (trial / MANIFEST).unlink()
         remove_if_vacant(trial)
 

@@ -48,12 +48,14 @@ class PhotoEvaluation:
     trained_on: list[str]  # the photos that the run had in any way, which are not scored unless that was allowed
     unknown: dict[str, dict[str, int]]  # by kind, each name that the run lacks and its number of photos
     warnings: list[str]
+    paths: list[str]  # of the photos that were scored
 
     def as_dict(self) -> dict[str, Any]:
         return {
             "run": str(self.run.path),
             **self.answers.figures(),
             "unsure_images": int(self.unsure.sum()),
+            "accuracy_when_sure": sure.value if (sure := self.answers.accuracy("pair", ~self.unsure)) else None,
             "leaked_images": len(self.trained_on),
             "trained_on": self.trained_on,
             **{f"unknown_{kind}s": names for kind, names in self.unknown.items()},
@@ -147,7 +149,8 @@ def evaluate_photos(
     conditions = classifier.caption()
     if trained_on:
         conditions += f" Leaked photos that are {'scored' if allow_leaks else 'left out'}: {len(trained_on):,}."
-    return PhotoEvaluation(run, conditions, vocabulary, answers, unsure, trained_on, unknown, warnings)
+    paths = list(map(str, found.paths(answers.rows)))
+    return PhotoEvaluation(run, conditions, vocabulary, answers, unsure, trained_on, unknown, warnings, paths)
 
 
 class _Photos(NamedTuple):
@@ -245,7 +248,7 @@ def _feature_blocks(
             yield places, photos.cache.features(run.settings.layers, rows[places])
         return
 
-    encoder = PhotoEncoder(run.spec_at_hand, weights, device)
+    encoder = PhotoEncoder(run.spec_at_hand, weights, device, run.settings.layers)
     for places in blocks:
         yield places, encoder(photos.paths(rows[places]), run.settings.layers)[1]
 

@@ -1,7 +1,9 @@
 """Naming the state and the object in new photos."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,10 @@ import torch.nn.functional as F
 from pairspace.data.dataset import Vocabulary
 from pairspace.data.text import tidy
 from pairspace.errors import PairspaceError
-from pairspace.extract.encoder import PhotoEncoder, Photos
+from pairspace.extract.encoder import PhotoEncoder, Photos, UnreadPhotos
+from pairspace.features import Cache, open_cache
+from pairspace.features.cache import is_cache
+from pairspace.features.layers import split_rows
 from pairspace.heads import Head
 from pairspace.heads.registry import build_head
 from pairspace.runs.classifier import Classifier, TopPairs
@@ -21,6 +26,8 @@ from pairspace.storage.files import PathLike
 from pairspace.words.names import plain_words
 
 Names = str | Sequence[str]
+
+_BLOCK = 4096  # photos of a cache
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ class Predictor:
     It loads the run's backbone, preprocessing, head, mask and calibration once, and needs no cache. Threads may share
     one, and it leaves the program's random generators alone.
 
-    `choices` are `bias`, `world`, `feasibility`, `threshold` and `mask_seen`, as the flags of `predict` give them.
+    `choices` are `bias`, `world`, `feasibility`, `threshold`, `mask_seen` and `min_accuracy`, as `predict`'s flags.
     `new_states` and `new_objects` are names that it had no photos of, for a zero-shot or CSP run.
     """
 
@@ -75,24 +82,47 @@ class Predictor:
         run = open_run(run)
         run.warn_of_changed_code()
         is_wider = new_states or new_objects
+        if is_wider and choices.get("min_accuracy") is not None:
+            raise PairspaceError(
+                "No held-out photo had the new names, so nothing is promised. Leave out --min-accuracy."
+            )
         if is_wider and choices.get("world", "open") != "open":
             raise PairspaceError("Only the open world has the pairs of new names. Leave out --world.")
         with GENERATORS:  # building a network borrows them
             self.run = _WiderRun(run, new_states, new_objects) if is_wider else run
             self.classifier = Classifier(self.run, device=device, **choices)
-            self.encoder = PhotoEncoder(run.spec_at_hand, weights, device)
+            self.encoder = PhotoEncoder(run.spec_at_hand, weights, device, run.settings.layers)
 
     def __call__(self, photos: Photos, topk: int = 3, skip_unreadable: bool = False) -> list[Prediction]:
         """The top pairs of files, folders, tables of files, PIL images, RGB arrays or tensors, or the bytes of files.
 
-        If a photo cannot be read, the error's `results` hold the predictions for the others.
+        A cache's photos are named from its features, and come first. If a photo cannot be read, the error's `results`
+        hold the predictions for the others.
         """
+        caches, others = split_caches(photos)
+        cached = [prediction for cache in caches for prediction in self._name_cached(cache, topk)]
+        if caches and not others:
+            return cached
+        try:
+            layers = self.run.settings.layers
+            return cached + self.encoder.answer(others, layers, partial(self.name, topk=topk), skip_unreadable)
+        except UnreadPhotos as error:
+            error.results = [*cached, *error.results]
+            raise
 
-        def predictions(names: list[str], features: np.ndarray) -> list[Prediction]:
-            top = self.classifier.top_pairs(torch.from_numpy(features), topk)
-            return [Prediction(name, self._guesses(top, row), top.reasons[row]) for row, name in enumerate(names)]
+    def name(self, images: list[str], features: np.ndarray, topk: int = 3) -> list[Prediction]:
+        """The top pairs of the photos with these names and features."""
+        top = self.classifier.top_pairs(torch.from_numpy(features), topk)
+        return [Prediction(image, self._guesses(top, row), top.reasons[row]) for row, image in enumerate(images)]
 
-        return self.encoder.answer(photos, self.run.settings.layers, predictions, skip_unreadable)
+    def _name_cached(self, cache: Cache, topk: int) -> list[Prediction]:
+        layers = self.run.layers_in(cache)
+        dataset = cache.dataset
+        predictions = []
+        for rows in split_rows(np.arange(len(dataset)), _BLOCK):
+            images = [str(dataset.root / dataset.images[row]) for row in rows]
+            predictions += self.name(images, cache.features(layers, rows), topk)
+        return predictions
 
     def _guesses(self, top: TopPairs, row: int) -> list[Guess]:
         vocabulary = self.run.vocabulary
@@ -111,6 +141,20 @@ class Predictor:
             )
             guesses.append(guess)
         return guesses
+
+
+def split_caches(photos: Any) -> tuple[list[Cache], Any]:
+    """The caches that were given, alone or in a list, and all else."""
+    if not isinstance(photos, list | tuple | str | os.PathLike | Cache):
+        return [], photos
+    caches = []
+    others = []
+    for item in photos if isinstance(photos, list | tuple) else [photos]:
+        if isinstance(item, str | os.PathLike | Cache) and is_cache(item):
+            caches.append(open_cache(item))
+        else:
+            others.append(item)
+    return caches, others
 
 
 def predict(
@@ -136,7 +180,7 @@ class _WiderRun(Run):
         if not text or "vectors" in run._pairs:
             raise PairspaceError(
                 f"The head {run.settings.head} cannot name what it had no photos of. "
-                "Train --head zero-shot or --head csp, on a cache from CLIP or SigLIP."
+                "Train --head zero-shot, csp or coop, on a cache from CLIP or SigLIP."
             )
         self.trained = run.load_head()
         states = _new_names(states, run.vocabulary.states, text.states)

@@ -14,6 +14,7 @@ from pairspace.errors import PairspaceError
 from pairspace.extract.differences import feature_differences
 from pairspace.feasibility import Feasibility, Mask
 from pairspace.features import Cache, open_cache
+from pairspace.features.layers import part_name, part_of
 from pairspace.heads import Head, Task, find_head
 from pairspace.heads.base import Text, on_cached_features
 from pairspace.heads.code_hash import has_changed
@@ -103,9 +104,16 @@ class Run(RunFolder):
 
     @property
     def own_backbone(self) -> Path | None:
-        """The weights file that it holds, if it has one backbone and that is fine-tuned."""
-        file = self.spec_at_hand.weights_file
-        return Path(file) if file and (self.record.finetuned or file != self.spec.weights_file) else None
+        """The weights file that it holds, if it has a fine-tuned backbone."""
+        for recorded, held in zip(self.spec.sources, self.spec_at_hand.sources, strict=True):
+            if held.weights_file and (self.record.finetuned or held.weights_file != recorded.weights_file):
+                return Path(held.weights_file)
+        return None
+
+    @property
+    def backbone(self) -> str:
+        """The name of each backbone whose features its head reads."""
+        return " + ".join(source.backbone for source in self.spec.sources_of(self.settings.layers).values())
 
     def require_trained(self, remedy: str) -> None:
         """Refuse a fitted run, for what needs epochs or a validation split."""
@@ -160,6 +168,21 @@ class Run(RunFolder):
                 "trained on. Use that cache, or train on this one."
             )
         return cache
+
+    def layers_in(self, cache: Cache) -> list[str]:
+        """What another cache calls the layers that the head reads. It may join their backbones with any others."""
+        names = []
+        for layer in self.settings.layers:
+            wanted = self.spec.sources[max(0, part_of(layer) - 1)]
+            plain = layer.partition("_")[2] if self.spec.parts else layer
+            for number, source in enumerate(cache.spec.sources, 1):
+                if wanted.weights_sha256 and plain in source.layers and not feature_differences(wanted, source):
+                    names.append(part_name(plain, number) if cache.spec.parts else plain)
+                    break
+            else:
+                self.cache(cache, any_labels=True)  # which says how they differ, unless they are imported alike
+                return list(self.settings.layers)
+        return names
 
     @cached_property
     def code_has_changed(self) -> bool | None:

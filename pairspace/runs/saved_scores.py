@@ -55,7 +55,7 @@ def _write_scores(archive: zipfile.ZipFile, evaluation: Evaluation, prefix: str)
     if isinstance(scores, ProductScores):
         for name, array in zip(("state_probs", "object_probs", "logarithms"), scores, strict=True):
             with member(name) as file:
-                np.save(file, array)
+                np.save(file, np.asarray(array))
         return
     wanted = evaluation.predictions.world_pairs(evaluation.split, evaluation.world)
     if not wanted.all():

@@ -15,6 +15,7 @@ from pairspace.extract.recipes import describe_features
 from pairspace.extract.shards import follow, leading
 from pairspace.extract.update import update_cache
 from pairspace.features import Cache
+from pairspace.features.layers import part_of
 from pairspace.runs import Run, open_run
 from pairspace.runs.backbones import photos_note
 from pairspace.runs.record import CHECKPOINT, OWN_CACHE, CacheReference, RunFolder
@@ -27,7 +28,7 @@ from pairspace.storage.tensors import save_tensors
 from pairspace.train.config import given_settings, recorded_run, warn_of_other_inputs
 from pairspace.train.learner import Epoch, Learner
 from pairspace.train.plan import Plan
-from pairspace.train.start import Candidate, Choices, plan_finetuning, starting_head, with_validation
+from pairspace.train.start import Candidate, Choices, lent_source, plan_finetuning, starting_head, with_validation
 from pairspace.train.strength import AUTO
 from pairspace.train.tuning import Tuning
 from pairspace.train.validation import HeldOut
@@ -71,7 +72,10 @@ def finetune(
     if start and start.is_fitted:  # its head has no loss, and has learnt from the validation photos
         log.info(f"{start.path} lends its backbone, layers, view and size. A fitted head cannot be fine-tuned.")
         choices = choices.with_features_of(start)
-        given = {"layers": start.settings.layers, **given, "start": None}
+        layers = start.settings.layers
+        if start.spec.parts:
+            layers = tuple(layer.partition("_")[2] for layer in layers if part_of(layer) == lent_source(start)[0])
+        given = {"layers": layers, **given, "start": None}
         start = None
     dataset = with_validation(dataset, _needs_unseen(dataset, choices.recipe, start, given))
     candidates = plan_finetuning(dataset, run, choices, start, given, strength, skip_unreadable)
@@ -128,7 +132,7 @@ def _finish(
 ) -> None:
     """Store the best backbone, its cache and the run. With no learner, only repair a finished run's cache."""
 
-    def update(layers: tuple[str, ...], weights_file: str | None, **options: bool) -> Cache:
+    def update(layers: tuple[str, ...], weights_file: str | None, **options: Any) -> Cache:
         """`weights_file` is the backbone's place as the cache records it, which is part of the cache's identity."""
         tuned = load_backbone(weights=run.workplace / FINE_TUNED_FILE)
         spec = describe_features(tuned, layers=layers, preprocessing=plan.source.spec.preprocessing)

@@ -59,8 +59,9 @@ def _figure(kernel: Tensor, dataset: Dataset, training: np.ndarray, validation: 
         shares = targets.mean(0)
         outputs = of_validation @ torch.cholesky_solve(targets - shares, root) + shares
         probabilities.append(outputs.softmax(1))
-    labels_of_validation = dataset.states[validation], dataset.objects[validation]
-    outcomes = rank(*probabilities, *labels_of_validation, dataset.seen, logarithms=True).outcomes
+    of_states, of_objects = probabilities
+    truth = dataset.states[validation], dataset.objects[validation]
+    outcomes = rank(of_states, of_objects, *truth, dataset.seen, logarithms=True).outcomes
     if outcomes.is_seen.all() or not outcomes.is_seen.any():
         return float(outcomes.hits(0.0).mean())
     return outcomes.exact().auc

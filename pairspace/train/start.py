@@ -28,6 +28,7 @@ from pairspace.features.layers import ALL
 from pairspace.features.record import cache_identity
 from pairspace.heads import Head, find_head
 from pairspace.runs import Run
+from pairspace.runs.backbones import is_tuned
 from pairspace.runs.criteria import has_too_few_unseen
 from pairspace.runs.record import OWN_CACHE
 from pairspace.runs.writer import RunWriter
@@ -64,7 +65,7 @@ class Choices(NamedTuple):
         """Fill each choice that was left out, so as to give the features of a run."""
         if self.backbone:
             raise PairspaceError(f"{run.path} decides the backbone. Leave out --backbone, or leave out --start.")
-        spec = run.spec_at_hand
+        _, spec = lent_source(run)
         backbone = recorded_backbone(spec, self.weights)
         assert spec.preprocessing
         return self._replace(
@@ -77,6 +78,12 @@ class Choices(NamedTuple):
     def as_json(self) -> dict[str, Any]:
         choices = self._replace(weights=self.weights and str(Path(self.weights).resolve()))
         return {name: value for name, value in choices._asdict().items() if value}
+
+
+def lent_source(run: Run) -> tuple[int, FeatureSpec]:
+    """The one backbone that a fitted run lends, and its number: a fine-tuned one, or else the first that it reads."""
+    sources = run.spec_at_hand.sources_of(run.settings.layers)
+    return max(sources.items(), key=lambda item: is_tuned(item[1]))
 
 
 def with_validation(dataset: Dataset, needs_unseen: bool) -> Dataset:

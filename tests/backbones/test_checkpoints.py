@@ -136,7 +136,7 @@ def test_the_average_is_named_and_a_stored_cache_keeps_the_last_weights(dataset,
     extract(dataset.subset(np.arange(9)), tmp_path / "fewer", **options)
     torch.save(CHECKPOINTS["timm's average"], options["weights"])
     assert extract(dataset, tmp_path / "fewer", **options).identity == whole.identity
-    assert_loaded(PhotoEncoder(whole.spec, device="cpu").extractors[0].backbone, OTHER)
+    assert_loaded(PhotoEncoder(whole.spec, device="cpu").extractors[1].backbone, OTHER)
     with caplog.at_level(logging.INFO, "pairspace"):
         assert extract(dataset, tmp_path / "fewer", overwrite=True, **options).identity != whole.identity
     assert "under state_dict_ema in file.pth, and not those under state_dict" in caplog.text

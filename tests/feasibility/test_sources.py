@@ -1,4 +1,3 @@
-import sys
 
 import numpy as np
 import pytest
@@ -81,12 +80,6 @@ def test_the_language_model_weighs_yes_against_no():
         )
         yes, no = (following[tokenizer.encode(word)[0]].item() for word in (" Yes", " No"))
         assert scores[pair] == pytest.approx((yes - no) / (yes + no), abs=1e-3)
-
-
-def test_a_missing_extra_names_its_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(PairspaceError, match=r'pip install "\.\[hub\]"'):
-        build_feasibility(DATA, "language-model")
 
 
 def test_comparing_sources(tmp_path):

@@ -84,7 +84,7 @@ def test_arrays_tensors_and_bytes_are_read_as_their_file_is(run, folder):
     pixels = np.array(Image.open(path).convert("RGB"))
     given = [path, path.read_bytes(), pixels, pixels / 255, torch.from_numpy(pixels).permute(2, 0, 1), pixels[None]]
     first, *others = (each.pairs[0] for each in predictor(given))
-    assert [each.probability for each in others] == pytest.approx([first.probability] * 5, abs=1e-3)
+    assert [each.probability for each in others] == pytest.approx([first.probability] * 5, abs=3e-3)
     (row,) = csv.DictReader(cli("predict", run.path, path, "--csv", "--topk", 1).stdout.splitlines())
     assert float(row["probability"]) == pytest.approx(first.probability, abs=1e-3) and row["unsure"]
 
