@@ -19,7 +19,7 @@ from pairspace.runs.calibration import minimise
 _PHOTOS = 5000  # of all folds together: plenty for a handful of weights
 _FEWEST_PHOTOS, _MOST_SCORES = 1500, 1 << 28  # where the pairs are so many that each photo is dear
 _BLOCK = 4096  # photos
-_NEW_PAIRS = 0.05  # the share of new photos that are taken to show a pair with no photos, at least
+_NEW_PAIRS = 0.02  # the share of new photos that are taken to show a pair with no photos, at least
 _FIRST_PRIOR_WEIGHTS = (0.5, 0.5, 1.0)
 _FIRST_FLOOR = 0.01
 _PULL = 1 / 8  # on the logarithm of each weight, towards where it starts: a normal prior with sd 2

@@ -1,8 +1,8 @@
 """The labelled features that `fit` learns from, and how one of its heads learns from them."""
 
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -22,6 +22,17 @@ from pairspace.settings import Settings
 from pairspace.train.state import TrainingState, head_rates
 from pairspace.train.trainer import Loss, Trainer
 
+ROOT = 0.5
+
+
+class Candidate(NamedTuple):
+    """Some features that `fit` might read, with the power that they are raised to and the members' options."""
+
+    name: str
+    layers: tuple[str, ...]
+    power: float = ROOT
+    options: Mapping[str, float] = {}
+
 
 @dataclass(frozen=True, eq=False)
 class Examples:
@@ -31,6 +42,7 @@ class Examples:
     labels: Tensor  # [photos, 2]: the state and the object, or UNKNOWN
     task: Task
     terms: Terms
+    options: Mapping[str, float] = field(default_factory=dict)  # of the members, where they are not the defaults
 
     @classmethod
     def of(cls, features: Tensor, labels: Tensor, shape: tuple[int, int]) -> Self:
@@ -39,14 +51,15 @@ class Examples:
         return cls(features, labels, Task(features.shape[1], *shape, counts=counts.numpy()), Terms(counts))
 
     @classmethod
-    def load(cls, cache: Cache, layers: Sequence[str], rows: np.ndarray, power: float) -> tuple[Self, Standardise]:
+    def load(cls, cache: Cache, rows: np.ndarray, candidate: Candidate) -> tuple[Self, Standardise]:
         """These rows of a cache, and what standardised them."""
+        _, layers, power, options = candidate
         dataset = cache.dataset
         features = torch.from_numpy(cache.features(layers, rows))
         standardise = Standardise(features.shape[1], power)
         standardise.fit_in_place(features, cache.shapes_of(layers))
         labels = torch.from_numpy(np.stack([dataset.states[rows], dataset.objects[rows]], axis=1)).long()
-        return cls.of(features, labels, dataset.vocabulary.shape), standardise
+        return replace(cls.of(features, labels, dataset.vocabulary.shape), options=options), standardise
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -103,7 +116,7 @@ class ExampleBatches:
 @torch.enable_grad()
 def learn_member(name: str, examples: Examples, seed: int) -> Member:
     """One of the heads in `MEMBERS`, which has learnt from the examples."""
-    settings = Settings(head=name, seed=seed, **MEMBERS[name].paper)
+    settings = Settings(head=name, seed=seed, options=examples.options, **MEMBERS[name].paper)
     with seeded(seed):
         head = MEMBERS[name](examples.task, settings)
         if head.learns:

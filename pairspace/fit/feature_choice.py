@@ -1,8 +1,9 @@
-"""Which features `fit` reads: of which backbones, which layers, and whether under a square root."""
+"""Which features `fit` reads: of which backbones, which layers, and at which power, and the options that suit them."""
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,27 +11,21 @@ import torch
 from torch import Tensor
 
 from pairspace.features import Cache
-from pairspace.features.layers import ALL_LAYERS, layer_sets, part_of
+from pairspace.features.layers import layer_sets, part_of
 from pairspace.fit.cross_validation import Fold, photo_folds, score_folds, specimen_groups
-from pairspace.fit.ensemble import weigh
-from pairspace.fit.examples import Examples, readable_layers
+from pairspace.fit.ensemble import FoldScores, weigh
+from pairspace.fit.examples import ROOT, Candidate, Examples, readable_layers
 from pairspace.heads.layers import product
+from pairspace.heads.members import MEMBERS
 from pairspace.runtime.progress import progress
 
 log = logging.getLogger(__name__)
 
 SAMPLE = 2000  # photos, on which the choice is made where there are more
-ROOT = 0.5
 _JUDGES = ["linear", "logistic"]  # the quick members
-_JITTER = 1e-5  # of a photo's squared length
-
-
-class Candidate(NamedTuple):
-    """Some features that `fit` might read."""
-
-    name: str
-    layers: tuple[str, ...]
-    power: float = ROOT
+# For signal in faint directions, for pairs with no look of their own, and for faint signal in much noise.
+_CHANGES: list[dict[str, float]] = [{"ridge": 0.003}, {"shrink": 100.0}, {"penalty": 0.02}, {"penalty": 1.0}]
+_CLEAR_GAIN = 0.01  # in log loss
 
 
 class Verdict(NamedTuple):
@@ -57,7 +52,6 @@ def candidates_of(cache: Cache, every_layer: bool = False) -> list[Candidate]:
     distinct: dict[tuple[str, ...], Candidate] = {}
     for candidate in found:
         distinct.setdefault(candidate.layers, candidate)
-    assert found[0].name.endswith(ALL_LAYERS)
     return list(distinct.values())
 
 
@@ -70,37 +64,66 @@ def choose_features(
 ) -> tuple[Candidate, list[Verdict]]:
     """The candidate that cross-validation on these rows prefers, and the verdict on each that was tried.
 
-    A square root suits features that are never negative. Others are tried without it too.
+    The best is then tried with no square root, and with each change to the members' options in turn.
     """
-    if len(candidates) == 1 and not _are_signed(cache, rows, candidates[0]):
-        return candidates[0], []
     if folds is None:
         labels = np.stack([cache.dataset.states[rows], cache.dataset.objects[rows]], axis=1)
-        groups = specimen_groups(cache, rows, quietly=True)
-        folds = photo_folds(labels, groups, np.random.default_rng(seed))
+        folds = photo_folds(labels, specimen_groups(cache, rows, quietly=True), np.random.default_rng(seed))
+    judge = _Judge(cache, rows, folds, seed)
     verdicts = []
-    with progress("Choosing features", len(candidates), "set") as bar:
+    with progress("Choosing features", len(candidates) + 1 + len(_CHANGES), "trial") as bar:
         for candidate in candidates:
-            verdicts.append(_judge(cache, rows, candidate, folds, seed))
+            verdicts.append(judge(candidate))
             bar.update()
-    best = min(verdicts, key=lambda verdict: verdict.loss).candidate
-    if best.power == ROOT and _are_signed(cache, rows, best):
-        verdicts.append(_judge(cache, rows, Candidate(f"{best.name}, with no root", best.layers, 1.0), folds, seed))
-    return min(verdicts, key=lambda verdict: verdict.loss).candidate, verdicts
+        leader = _best(verdicts).candidate
+        if leader.power == ROOT:
+            verdicts.append(judge(leader._replace(name=f"{leader.name}, with no root", power=1.0)))
+        bar.update()
+        best = _best(verdicts)
+        for change in _CHANGES:
+            changed = judge(best.candidate._replace(options={**best.candidate.options, **change}))
+            if changed.loss < best.loss - _CLEAR_GAIN:
+                best = changed
+            bar.update()
+    return best.candidate, verdicts
 
 
-def _are_signed(cache: Cache, rows: np.ndarray, candidate: Candidate) -> bool:
-    return bool((cache.features(candidate.layers, rows[:: -(-len(rows) // 64)]) < 0).any())
+def _best(verdicts: Sequence[Verdict]) -> Verdict:
+    return min(verdicts, key=lambda verdict: verdict.loss)
 
 
-def _judge(cache: Cache, rows: np.ndarray, candidate: Candidate, folds: list[Fold], seed: int) -> Verdict:
-    examples, _ = Examples.load(cache, candidate.layers, rows, candidate.power)
-    examples = Examples.of(_narrowed(examples.features), examples.labels, examples.shape)
-    scores = score_folds(_JUDGES, folds, examples, seed)
-    ensemble = weigh(_JUDGES, scores, [], examples.terms)
-    held_out = np.concatenate([fold.held_out for fold in folds])
-    answers = ensemble.answers(scores, examples.terms, rows[held_out], held_out)
-    return Verdict(candidate, ensemble.loss, answers.figures())
+class _Judge:
+    """Cross-validates candidates with the quick members. It keeps what it has computed of the last one's features."""
+
+    def __init__(self, cache: Cache, rows: np.ndarray, folds: list[Fold], seed: int) -> None:
+        self.cache = cache
+        self.rows = rows
+        self.folds = folds
+        self.seed = seed
+        self.features: object = None
+        self.scores: dict[object, list[FoldScores]] = {}  # by a member and its options
+
+    def __call__(self, candidate: Candidate) -> Verdict:
+        if self.features != (candidate.layers, candidate.power):
+            self.features = candidate.layers, candidate.power
+            examples, _ = Examples.load(self.cache, self.rows, candidate)
+            self.examples = Examples.of(_narrowed(examples.features), examples.labels, examples.shape)
+            self.scores = {}
+        by_member = [self._scores_of(name, candidate.options) for name in _JUDGES]
+        scores = [
+            first._replace(terms=first.terms | second.terms, offsets=first.offsets | second.offsets)
+            for first, second in zip(*by_member, strict=True)
+        ]
+        ensemble = weigh(_JUDGES, scores, [], self.examples.terms)
+        held_out = np.concatenate([fold.held_out for fold in self.folds])
+        answers = ensemble.answers(scores, self.examples.terms, self.rows[held_out], held_out)
+        return Verdict(candidate, ensemble.loss, answers.figures())
+
+    def _scores_of(self, name: str, options: Mapping[str, float]) -> list[FoldScores]:
+        key = name, *map(options.get, MEMBERS[name].reads)
+        if key not in self.scores:
+            self.scores[key] = score_folds([name], self.folds, replace(self.examples, options=options), self.seed)
+        return self.scores[key]
 
 
 def _narrowed(features: Tensor) -> Tensor:
@@ -108,6 +131,5 @@ def _narrowed(features: Tensor) -> Tensor:
     photos, width = features.shape
     if width <= photos:
         return features
-    gram = product(features, features).double()
-    gram.diagonal().add_(_JITTER * width)
-    return torch.linalg.cholesky(gram).float() * math.sqrt(photos / width)
+    variances, directions = torch.linalg.eigh(product(features, features).double())
+    return (directions * variances.clamp(min=0).sqrt()).float() * math.sqrt(photos / width)

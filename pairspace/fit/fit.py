@@ -25,8 +25,8 @@ from pairspace.fit.cross_validation import (
     specimen_groups,
 )
 from pairspace.fit.ensemble import Ensemble
-from pairspace.fit.examples import Examples, learn_member
-from pairspace.fit.feature_choice import ROOT, candidates_of, choose_features, sample_of
+from pairspace.fit.examples import ROOT, Examples, learn_member
+from pairspace.fit.feature_choice import candidates_of, choose_features, sample_of
 from pairspace.fit.source import EXTRACTION, LAYOUT, MANY_PHOTOS, RECIPES, GivenCache, GivenPhotos, read_source
 from pairspace.fit.tuning import try_fine_tuning
 from pairspace.heads.blend import BLEND
@@ -140,7 +140,7 @@ def check_labels(cache: Data, *, seed: int = 0, **options: Any) -> Check:
     rows = np.arange(len(opened.dataset))
     seed = parse_setting("seed", seed)
     chosen, _ = choose_features(opened, sample_of(rows, seed), candidates_of(opened), seed)
-    examples, _ = Examples.load(opened, chosen.layers, rows, chosen.power)
+    examples, _ = Examples.load(opened, rows, chosen)
     groups = specimen_groups(opened, rows)
     validation = cross_validate(examples, rows, groups, folds_to_try(examples, groups, seed, every_photo=True), seed)
     suspects = suspects_of(validation.chosen.answers, opened.dataset)
@@ -204,7 +204,7 @@ def _fit(
     groups = specimen_groups(cache, rows)
     every_layer = isinstance(source, GivenPhotos) and (source.recipe == "quick" or "layers" in source.extraction)
     chosen, verdicts = choose_features(cache, sample_of(rows, seed), candidates_of(cache, every_layer), seed)
-    examples, standardise = Examples.load(cache, chosen.layers, rows, chosen.power)
+    examples, standardise = Examples.load(cache, rows, chosen)
     folds = folds_to_try(examples, groups, seed)
     steps: dict[str, Any] = {"features": [verdict.as_dict() for verdict in verdicts]}
     if isinstance(source, GivenPhotos) and source.recipe == "best":
@@ -213,9 +213,8 @@ def _fit(
         steps["tuning"] = {"kept": bool(tuned), "features": [verdict.as_dict() for verdict in verdicts]}
         if tuned:  # its backbone has learnt from every other fold's photos
             chosen, folds = tuned, ([fold], [])
-            examples, standardise = Examples.load(cache, chosen.layers, rows, chosen.power)
-    if verdicts:
-        log.info(f"The features that do best on held-out photos are those of {chosen.name}.")
+            examples, standardise = Examples.load(cache, rows, chosen)
+    log.info(f"The features that do best on held-out photos are those of {chosen.name}.")
     layers = chosen.layers
     photos = index_of(cache, layers, dataset)
     for known in tuned_on:
@@ -254,7 +253,7 @@ def _fit(
         "trials": trials,
         "images": len(rows),
         "test_images": test_images,
-        "chosen_features": chosen.name,
+        "options": dict(chosen.options),
         "learning_curve": learning_curve(examples, groups, validation, seed),
         **steps,
     }

@@ -11,7 +11,8 @@ from pairspace.data.dataset import TRAIN, VAL
 from pairspace.features import Cache
 from pairspace.features.layers import layer_sets, part_name, part_of
 from pairspace.fit.cross_validation import Fold
-from pairspace.fit.feature_choice import Candidate, Verdict, choose_features
+from pairspace.fit.examples import Candidate
+from pairspace.fit.feature_choice import Verdict, choose_features
 from pairspace.fit.source import GivenPhotos
 from pairspace.runs.folder import trial_folder
 from pairspace.train import finetune
@@ -49,7 +50,7 @@ def try_fine_tuning(
         of_tuned = tuple(layer for layer in layers if part_of(layer) > frozen_parts)
         name = f"{joined.spec.parts[-1].backbone}, {set_name}"
         candidates.append(Candidate(name, of_tuned))
-        candidates.append(Candidate(f"{name}, with {frozen.name}", frozen.layers + of_tuned))
+        candidates.append(frozen._replace(name=f"{name}, with {frozen.name}", layers=frozen.layers + of_tuned))
     chosen, verdicts = choose_features(joined, rows, candidates, seed, [fold])
     if any(part_of(layer) > frozen_parts for layer in chosen.layers):
         return joined, chosen, verdicts

@@ -9,18 +9,17 @@ from torch import Tensor
 from pairspace.heads.base import NO_LABEL, Batch
 from pairspace.heads.layers import product
 
-_PENALTY = 1 / 500  # on the weights, for each feature: the inverse of scikit-learn's C is this times the width
 _STEPS = 30
 _WHITENING_PHOTOS = 1024
 _CURVATURE = 0.05  # a typical p × (1 − p) near the optimum
 _BLOCK = 8192  # photos
 
 
-def regress(examples: Batch, states: int, objects: int) -> tuple[Tensor, Tensor]:
+def regress(examples: Batch, states: int, objects: int, penalty: float) -> tuple[Tensor, Tensor]:
     """The [states + objects, width] weights and the biases of a softmax over states, and of another over objects."""
     features = examples.features
     count, width = features.shape
-    penalty = _PENALTY * width / count  # as the loss is a mean
+    penalty = penalty * width / count  # it is given for each feature, and the loss is a mean
     whiten = _whitening(features, penalty)
     white = torch.zeros(states + objects, width)
     scaled_bias = torch.zeros(states + objects)

@@ -1,6 +1,7 @@
 """The heads that `fit` tries, and may blend: two discriminants, logistic regression, and a small network."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -15,8 +16,7 @@ from pairspace.heads.logistic import regress
 from pairspace.heads.pairs import PairHead
 from pairspace.settings import Settings
 
-_SHRINK = 0.05, 0.05, 0.5  # the effects of states, of objects and of pairs, as if by so many photos at zero
-_LINEAR_RIDGE = 0.2  # added to the variance within a pair, as a share of the mean variance of all photos
+_LABEL_SHRINK = 0.05  # the effects of states and of objects, as if by so many photos at zero
 _KERNEL_RIDGE = 0.02
 _LANDMARKS = 2048
 _BLOCK = 4096  # photos
@@ -29,6 +29,7 @@ class Member(PairHead):
     """A head whose score of a pair is a sum of terms and an offset, so that a `Blend` can add it to others."""
 
     takes_partial_labels = True
+    solution: LinearTerms  # of one that memorises
 
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__(task, settings)
@@ -37,7 +38,7 @@ class Member(PairHead):
 
     def learnt(self) -> LinearTerms:
         """The map from features to terms, as it now stands."""
-        raise NotImplementedError
+        return self.solution
 
     def scorer(self) -> Callable[[Tensor], Tensor]:
         learnt = self.learnt()
@@ -51,16 +52,18 @@ class LinearDiscriminant(Member):
     pair borrows from others, and a pair with no photos still has a mean.
     """
 
+    @dataclass(frozen=True)
+    class Options:
+        ridge: float = 0.2  # added to the variance within a pair, as a share of the mean variance of all photos
+        shrink: float = 1.5  # a pair's own effect, as if by so many photos at zero
+
     learns = False
 
     def memorise(self, examples: Batch) -> None:
         count, width = examples.features.shape
-        ridge = _LINEAR_RIDGE * max(1, width / count)  # few photos vary along few directions, and more along each
-        weight, bias, self.offsets = discriminate(examples, self.terms, ridge)
+        ridge = self.options.ridge * max(1, width / count)  # few photos vary along few directions, and more along each
+        weight, bias, self.offsets = discriminate(examples, self.terms, ridge, self.options.shrink)
         self.solution = LinearTerms(weight=weight, bias=bias)
-
-    def learnt(self) -> LinearTerms:
-        return self.solution
 
 
 class KernelDiscriminant(LinearDiscriminant):
@@ -76,16 +79,22 @@ class KernelDiscriminant(LinearDiscriminant):
         def whitened(features: Tensor) -> Tensor:
             return torch.linalg.solve_triangular(root, gaussian_kernel(features, landmarks), upper=True, left=False)
 
-        weight, bias, self.offsets = discriminate(examples, self.terms, _KERNEL_RIDGE, whitened)
+        weight, bias, self.offsets = discriminate(examples, self.terms, _KERNEL_RIDGE, self.options.shrink, whitened)
         weight = torch.linalg.solve_triangular(root, weight.T, upper=True).T.contiguous()
         self.solution = KernelTerms(weight=weight, bias=bias, landmarks=landmarks)
 
 
-class Logistic(LinearDiscriminant):
+class Logistic(Member):
     """A linear classifier for states, and another for objects."""
 
+    @dataclass(frozen=True)
+    class Options:
+        penalty: float = 5e-4  # on the weights, for each feature: the inverse of scikit-learn's C, over the width
+
+    learns = False
+
     def memorise(self, examples: Batch) -> None:
-        weight, bias = regress(examples, self.task.states, self.task.objects)
+        weight, bias = regress(examples, self.task.states, self.task.objects, self.options.penalty)
         common = len(self.terms.common)  # whose terms are zero
         self.solution = LinearTerms(weight=F.pad(weight, (0, 0, 0, common)), bias=F.pad(bias, (0, common)))
 
@@ -135,7 +144,11 @@ MEMBERS: dict[str, type[Member]] = {
 
 
 def discriminate(
-    examples: Batch, terms: Terms, ridge: float, inputs_of: Callable[[Tensor], Tensor] = lambda features: features
+    examples: Batch,
+    terms: Terms,
+    ridge: float,
+    pair_shrink: float,
+    inputs_of: Callable[[Tensor], Tensor] = lambda features: features,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The weight and the bias of the terms, and the offsets of the pairs, which give Gaussian log densities.
 
@@ -145,7 +158,7 @@ def discriminate(
     size = terms.count + 1  # the last stands for no term
     cells = photos_terms[:, :, None] * size + photos_terms[:, None]
     together = cells.flatten().bincount(minlength=size**2).view(size, size)[:-1, :-1].double()
-    shrink = torch.tensor(_SHRINK).repeat_interleave(torch.tensor([terms.states, terms.objects, len(terms.common)]))
+    shrink = torch.tensor([_LABEL_SHRINK] * (terms.states + terms.objects) + [pair_shrink] * len(terms.common))
     count, width = examples.features.shape
     if count <= max(width, _LANDMARKS):
         inputs = inputs_of(examples.features)

@@ -209,7 +209,7 @@ def test_a_kill_loses_no_finished_head_and_changes_no_result(tmp_path, monkeypat
     assert "seed: 0 there, 1 now" in cli(*command, "--seed", 1, fails=True).stderr
     assert "Resuming" in cli(*command).stderr
     resumed = json.loads((tmp_path / "killed/run.json").read_text())
-    assert len(calls) == 6 + ("network" in whole.record.fit["members"])
+    assert len(calls) == 6 + 3 * ("network" in whole.record.fit["members"])  # the last, and two on the learning curve
     assert resumed["checksums"] == whole.record.checksums and resumed["format_version"] == 3
     monkeypatch.setattr(cross_validation, "learn_member", None)
     assert "already holds this run" in cli(*command).stderr
@@ -221,8 +221,8 @@ def test_other_commands_work_on_it_or_say_why_not(run, cache, tmp_path):
     trained = sweep(cache, tmp_path / "sweep", {"seed": [0]}, **SMALL | {"epochs": 1}).runs[0].path
     before = unlocked(snapshot(folder) | snapshot(trained))
     for command, message in {
-        ("report", folder, trained): "stands alone",
-        ("report", folder, "--threshold", 0): "stands alone",
+        ("report", folder, trained): "Say where to write their comparison",
+        ("report", folder, "--threshold", 0): "has a report of its own",
         ("evaluate", folder, "--topk", 3): "--topk is for",
         ("evaluate", folder, "--split", "val"): "was trained on all 200",
         ("evaluate", folder, "--world", "both"): "no world 'both'",
