@@ -27,6 +27,7 @@ from benchmarks import (
     large_cache,
     readers,
     scaling,
+    suggesting,
     training,
 )
 from benchmarks.harness import Bench
@@ -59,12 +60,12 @@ ON_THE_CPU = {
     "refusals": readers.refusals,
     "large": large_cache.under_a_cap,
     "finetune-sets": finetuning_sets.against_the_script,
-    "fit-vegnet": fitting.vegnet,
-    "fit-myntra": fitting.myntra,
+    "fit-sets": fitting.default_and_quick,
+    "fit-best": fitting.best,
+    "suggest": suggesting.against_random,
     "fit-features": fit_features.against_regressions,
     "fit-rows": fit_scale.many_rows,
     "fit-labels": fit_scale.many_labels,
-    "fit-time": fitting.against_train,
 }
 
 

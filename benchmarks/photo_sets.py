@@ -14,12 +14,20 @@ SIZES = {"cards": (64, 64), "cars": (96, 64), "myntra": (48, 64)}  # widths and 
 _COLOURS, _ARTICLES, _PHOTOS_A_PAIR = 10, 20, 12  # in the part of Myntra
 
 
+def whole_set(name: str, archives: Path, folder: Path) -> Dataset:
+    return read_dataset(_unpacked(name, archives, folder) / "labels.csv")
+
+
+def common_labels(dataset: Dataset) -> np.ndarray:
+    """The rows of Myntra's commonest colours and articles."""
+    colours = np.bincount(dataset.states).argsort()[-_COLOURS:]
+    articles = np.bincount(dataset.objects).argsort()[-_ARTICLES:]
+    return np.flatnonzero(np.isin(dataset.states, colours) & np.isin(dataset.objects, articles))
+
+
 def seen_only(name: str, archives: Path, folder: Path) -> Dataset:
     """The set with training and test photos of every pair, and no validation photos."""
-    root = folder / name
-    if not root.exists():
-        with zipfile.ZipFile(archives / f"{name}.zip") as archive:
-            archive.extractall(root)
+    root = _unpacked(name, archives, folder)
     table = root / "labels.csv"
     if name == "myntra":
         table = root / "part.csv"
@@ -34,6 +42,14 @@ def with_unseen(dataset: Dataset) -> Dataset:
     splits = np.full(len(dataset), TEST, np.int8)
     splits[rows] = np.where(drawn.splits == TRAIN, TRAIN, VAL)
     return dataset.with_splits(splits)
+
+
+def _unpacked(name: str, archives: Path, folder: Path) -> Path:
+    root = folder / name
+    if not root.exists():
+        with zipfile.ZipFile(archives / f"{name}.zip") as archive:
+            archive.extractall(root)
+    return root
 
 
 def _part_of_myntra(labels: pd.DataFrame) -> pd.DataFrame:

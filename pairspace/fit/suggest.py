@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pairspace.data import Dataset, Vocabulary
 from pairspace.data.dataset import SPLITS, UNKNOWN
@@ -18,15 +19,16 @@ from pairspace.extract.encoder import PhotoEncoder
 from pairspace.extract.parts import extract_parts, unlabelled_place
 from pairspace.features import Cache, open_cache
 from pairspace.features.cache import is_cache
-from pairspace.features.likeness import Likeness
+from pairspace.heads.layers import product
 from pairspace.runs import Run, open_run
 from pairspace.runs.classifier import Classifier
-from pairspace.runs.provenance import photos_of
+from pairspace.runs.provenance import photos_of, training_rows
 from pairspace.storage.files import PathLike, local_path
 
 log = logging.getLogger(__name__)
 
-_SHORTLIST = 3  # times the count: the closest calls, among which unlike photos are then picked
+_CANDIDATES = 3000  # photos that are ranked, and as many that are taken as labelled
+_NOISE = 0.3  # of a label, as a share of the features' variance
 _BLOCK = 4096  # photos
 
 
@@ -70,11 +72,19 @@ def suggest(
     tops = [classifier.top_pairs(torch.from_numpy(pool.features(layers, block)), 2) for block in blocks]
     pairs = np.concatenate([top.pairs for top in tops])
     probabilities = np.concatenate([top.probabilities for top in tops])
-    closest = np.argsort(probabilities[:, 0] - probabilities[:, -1], kind="stable")[: _SHORTLIST * count]
-    if len(closest) > 1:
-        closest = closest[spread_out(Likeness(pool, layers, rows[closest]).points, count)]
+    doubts = 1 - (probabilities[:, 0] - probabilities[:, -1])
+
+    def standard(features: np.ndarray) -> Tensor:
+        head = classifier.head
+        return head.task.pooled(head.standardise(torch.from_numpy(features).to(classifier.device))).cpu()
+
+    # Candidates are drawn in proportion to their doubts. Any beyond those that are ranked follow in that order.
+    order = np.argsort(np.random.default_rng(0).exponential(size=len(rows)) / (doubts + 1e-6))
+    candidates = order[:_CANDIDATES]
+    features = standard(pool.features(layers, rows[candidates]))
+    ranked = candidates[most_informative(features, standard(_learnt_features(run)), doubts[candidates], count)]
     suggestions = []
-    for place in closest.tolist():
+    for place in np.append(ranked, order[_CANDIDATES:])[:count].tolist():
         state, object_ = divmod(int(pairs[place, 0]), len(run.vocabulary.objects))
         image = str(pool.dataset.root / pool.dataset.images[rows[place]])
         names = run.vocabulary.states[state], run.vocabulary.objects[object_]
@@ -82,17 +92,46 @@ def suggest(
     return suggestions
 
 
-def spread_out(points: np.ndarray, count: int) -> np.ndarray:
-    """The places of `count` of some ranked points. Each is the best by its rank and its distance from those before."""
-    worth = np.linspace(1, 1 / len(points), len(points))
-    distances = np.ones(len(points))  # two photos of a set usually lie 1 apart, and any further counts as that
-    chosen = []
-    for _ in range(min(count, len(points))):
-        place = int(np.argmax(worth * distances))
-        chosen.append(place)
-        distances = np.minimum(distances, np.square(points - points[place]).sum(axis=1))
-        distances[chosen] = -1
+def most_informative(candidates: Tensor, labelled: Tensor, doubts: np.ndarray, count: int) -> np.ndarray:
+    """The places of `count` of the candidates, given [photos, width] features and the model's doubt of each candidate.
+
+    A linear model is unsure of a photo as far as the labelled ones leave its direction unexplored. Each pick is the
+    doubtful photo whose label would most lower that variance for the other doubtful photos. Picking by doubt alone
+    does no better than chance, since it finds odd photos that are like no others.
+    """
+    if len(labelled):
+        centre = labelled.mean(0)
+        candidates = candidates - centre
+        labelled = labelled - centre
+    covariance = product(candidates, candidates)
+    noise = _NOISE * float(covariance.diag().mean()) + 1e-12
+    if len(labelled):
+        across = product(candidates, labelled)
+        covariance -= across @ torch.linalg.solve(
+            product(labelled, labelled) + noise * torch.eye(len(labelled)), across.T
+        )
+    covariance /= noise
+    weights = torch.from_numpy(doubts).float()
+    chosen: list[int] = []
+    for _ in range(min(count, len(candidates))):
+        variances = covariance.diag()
+        gains = weights * (weights @ covariance.square() - weights * variances**2) / (variances + 1)
+        gains[chosen] = -torch.inf
+        chosen.append(int(gains.argmax()))
+        column = covariance[chosen[-1]].clone()
+        covariance.addr_(column, column, alpha=-1 / (float(column[chosen[-1]]) + 1))
     return np.array(chosen)
+
+
+def _learnt_features(run: Run) -> np.ndarray:
+    """Those of the run's training photos, or of a sample of them. There are none if its cache is gone."""
+    try:
+        cache = run.cache()
+    except PairspaceError as error:
+        log.warning(f"{error} Without it, the suggestions may repeat what the run knows.")
+        return np.empty((0, *run.record.shape), np.float32)
+    rows = training_rows(run, cache)
+    return cache.features(run.settings.layers, rows[:: max(1, -(-len(rows) // _CANDIDATES))])
 
 
 def _read_folder(

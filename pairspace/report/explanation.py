@@ -21,7 +21,7 @@ from pairspace.runs import Predictor, Run
 from pairspace.runs.accuracy import label_name, told_apart
 from pairspace.runs.heat import heat_maps
 from pairspace.runs.prediction import Prediction, split_caches
-from pairspace.runs.provenance import check_cache
+from pairspace.runs.provenance import training_rows
 from pairspace.runtime.progress import progress
 from pairspace.storage.files import PathLike, local_path
 
@@ -91,8 +91,7 @@ def _overlaid(photo: Image.Image, heat: np.ndarray) -> Image.Image:
 
 def _nearest_training_photos(run: Run, features: np.ndarray) -> list[list[Thumbnail]]:
     cache = run.cache()
-    overlap, _ = check_cache(run, cache, cache.dataset)
-    rows = np.flatnonzero(overlap.trained) if overlap else cache.dataset.rows("train")
+    rows = training_rows(run, cache)
     if len(rows) < 2:
         raise PairspaceError("The run learnt from too few photos.")
     nearest = rows[Likeness(cache, run.settings.layers, rows).nearest(features).rows[:, :_NEIGHBOURS]]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pairspace.data.dataset import UNKNOWN, Dataset
+from pairspace.data.dataset import TRAIN, UNKNOWN, Dataset
 from pairspace.data.folds import fold_dataset
 from pairspace.data.leaks import Leaks, Overlap, PhotoIndex, group_numbers
 from pairspace.errors import PairspaceError, counted
@@ -87,6 +87,13 @@ def check_cache(run: RunFolder, cache: Cache, dataset: Dataset) -> tuple[Overlap
         elif not len(same):
             doubts.append("Its features cannot be compared with the run's, and may come from another model.")
     return known and known.overlap(photos), doubts
+
+
+def training_rows(run: RunFolder, cache: Cache) -> np.ndarray:
+    """The rows of its own cache that a run learnt from. A fitted run's are not only those of the training split."""
+    known = photos_of(run, cache)
+    assert known is not None
+    return np.flatnonzero(known.splits[: len(cache.dataset)] == TRAIN)  # any that it inherited come after
 
 
 class LearntPhotos:
