@@ -37,7 +37,7 @@ def _table(bench: Bench, names: list[str], recipes: list[str]) -> None:
     titles = ["Set", "Recipe", "Backbone", "Accuracy", "Estimate", "Regression", "Calibration error"]
     titles += [f"Right, and answered, at {promise}" for promise in _PROMISES]
     print(f"\n| {' | '.join(titles)} |\n|{'---|' * len(titles)}")
-    folder = kept_folder(bench)
+    folder = kept_folder(bench.scratch)
     for name in names:
         dataset = _vegnet(folder) if name == "vegnet" else seen_only(name, SHARED, folder)
         for recipe in recipes:

@@ -23,7 +23,7 @@ _MYNTRA_PHOTOS, _MYNTRA_TEST = 5000, 2000
 
 
 def against_random(bench: Bench) -> None:
-    folder = kept_folder(bench)
+    folder = kept_folder(bench.scratch)
     cards = whole_set("cards", SHARED, folder)
     caches = [
         extract(cards, folder / f"cards-{n}.zarr", recipe="best", backbone=name) for n, name in enumerate(BACKBONES)

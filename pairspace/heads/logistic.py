@@ -11,6 +11,7 @@ from pairspace.heads.layers import product
 
 _STEPS = 30
 _WHITENING_PHOTOS = 1024
+_PHOTOS_A_FEATURE = 8  # with fewer, the faintest directions of a sample are far fainter than they are
 _CURVATURE = 0.05  # a typical p × (1 − p) near the optimum
 _BLOCK = 8192  # photos
 
@@ -59,11 +60,13 @@ def _loss_and_errors(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 def _whitening(features: Tensor, penalty: float) -> Callable[[Tensor], Tensor]:
     """Multiplies [classes, width] by the inverse root of the loss's curvature, as a sample of the photos gives it."""
-    sample = features[:: -(-len(features) // _WHITENING_PHOTOS)]
-    if len(sample) > sample.shape[1]:
+    count, width = features.shape
+    if width < min(count, _WHITENING_PHOTOS):
+        sample = features[:: max(1, count // (_PHOTOS_A_FEATURE * width))]
         variances, directions = torch.linalg.eigh(sample.T.double() @ sample.double() / len(sample))
         directions = directions.T.float()
     else:  # the photos' Gram matrix is the smaller
+        sample = features[:: -(-count // _WHITENING_PHOTOS)]
         variances, shares = torch.linalg.eigh(product(sample, sample).double() / len(sample))
         is_leading = variances > max(variances.median(), 1e-6 * variances.max())  # the others are mostly chance
         variances = variances[is_leading]
