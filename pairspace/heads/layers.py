@@ -42,7 +42,6 @@ class OneDnnLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        x = x.contiguous()  # oneDNN takes a thousand times as long over the transpose of a slice
         ctx.save_for_backward(x, weight)
         return _onednn_linear(x, weight, bias)
 
@@ -62,7 +61,12 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(_without_gaps(x), _without_gaps(weight), bias, "none", [], "")
+
+
+def _without_gaps(matrix: Tensor) -> Tensor:
+    """A matrix stored row by row or column by column. oneDNN takes a thousand times as long over a slice."""
+    return matrix if matrix.mT.is_contiguous() else matrix.contiguous()
 
 
 class LayerNorm(nn.LayerNorm):

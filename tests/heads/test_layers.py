@@ -67,12 +67,19 @@ def test_faiss_finds_the_same_neighbours_on_a_gpu():
     np.testing.assert_allclose(index.search(features[:50], 5)[0], np.sort(unit[:50] @ unit.T)[:, :-6:-1], atol=1e-4)
 
 
-def test_onednn_is_never_given_the_transpose_of_a_slice(monkeypatch):
-    """It has only a reference kernel for that layout, which takes a thousand times as long."""
-    weights = []
-    monkeypatch.setattr(
-        layers, "_onednn_linear", lambda x, weight, bias=0: weights.append(weight) or x @ weight.T + bias
-    )
-    weight = torch.ones(2, 3, requires_grad=True)
-    layers.OneDnnLinear.apply(torch.ones(4, 6)[:, :3], weight, torch.zeros(2)).sum().backward()
-    assert len(weights) == 2 and all(given.is_contiguous() or given.T.is_contiguous() for given in weights)
+@pytest.mark.skipif(not has_onednn(), reason="needs oneDNN")
+def test_onednn_is_given_no_slices(monkeypatch):
+    kernel, given = torch.ops.mkldnn._linear_pointwise, []
+
+    def watched(x, weight, *rest):
+        given.extend([x, weight])
+        return kernel(x, weight, *rest)
+
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", watched)
+    monkeypatch.setattr(layers, "default_products_are_slow", lambda: True)
+    whole = torch.randn(12, 10, generator=torch.Generator().manual_seed(0))
+    for part in (whole[::2], whole[:, :4], whole[:, :4].T, whole.T):
+        torch.testing.assert_close(layers.product(part, part), part @ part.T)
+    weight = torch.ones(3, 4, requires_grad=True)
+    layers.OneDnnLinear.apply(whole[:, :4], weight, torch.zeros(3)).sum().backward()
+    assert len(given) == 12 and all(each.is_contiguous() or each.T.is_contiguous() for each in given)
