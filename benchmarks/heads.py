@@ -47,7 +47,7 @@ def at_full_scale(bench: Bench) -> None:
 
     print(f"\n### Each head under its paper recipe, over {pairs[0].size:,} pairs\n")
     print(f"| Head | Batch | First step, s | Scoring {_SCORED} images, s | Peak memory |\n|---|--:|--:|--:|--:|")
-    for name in (name for name in HEADS if name != "csp"):  # its text encoder is all of its cost
+    for name in (name for name in HEADS if name not in ("csp", "coop")):  # their text encoder is all of their cost
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             print(process.submit(_measure, name, caches[HEADS[name].uses_text].path, bench).result(), flush=True)
 
@@ -62,7 +62,7 @@ def _synthetic_prompts(cache: Cache) -> Iterator[None]:
             kept.add(
                 [f"a photo of {state} {name}" for name in words.objects], rng.normal(size=(len(words.objects), 768))
             )
-    space = SharedSpace(next(iter(cache.shapes)), _SIGLIP, "", "float32")
+    space = SharedSpace(next(iter(cache.shapes)), _SIGLIP, "", "float32", None)
     with (
         patch.object(FeatureSpec, "require_shared_space", lambda *_: space),
         patch.object(TextEncoder, "load", lambda *_: encoder),
@@ -92,7 +92,7 @@ def _measure(name: str, path: Path, bench: Bench) -> str:
         head.memorise(features.train)
     step = time.perf_counter() - start
     scoring = bench.seconds(
-        lambda: score_images(head, features.held_out.validation).rank(dataset.labels("val"), dataset.seen, None)
+        lambda: score_images(head, features.held_out.validation).rank(dataset.labels("val"), dataset.seen, [None])
     )
     memory = f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB"
     memory += f", GPU {torch.cuda.max_memory_allocated() / 1e9:.2f} GB" if bench.device.type == "cuda" else ""

@@ -65,7 +65,7 @@ class Settings:
     )
     power: float = setting(
         1.0,
-        "Before standardising, raise each feature's size to this.",
+        "Before standardising, raise each feature to this power, keeping its sign.",
         "Features",
         _INPUT | Trait.BY_RECIPE,
         above=0,
@@ -103,7 +103,7 @@ class Settings:
     batch_size: int = setting(256, "Photos in a step.", "Training", Trait.OPTIMISER | Trait.BY_RECIPE, least=1)
     window: int | None = setting(
         None,
-        "Hold this many training rows at a time. Set for you if all would not fit.",
+        "Hold the features of this many training photos at a time. Set for you if all would not fit.",
         "Features",
         Trait.FEATURES | Trait.CACHE_ONLY,
         least=1,
@@ -133,7 +133,10 @@ class Settings:
         "auto", "What the matrix products are computed in.", "Hardware"
     )
     feasibility: str | None = setting(
-        None, "Scores that mask pairs: a state,object,score table or a .npy.", "Mask", Trait.FILE | Trait.PER_HEAD
+        None,
+        "A feasibility table that masks pairs: state,object,score rows, or a .npy.",
+        "Mask",
+        Trait.FILE | Trait.PER_HEAD,
     )
     threshold: float = setting(0.0, "Mask pairs that score this or less.", "Mask", Trait.PER_HEAD)
     mask_seen: bool = setting(False, "Let the mask remove seen pairs too.", "Mask", Trait.PER_HEAD)
@@ -186,7 +189,7 @@ class Settings:
         _TUNING,
         least=1,
     )
-    start: str | None = setting(None, "Start from this run's heads and backbone.", "Fine-tuning", _TUNING | Trait.FILE)
+    start: str | None = setting(None, "Start from this run's head and backbone.", "Fine-tuning", _TUNING | Trait.FILE)
     warm_start: bool = setting(
         False, "Begin from a head trained on frozen features, and keep it if no epoch beats it.", "Fine-tuning", _TUNING
     )

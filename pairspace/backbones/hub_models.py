@@ -5,9 +5,7 @@ import inspect
 import math
 import os
 import re
-import threading
 from collections.abc import Iterator
-from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,7 +21,6 @@ from pairspace.backbones.pooling import Stage, map_stage, patch_grid
 from pairspace.backbones.processors import as_patches, measured_config, processed, stated_config
 from pairspace.backbones.weights import State, as_published, namings
 from pairspace.errors import PairspaceError, first_line
-from pairspace.runtime.extras import how_to_install
 
 TOWER = "tower."  # begins the name of each tensor of a HubModel
 
@@ -31,7 +28,6 @@ TOWER = "tower."  # begins the name of each tensor of a HubModel
 _CLASS_TOKENS = ("cls_token", "class_embedding")
 _BEFORE_PATCHES = (*_CLASS_TOKENS, "distillation_token", "register_tokens")
 _AFTER_PATCHES = ("detection_tokens",)
-_FORWARD_LOCK = threading.Lock()  # before 5.2, transformers mixes up the hidden states of threads
 
 
 def is_hub_model(name: str) -> bool:
@@ -48,7 +44,6 @@ class HubModel(nn.Module):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        import transformers  # it takes seconds
 
         if Path(name).is_dir() and not has_processor(Path(name)):
             raise PairspaceError(
@@ -93,8 +88,6 @@ class HubModel(nn.Module):
         self.masks_patches = self.tower.config.model_type == "vit_mae"
         if self.masks_patches:
             self.tower.config.mask_ratio = 0.0  # it would hide patches at random, even in evaluation
-        major, minor = transformers.__version__.split(".")[:2]
-        self.thread_safe = (int(major), int(minor)) >= (5, 2)
         self.extra_tokens = self._count_extra_tokens()
 
     @cached_property
@@ -191,17 +184,16 @@ class HubModel(nn.Module):
     def _run(self, images: Tensor) -> tuple[list[Tensor], Tensor | None]:
         """Each block's output, and the model's own pooled feature."""
         config = self.tower.config
-        with nullcontext() if self.thread_safe else _FORWARD_LOCK:
-            if self.takes_patches:
-                output = self.tower(*as_patches(images, config.patch_size), **self.forward_options)
-            elif self.masks_patches:  # it sorts its patches by `noise`
-                patches = math.prod(side // config.patch_size for side in images.shape[2:])
-                order = torch.arange(patches, device=images.device).expand(len(images), -1)
-                output = self.tower(pixel_values=images, noise=order, **self.forward_options)
-            else:
-                output = self.tower(pixel_values=images, **self.forward_options)
+        if self.takes_patches:
+            output = self.tower(*as_patches(images, config.patch_size), **self.forward_options)
+        elif self.masks_patches:  # it sorts its patches by `noise`
+            patches = math.prod(side // config.patch_size for side in images.shape[2:])
+            order = torch.arange(patches, device=images.device).expand(len(images), -1)
+            output = self.tower(pixel_values=images, noise=order, **self.forward_options)
+        else:
+            output = self.tower(pixel_values=images, **self.forward_options)
         if output.hidden_states is None:
-            raise ValueError(f"it gives no hidden states. {how_to_install('hub')}")
+            raise ValueError("it gives no hidden states")
         # The first hidden state is the stem's, and the last may lack the model's final norm.
         hidden_states = [*output.hidden_states[1:-1], output.last_hidden_state]
         if not all(isinstance(hidden, Tensor) for hidden in hidden_states):

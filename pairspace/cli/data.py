@@ -51,7 +51,7 @@ def download(name: str, out: Path, archives: tuple[Path, ...]) -> None:
     "--precision",
     type=click.Choice(["auto", "float32", "bfloat16", "float16"]),
     default="auto",
-    help="auto is half precision where the hardware has it.",
+    help="The number format that the backbone computes in. auto is half precision where the hardware has it.",
 )
 @click.option("--held-out-only", is_flag=True, help="Leave out the training photos, which zero-shot does not need.")
 @options.skip_unreadable
@@ -92,7 +92,7 @@ def extract(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) ->
 @click.option("--stratified", is_flag=True, help="Hold out a share of every pair's photos, and no whole pair.")
 @click.option("--keep", type=options.FILE, help="An earlier split, whose photos stay where they are.  [that at --out]")
 @click.option("--anew", is_flag=True, help="Draw again, and keep no earlier split.")
-@click.option("--no-photos", is_flag=True, help="The names need no files, since their features will be imported.")
+@click.option("--no-photos", is_flag=True, help="Do not require the photos' files, as when you will import features.")
 @options.overwrite
 def split(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -> None:
     """Make a seeded split, as a table that other commands take.

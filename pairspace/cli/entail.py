@@ -48,7 +48,7 @@ def claims(dataset: Path, layout: dict[str, Any], out: Path, **choices: Any) -> 
 @entail.command()
 @_claim
 def elements(amr: str | None, state: str | None, object: str | None) -> None:
-    """List a claim's nodes and tuples.
+    """List a claim's elements, which are its nodes and tuples.
 
     \b
     Example: pairspace entail elements --amr '(r / ride-01 :ARG0 (b / boy) :ARG1 (m / motorcycle))'
@@ -61,7 +61,7 @@ def elements(amr: str | None, state: str | None, object: str | None) -> None:
 @entail.command()
 @click.argument("file", type=options.FILE)
 def check(file: Path) -> None:
-    """Count a file's claims and elements, and score the answers that need no model.
+    """Count a file's claims and elements, and score trivial baselines on them.
 
     \b
     Example: pairspace entail check amr_annotations.json
@@ -136,7 +136,7 @@ def train(cache: Path, out: Path, **choices: Any) -> None:
 @click.option("--out", type=options.PATH, metavar="DIR", help="Write the table and its plot here too.")
 @options.together(allow_leaks, options.device, options.as_json)
 def evaluate(run: Path, out: Path | None, as_json: bool, **choices: Any) -> None:
-    """Score a run's verdicts, beside answers that need no elements.
+    """Score a run's verdicts, beside trivial baselines.
 
     \b
     Example: pairspace entail evaluate runs/claims --out runs/claims/report

@@ -50,7 +50,7 @@ def build(data: Path, layout: dict[str, Any], out: Path, overwrite: bool, **choi
 @click.option("--top", type=click.IntRange(1), default=5, metavar="N", help="How many from each end.  [5]")
 @click.option("--of", metavar="NAME", help="Only the pairs of this state or object.")
 def show(file: Path, top: int, of: str | None) -> None:
-    """Print the most and the least feasible pairs (table 6).
+    """Print the most and the least feasible pairs (the paper's table 6).
 
     \b
     Example: pairspace feasibility show scores.csv --of sugar
@@ -68,7 +68,7 @@ def show(file: Path, top: int, of: str | None) -> None:
 @click.argument("files", nargs=-1, required=True, type=options.FILE)
 @click.option("--out", type=options.PATH, metavar="DIR", help="Write the table and its plot here too.")
 def compare(data: Path, layout: dict[str, Any], files: tuple[Path, ...], out: Path | None) -> None:
-    """Compare tables by the real pairs they accept and the others they reject (figure 4).
+    """Compare tables by the real pairs they accept and the others they reject (the paper's figure 4).
 
     \b
     Example: pairspace feasibility compare data/mit-states numberbatch.csv gpt2.csv --out sources

@@ -79,11 +79,11 @@ device = click.option(
 recipe = click.option(
     "--recipe",
     metavar="NAME",
-    help="A set of defaults: default, quick, best, or paper as published.  [default, or a cache's]",
+    help="A set of defaults: default, quick, best, or paper as published.  [a cache's own, or else default]",
 )
 overwrite = click.option("--overwrite", is_flag=True, help="Replace what pairspace wrote at --out before.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-stack = click.option("--stack/--no-stack", default=True, help="Train several heads at once where that is quicker.")
+stack = click.option("--stack/--no-stack", default=True, help="Train several runs at once where that is quicker.")
 config = click.option(
     "--config", type=FILE, help="A TOML file of settings, or a run.json. Flags beat it, and it beats the recipe."
 )
@@ -109,12 +109,18 @@ skip_unreadable = click.option(
     "--skip-unreadable", is_flag=True, help="Leave out missing and unreadable photos, and say so."
 )
 masking = together(
-    click.option("--feasibility", metavar="FILE", help="Scores that mask pairs, in place of the run's own; or none."),
+    click.option(
+        "--feasibility",
+        metavar="FILE",
+        help="A feasibility table that masks pairs, in place of the run's own; or none.",
+    ),
     click.option("--threshold", type=float, metavar="X", help="Mask pairs that score this or less.  [the run's, or 0]"),
     click.option("--mask-seen/--no-mask-seen", default=None, help="Let the mask remove seen pairs too."),
 )
 bias = click.option(
-    "--bias", metavar="X", help="Added to the score of each unseen pair; or validation, for the best there.  [0]"
+    "--bias",
+    metavar="X",
+    help="A number added to each unseen pair's score, or validation for the bias that did best there.  [0]",
 )
 min_accuracy = click.option(
     "--min-accuracy",
@@ -137,7 +143,7 @@ scoring = together(
         "--world",
         type=click.Choice(["open", "closed", "both"]),
         default="open",
-        help="Every pair, the listed ones, or both side by side, each with any mask and without.  [open]",
+        help="Every pair, only the data set's, or both side by side, each with any mask and without.  [open]",
     ),
     masking,
     click.option(

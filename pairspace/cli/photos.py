@@ -26,7 +26,7 @@ _shared = options.together(
 @click.option(
     "--recipe",
     metavar="NAME",
-    help="quick reads ResNet18 alone, default tries DINOv2 too, and best also tries fine-tuning.  [default]",
+    help="quick reads ResNet18, default tries DINOv2 too, and best also fine-tunes.  [default, or that at --out]",
 )
 @click.option("--backbone", metavar="NAME", help="A timm or transformers model, or a fine-tuned run.  [the recipe's]")
 @options.weights
@@ -38,7 +38,7 @@ _shared = options.together(
 @options.overwrite
 @options.as_json
 def fit(dataset: Path, out: Path, layout: dict[str, Any], as_json: bool, **choices: Any) -> None:
-    """Make the best model that your photos can give, and say how good it is.
+    """Make a model from your labelled photos, and say how good it is.
 
     DATASET is folders with --pattern, a table of photos, or a cache. Running it again resumes.
 
@@ -71,7 +71,7 @@ def fit(dataset: Path, out: Path, layout: dict[str, Any], as_json: bool, **choic
     "new_states",
     multiple=True,
     metavar="NAME",
-    help="A further state, for a run that reads prompts. Repeatable.",
+    help="A state with no photos, for a zero-shot, csp or coop run. Repeatable.",
 )
 @click.option("--new-object", "new_objects", multiple=True, metavar="NAME", help="A further object, likewise.")
 @click.option(
@@ -129,7 +129,7 @@ def predict(
 )
 @_shared
 def suggest(run: Path, photos: Path, as_json: bool, as_csv: bool, **choices: Any) -> None:
-    """List the unlabelled photos of a folder whose labels would teach a run most, the most useful first.
+    """List the photos of a folder that are most worth labelling, the most useful first.
 
     Their features are kept, so that no later command reads them again. FOLDER may also be such a cache.
 

@@ -13,14 +13,6 @@ if TYPE_CHECKING:
     from pairspace.report import Report
     from pairspace.runs import Evaluation
 
-_ON_REAL_PHOTOS = """\
-These figures are on synthetic shapes. To repeat them on UT-Zappos:
-  pairspace download ut-zappos --out data/ut-zappos
-  pairspace extract data/ut-zappos --out caches/ut-zappos.zarr --recipe paper
-  pairspace train caches/ut-zappos.zarr --out runs/kgsp --recipe paper
-  pairspace evaluate runs/kgsp
-  pairspace ablate depth caches/ut-zappos.zarr --out runs/depth --recipe paper"""
-
 allow_leaks = click.option(
     "--allow-leaks", is_flag=True, help="Score photos that the model was trained on too, and say so."
 )
@@ -37,7 +29,9 @@ allow_leaks = click.option(
 @options.scoring
 @allow_leaks
 @click.option("--per-class", is_flag=True, help="Add the accuracy for each state and each object, as JSON always does.")
-@click.option("--biased", is_flag=True, help="For a run on partial labels, add the figures with a bias (table 12).")
+@click.option(
+    "--biased", is_flag=True, help="For a run on partial labels, add the figures with a bias (the paper's table 12)."
+)
 @click.option(
     "--data", type=options.CACHE, metavar="DATASET", help="For a file of scores: a data set or cache with its labels."
 )
@@ -192,17 +186,21 @@ def _evaluate_run(run: Path, world: str, data: Path | None, **choices: Any) -> d
     is_flag=False,
     flag_value="",
     metavar="[FILE]",
-    help="In it, quote published figures: those that pairspace ships, or your own table's.",
+    help="In the main table, quote published figures: those that pairspace ships, or your own table's.",
 )
 @click.option(
-    "--name", "names", multiple=True, metavar="OLD=NEW", help="In it, rename a head, source or data set. Repeatable."
+    "--name",
+    "names",
+    multiple=True,
+    metavar="OLD=NEW",
+    help="In the main table, rename a head, source or data set. Repeatable.",
 )
 @click.option(
     "--scores",
     nargs=3,
     multiple=True,
     metavar="METHOD DATASET FILE",
-    help="In it, another program's scores of the test split. Repeat it, or quote a pattern, for more seeds.",
+    help="In the main table, another program's scores of the test split. Repeat it, or quote a pattern, for seeds.",
 )
 @click.option(
     "--photos", type=options.CACHE, metavar="DATASET", help="Labelled photos to compare two runs on.  [the test split]"
@@ -216,7 +214,7 @@ def report(
     layout: dict[str, Any],
     **choices: Any,
 ) -> None:
-    """Write an HTML page, with Markdown, CSV, LaTeX, PDF and PNG beside it.
+    """Report on runs or sweeps, as an HTML page with Markdown, CSV, LaTeX, PDF and PNG beside it.
 
     Sources from several data sets give a paper's main table: methods down, data sets across. Two runs from
     `fit` are compared, old against new, on photos that neither learnt from.
@@ -248,25 +246,6 @@ def _renaming(text: str) -> tuple[str, str]:
     after_folders = [place for place in places if Path(text[:place]).is_dir()]
     place = after_folders[-1] if after_folders else places[0]
     return text[:place], text[place + 1 :]
-
-
-@command()
-@click.option(
-    "--out", type=options.PATH, default="pairspace-demo", metavar="DIR", help="The folder to write.  [pairspace-demo]"
-)
-@options.device
-def demo(out: Path, device: str) -> None:
-    """Run the whole pipeline on synthetic shapes, with the real ResNet18.
-
-    \b
-    Example: pairspace demo
-    """
-    from pairspace.demo import run_demo
-    from pairspace.report.tables import evaluation_text
-
-    evaluation, report = run_demo(out, device)
-    click.echo(f"{evaluation_text(evaluation)}\n\n{_ON_REAL_PHOTOS}\n")
-    echo_report(report)
 
 
 def echo_report(report: "Report") -> None:

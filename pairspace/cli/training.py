@@ -47,7 +47,7 @@ def train(cache: Path, out: Path, **choices: Any) -> None:
 @options.stack
 @options.cluster
 @click.option(
-    "--halving", is_flag=True, help="Stop poor settings: at most a third go on at 1/6 of the epochs, and at 1/2."
+    "--halving", is_flag=True, help="At 1/6 and at 1/2 of the epochs, stop all but the best third of the settings."
 )
 @options.settings(grid=True)
 def sweep(cache: Path, out: Path, **choices: Any) -> None:
@@ -111,11 +111,15 @@ def finetune(dataset: Path, out: Path, layout: dict[str, Any], **choices: Any) -
     options.config, options.device, options.cuda_graph, options.tensorboard, options.stack, options.cluster
 )
 @click.option(
-    "--once", multiple=True, callback=options.by_commas, metavar="NAME,...", help="Costly heads, to give one seed only."
+    "--once",
+    multiple=True,
+    callback=options.by_commas,
+    metavar="NAME,...",
+    help="Heads to train with one seed only, to save time.",
 )
 @options.settings(several=["head", "seed"], without=["pseudo_labels"])
 def baselines(cache: Path, out: Path, head: tuple[str, ...], seed: tuple[str, ...], **choices: Any) -> None:
-    """Train the methods of table 1, or with partial labels of table 4, over seeds 0, 1 and 2.
+    """Train the methods that the KG-SP paper compares, over seeds 0, 1 and 2.
 
     Each has its published settings. --head names the methods to train, which may be your own.
     Given a data set, it first extracts the paper's features.
@@ -156,7 +160,7 @@ def ablate() -> None:
 @options.cluster
 @options.settings(several=["depth", "seed"], without=_NOT_FOR_KGSP)
 def depth(cache: Path, out: Path, depth: tuple[str, ...], seed: tuple[str, ...], **choices: Any) -> None:
-    """KG-SP, or another --head, at depths 1 to 5, over seeds 0, 1 and 2 (figure 3).
+    """KG-SP, or another --head, at depths 1 to 5, over seeds 0, 1 and 2 (the paper's figure 3).
 
     \b
     Example: pairspace ablate depth caches/ut-zappos.zarr --out runs/depth --seed 0 --patience 5
@@ -174,7 +178,7 @@ def depth(cache: Path, out: Path, depth: tuple[str, ...], seed: tuple[str, ...],
 @options.cluster
 @options.settings(several=["head", "feasibility", "seed"], without=_NOT_FOR_KGSP)
 def masking(cache: Path, out: Path, head: tuple[str, ...], seed: tuple[str, ...], **choices: Any) -> None:
-    """Heads without and with each --feasibility, over seeds 0, 1 and 2 (tables 3 and 7).
+    """Heads without and with each --feasibility, over seeds 0, 1 and 2 (the paper's tables 3 and 7).
 
     They are VisProd and KG-SP, unless --head names others.
 
@@ -194,7 +198,7 @@ def masking(cache: Path, out: Path, head: tuple[str, ...], seed: tuple[str, ...]
 @options.cluster
 @options.settings(several=["seed"], without=["pseudo_labels"])
 def pseudo_labels(cache: Path, out: Path, seed: tuple[str, ...], **choices: Any) -> None:
-    """Each way of guessing missing labels, over seeds 0, 1 and 2 (table 5).
+    """Each way of guessing missing labels, over seeds 0, 1 and 2 (the paper's table 5).
 
     \b
     Example: pairspace ablate pseudo-labels caches/ut-zappos.zarr --out runs/pl --partial half --feasibility scores.csv
@@ -216,7 +220,7 @@ def pseudo_labels(cache: Path, out: Path, seed: tuple[str, ...], **choices: Any)
     metavar="NAME SETTINGS",
     help="A row, and what it changes, as a=0 or a=0,b=false. Repeatable.",
 )
-@click.option("--name", "whole", default="Ours", metavar="NAME", help="Of the first row, with no change.  [Ours]")
+@click.option("--name", "whole", default="Ours", metavar="NAME", help="The name of the unchanged row.  [Ours]")
 @options.training
 @options.stack
 @options.cluster

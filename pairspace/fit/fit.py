@@ -27,7 +27,7 @@ from pairspace.fit.cross_validation import (
 from pairspace.fit.ensemble import Ensemble
 from pairspace.fit.examples import ROOT, Examples, learn_member
 from pairspace.fit.feature_choice import candidates_of, choose_features, sample_of
-from pairspace.fit.source import EXTRACTION, LAYOUT, MANY_PHOTOS, RECIPES, GivenCache, GivenPhotos, read_source
+from pairspace.fit.source import EXTRACTION, LARGE_SET, LAYOUT, RECIPES, GivenCache, GivenPhotos, read_source
 from pairspace.fit.tuning import try_fine_tuning
 from pairspace.heads.blend import BLEND
 from pairspace.report import Check, check, write_report
@@ -169,7 +169,7 @@ def _sampled_before(run: RunWriter, source: GivenCache | GivenPhotos) -> dict[st
 
 
 def _needs_sample(source: GivenCache | GivenPhotos) -> bool:
-    return isinstance(source, GivenPhotos) and len(source.backbones) > 1 and len(source.dataset) > MANY_PHOTOS
+    return isinstance(source, GivenPhotos) and len(source.backbones) > 1 and len(source.dataset) > LARGE_SET
 
 
 def _features(source: GivenCache | GivenPhotos, run: RunWriter, all_photos: bool, seed: int) -> Cache:

@@ -31,7 +31,7 @@ LAYOUT = ("pattern", "columns", "images", "missing")
 EXTRACTION = ("backbone", "weights", "size", "view", "layers", "skip_unreadable")
 RECIPES = ("quick", "default", "best")
 BACKBONES = (DEFAULT_BACKBONE, "facebook/dinov2-small")  # that are compared, unless one is given
-MANY_PHOTOS = 2 * SAMPLE  # with more, backbones are compared on a sample, and covariances would be too wide
+LARGE_SET = 2 * SAMPLE  # with more, backbones are compared on a sample, and covariances would be too wide
 
 
 class GivenCache:
@@ -135,7 +135,7 @@ class GivenPhotos:
             spec = describe_features(backbone, "default" if self.recipe == "quick" else "best", **choices)
             if "layers" not in choices:
                 layers = [layer for layer in spec.layers if layer != COLOURS or (colours and not extractors)]
-                if len(self.dataset) > MANY_PHOTOS:
+                if len(self.dataset) > LARGE_SET:
                     layers = [layer for layer in layers if not layer.endswith(".cov")]
                 spec = replace(spec, layers=tuple(layers))
             extractors.append(Extractor(spec, self.device, backbone=backbone))

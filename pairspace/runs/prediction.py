@@ -66,7 +66,7 @@ class Predictor:
     one, and it leaves the program's random generators alone.
 
     `choices` are `bias`, `world`, `feasibility`, `threshold`, `mask_seen` and `min_accuracy`, as `predict`'s flags.
-    `new_states` and `new_objects` are names that it had no photos of, for a zero-shot or CSP run.
+    `new_states` and `new_objects` are names that it had no photos of, for a zero-shot, CSP or CoOp run.
     """
 
     def __init__(

@@ -164,12 +164,12 @@ class RunWriter:
             if not key_changes(run, key) and run.code_has_changed:
                 (self.workplace / CHECKPOINT).unlink(missing_ok=True)
 
-    def resume(self, key: Mapping[str, Any], task: str = "pairs") -> Checkpoint | None:
+    def resume(self, key: Mapping[str, Any]) -> Checkpoint | None:
         """The checkpoint of an unfinished run with this key, if there is a sound one."""
         if not (self.workplace / MANIFEST).exists() or not (self.workplace / CHECKPOINT).exists():
             return None
         try:
-            stored = self._open(task)
+            stored = self._open("pairs")
             if stored.status != "training" or key_changes(stored, key):
                 return None
             if isinstance(stored, Run):

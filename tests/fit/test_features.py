@@ -175,7 +175,7 @@ def test_two_backbones_are_compared_and_no_photo_is_read_twice(shapes, read, tmp
 @pytest.mark.slow
 def test_of_many_photos_a_sample_chooses_the_backbones_once(shapes, read, monkeypatch, tmp_path):
     for module in (source, fit_module):
-        monkeypatch.setattr(module, "MANY_PHOTOS", 50)
+        monkeypatch.setattr(module, "LARGE_SET", 50)
     monkeypatch.setattr("pairspace.fit.feature_choice.SAMPLE", 40)
     run = fit(all_training(shapes), tmp_path / "run", size=32, device="cpu")
     chosen = run.record.fit["sampled"]["backbones"]
