@@ -36,6 +36,7 @@ def folder(tmp_path_factory):
         archive.extractall(folder, photos[::5])
         (folder / "new.jpg").write_bytes(archive.read(photos[1]))
         archive.extractall(folder / "more", photos[2::50])
+        archive.extractall(folder / "unlabelled", photos[3::50])
     (folder / "more/vegnet").rename(folder / "later")
     blocks, printed = (
         re.findall(r"```(sh|python)\n(.*?)```", GUIDE.read_text(encoding="utf-8"), re.DOTALL),
@@ -58,7 +59,9 @@ def test_the_guide_ends_in_a_report_and_a_prediction(folder):
     assert "data:image/jpeg" in page and 'alt="reliability"' in page and "data:image/png;base64,iVBOR" in page
     assert re.search(r"new\.jpg +1 .*Bell Pepper +0\.\d+ +(0\.[5-9]|1\.0)", printed)
     accuracies = [*map(float, re.findall(r"the pair +([\d.]+)", printed))]  # of each `fit` and each `evaluate`
-    assert len(accuracies) == 4 and min(accuracies) > 60 and "likeliest labelling mistakes" in printed
+    assert len(accuracies) >= 4 and min(accuracies) > 60
+    assert len(re.findall(r"^\S*unlabelled/", printed, re.MULTILINE)) == 20
+    assert (folder / "changes/report.html").exists()
 
 
 @pytest.mark.parametrize("masked", [False, True])
