@@ -7,7 +7,6 @@ from pairspace.errors import PairspaceError
 from pairspace.features.cache import Cache
 from pairspace.features.layers import choose_layers
 from pairspace.features.likeness import Likeness
-from pairspace.runtime.nearest import unit_rows
 
 _BLOCK = 2048  # rows on each side of one product, which makes 16 MB of cosines
 
@@ -50,11 +49,11 @@ def nearest_rows(queries: np.ndarray, among: np.ndarray) -> tuple[np.ndarray, np
 
     Both inputs are [rows, width], and `among` must have a row. Of equally near rows, the first is taken.
     """
-    queries = unit_rows(queries)
+    queries = _unit_rows(queries)
     cosines = np.full(len(queries), -np.inf, np.float32)
     rows = np.zeros(len(queries), np.int64)
     for first_row in range(0, len(among), _BLOCK):
-        candidates = unit_rows(among[first_row : first_row + _BLOCK])
+        candidates = _unit_rows(among[first_row : first_row + _BLOCK])
         for first_query in range(0, len(queries), _BLOCK):
             block = slice(first_query, first_query + _BLOCK)
             products = queries[block] @ candidates.T  # [queries, candidates]
@@ -63,3 +62,10 @@ def nearest_rows(queries: np.ndarray, among: np.ndarray) -> tuple[np.ndarray, np
             rows[block] = np.where(highest > cosines[block], first_row + nearest, rows[block])
             cosines[block] = np.maximum(highest, cosines[block])
     return cosines, rows
+
+
+def _unit_rows(values: np.ndarray) -> np.ndarray:
+    """Scale each row to length 1, as float32. A row of zeros stays as it is."""
+    lengths = np.sqrt(np.einsum("ij,ij->i", values, values, dtype=np.float64))  # squares can leave float32's range
+    lengths[lengths == 0] = 1
+    return np.divide(values, lengths[:, None], out=np.empty(values.shape, np.float32))

@@ -22,9 +22,10 @@ def method_blocks(estimate: Estimate) -> list[Block]:
     run = estimate.run
     findings = estimate.findings
     states, objects = run.vocabulary.shape
+    photos = findings.get("images", len(estimate.answers))  # format 2 has an answer for each
     blocks: list[Block] = [
         Note(
-            f"{findings['images']:,} photos of {counted(states, 'state')} and {counted(objects, 'object')}, through "
+            f"{photos:,} photos of {counted(states, 'state')} and {counted(objects, 'object')}, through "
             f"{run.backbone}, with seed {run.settings.seed}. The chosen head learnt from all of them."
         )
     ]

@@ -18,7 +18,7 @@ class Index:
     def __init__(self, features: np.ndarray, device: "torch.device | None" = None) -> None:
         self.faiss = import_extra("faiss", "faiss-cpu", "Finding nearest neighbours")
         self.index = self.faiss.IndexFlatIP(features.shape[1])
-        self.index.add(unit_rows(features))
+        self.index.add(_unit(features))
         self.on_gpu = None
         if device and device.type == "cuda" and self.faiss.get_num_gpus():
             self.resources = self.faiss.StandardGpuResources()  # must outlive the index
@@ -28,11 +28,12 @@ class Index:
         """Return cosines and rows, [queries, count] each, nearest first. There are fewer if the index holds fewer."""
         count = min(count, self.index.ntotal)
         index = self.on_gpu if self.on_gpu is not None and count <= _GPU_MOST else self.index
-        return index.search(unit_rows(features), count)
+        return index.search(_unit(features), count)
 
 
-def unit_rows(values: np.ndarray) -> np.ndarray:
-    """Scale each row to length 1, as float32. A row of zeros stays as it is."""
-    lengths = np.sqrt(np.einsum("ij,ij->i", values, values, dtype=np.float64))  # squares can leave float32's range
-    lengths[lengths == 0] = 1
-    return np.divide(values, lengths[:, None], out=np.empty(values.shape, np.float32))
+def _unit(features: np.ndarray) -> np.ndarray:
+    """Scale each row to length 1, as float32."""
+    _, exponents = np.frexp(np.abs(features).max(axis=1, keepdims=True))
+    features = np.ldexp(features, -exponents)  # exact, and keeps the squares within float32's range
+    norms = np.linalg.norm(features, axis=1, keepdims=True)
+    return np.ascontiguousarray(features / np.maximum(norms, 1e-12), np.float32)

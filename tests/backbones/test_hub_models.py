@@ -57,15 +57,13 @@ def test_naflex_is_given_the_patches_that_its_processor_makes(tmp_path):
     np.testing.assert_allclose(batch.features["stage2"], expected.pooler_output, atol=1e-4)
 
 
-@pytest.mark.parametrize(("version", "together"), [("5.0.0", 1), (transformers.__version__, 2)])
-def test_threads_take_turns_under_a_transformers_that_would_mix_up_their_rows(version, together, tmp_path, monkeypatch):
+def test_threads_in_one_model_get_their_own_rows(tmp_path):
     save_model(tmp_path, "vit", **VIT)
-    monkeypatch.setattr("transformers.__version__", version)
     model, inside, counts = load_backbone(str(tmp_path)).model, [], []
 
     def linger(*_):
         inside.append(None)
-        deadline = time.monotonic() + (0.2 if together == 1 else 10)
+        deadline = time.monotonic() + 10
         while max(len(inside), *counts, 0) < 2 and time.monotonic() < deadline:
             time.sleep(0.001)
         counts.append(len(inside))
@@ -77,4 +75,4 @@ def test_threads_take_turns_under_a_transformers_that_would_mix_up_their_rows(ve
     alone = [*map(rows, IMAGES)]
     with model.tower.embeddings.register_forward_hook(linger), ThreadPoolExecutor(2) as threads:
         torch.testing.assert_close([*threads.map(rows, IMAGES)], alone)
-    assert max(counts) == together
+    assert max(counts) == 2

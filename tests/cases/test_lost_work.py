@@ -237,7 +237,7 @@ def test_another_device_is_advised_only_if_a_gpu_is_full(error, of_a_gpu, monkey
     imported(rows_of())
     monkeypatch.setattr("pairspace.fit.examples.Examples.load", run_out)
     message = cli("fit", "c.zarr", "--out", "model", fails=True).stderr
-    assert "smaller --backbone" in message and ("--device" in message) == of_a_gpu
+    assert "--recipe quick" in message and ("--device" in message) == of_a_gpu
 
 
 @pytest.fixture(scope="module")

@@ -64,7 +64,7 @@ def test_the_discriminant_gives_gaussian_log_densities(photos):
     residuals = centred - means[examples.pairs]
     precision = (residuals.T @ residuals / photos + 0.2 * centred.square().mean() * torch.eye(20)).inverse()
     gaps = centred[:, None] - means
-    weight, bias, offsets = discriminate(examples.batch, examples.terms, 0.2)
+    weight, bias, offsets = discriminate(examples.batch, examples.terms, 0.2, 0.5)
     scores = examples.terms.pair_scores(examples.features @ weight.T + bias) + offsets
     assert torch.allclose(scores.log_softmax(1), (-(gaps @ precision * gaps).sum(2) / 2).log_softmax(1), atol=1e-2)
 

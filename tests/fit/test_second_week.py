@@ -14,6 +14,7 @@ from pairspace.fit import fit
 from pairspace.fit.suggest import most_informative
 from pairspace.report import explain, writer
 from pairspace.runs import Estimate, Predictor, evaluate_photos
+from pairspace.runs.classifier import Classifier
 from pairspace.runs.heat import CELLS, heat_maps
 from pairspace.train import train
 from tests.helpers import SMALL, cli, flags, toy_data
@@ -51,8 +52,9 @@ def test_a_promised_accuracy_holds_on_new_photos(run, promise):
     tested = json.loads(cli("evaluate", run.path, "--min-accuracy", promise, "--json").stdout)
     assert tested["accuracy"] < promise - 0.05
     assert promise - 0.02 <= tested["accuracy_when_sure"] < promise + 0.1
-    named = Predictor(run, min_accuracy=promise)(run.cache())
-    assert sum(named[row].unsure for row in run.cache().dataset.rows("test")) == tested["unsure_images"]
+    features = torch.from_numpy(run.cache().features(run.settings.layers, run.cache().dataset.rows("test")))
+    named = Classifier(run, min_accuracy=promise).top_pairs(features, 1)
+    assert sum(map(bool, named.reasons)) == tested["unsure_images"]
 
 
 def test_a_trained_run_promises_by_its_validation_photos(tmp_path):

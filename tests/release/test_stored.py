@@ -106,7 +106,7 @@ def test_a_fit_to_photos_that_was_stopped_is_finished(written, monkeypatch):
     assert "unfinished" in verify(out)[0]
     output = written["outputs"]["fitted-dino"]
     run(f"{output['command']} --out {out}")
-    run(f"{output['command']} --out fresh")
+    run(f"{output['command']} --out fresh --recipe quick")
     assert verify(out) == [] and list(differences(contents(out), contents("fresh"), TRAINING, out)) == []
 
 

@@ -92,7 +92,7 @@ def test_accuracy_for_each_class_against_a_loop(form, topk, tmp_path):
 
 def test_a_file_takes_its_names_from_the_data(masked, tmp_path):
     evaluation = evaluate_run(masked)
-    states, objects = evaluation.predictions.scores("test", "open")
+    states, objects, _ = evaluation.predictions.scores("test", "open")
     np.savez(tmp_path / "s.npz", state_probs=states, object_probs=objects)
     assert evaluate_file(tmp_path / "s.npz", masked.cache()).per_class() == evaluation.per_class()
     flags = "--data", masked.cache().path, "--feasibility", masked.settings.feasibility, "--world", "both", "--json"
@@ -104,7 +104,7 @@ def test_a_file_takes_its_names_from_the_data(masked, tmp_path):
 
 def test_a_file_and_a_run_are_evaluated_alike(masked, tmp_path):
     of_run = evaluate_run(masked)
-    states, objects = of_run.predictions.scores("test", "open")
+    states, objects, _ = of_run.predictions.scores("test", "open")
     np.savez(tmp_path / "s.npz", state_probs=states, object_probs=objects)
     of_file = evaluate_file(tmp_path / "s.npz", masked.cache(), feasibility=masked.settings.feasibility)
     assert (of_file.figures(), of_file.removed()) == (of_run.figures(), of_run.removed())
