@@ -171,9 +171,9 @@ def test_an_option_that_only_scores_is_swept_with_one_training(cache, watcher, t
 @pytest.mark.parametrize("grid", [{"seed": [0, 1, 2], "stack": False}, {"lr": [1e-2, 3e-2]}])
 def test_a_follower_outlives_its_leader(cache, tmp_path, grid):
     settings = SMALL | {"epochs": 12, "patience": 1, "logarithms": False}
-    grid = {"temperature": [0.05, 1, 20], **grid}
+    grid = {"temperature": [1e30, 1], **grid}  # the first has no scores to improve, and stops at once
     runs = sweep(cache, tmp_path / "sweep", grid, stack=grid.pop("stack", True), **settings).runs
-    assert len({(run.settings.seed, run.settings.lr, len(run.history)) for run in runs}) > len(runs) / 3
+    assert {len(run.history) > 2 for run in runs} == {True, False}
     for run in runs:
         alone = train(run.path / "run.json", tmp_path / run.path.name)
         assert [entry["loss"] for entry in run.history] == pytest.approx([e["loss"] for e in alone.history], rel=1e-3)
