@@ -214,7 +214,7 @@ def report(
     layout: dict[str, Any],
     **choices: Any,
 ) -> None:
-    """Report on runs or sweeps, as an HTML page with Markdown, CSV, LaTeX, PDF and PNG beside it.
+    """Report on runs or sweeps, in HTML, Markdown, CSV, LaTeX, PDF and PNG.
 
     Sources from several data sets give a paper's main table: methods down, data sets across. Two runs from
     `fit` are compared, old against new, on photos that neither learnt from.

@@ -44,7 +44,7 @@ def footing_phrases(run: Run) -> dict[str, str]:
     """A run's `FOOTING` in words. A head that does not learn has no epoch to choose."""
     settings = run.settings
     scaling = f"standardised at power {settings.power:g}" if settings.standardise else "not standardised"
-    phrases = {"input": f"layers {show_setting(settings.layers)} {scaling}"}
+    phrases = {"input": f"layers {' + '.join(settings.layers)} {scaling}"}
     if find_head(settings.head).learns:
         how = "by accuracy" if settings.select == "accuracy" else f"in the {settings.select} world"
         phrases["epoch"] = f"epoch chosen {how}"
