@@ -21,7 +21,9 @@ from pairspace.export.pipeline import FILTERS, plain_view
 from pairspace.extract import extract
 from pairspace.extract.images import load_pixels
 from pairspace.features import join_caches
+from pairspace.fit import fit
 from pairspace.runs import predict
+from pairspace.runs.classifier import UNDER_PROMISE
 from pairspace.train import train
 from tests.helpers import SMALL, cli, small_settings, write_vectors
 from tests.vision_language import save_dual_model
@@ -161,3 +163,13 @@ def test_a_table_of_prompts_counts_towards_the_size(drawn, tmp_path, monkeypatch
     with pytest.raises(PairspaceError, match="one ONNX file holds 2"):
         export_model(run, tmp_path / "model.onnx", new_objects=[f"ring {number}" for number in range(900)])
     export_model(run, tmp_path / "model.onnx")
+
+
+def test_a_promised_accuracy_is_fixed_in_the_file(drawn_cache, tmp_path):
+    run = fit(drawn_cache, tmp_path / "run", all_photos=True)
+    photos = [*map(Image.open, photos_of(drawn_cache, 60))]
+    promise = round((1 + run.record.fit["estimate"]["accuracy"]) / 2, 2)
+    cli("export", run.path, "--out", tmp_path / "model.onnx", "--min-accuracy", promise)
+    (_, unsure), predictions = assert_agrees(tmp_path / "model.onnx", run, photos, min_accuracy=promise)
+    assert np.mean(unsure == [prediction.unsure for prediction in predictions]) > 0.95
+    assert UNDER_PROMISE in [prediction.reason for prediction in predictions]

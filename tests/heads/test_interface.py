@@ -203,3 +203,14 @@ def test_the_example_with_partners_learns(cache, tmp_path):
     validation = open_run(run.path).validation
     del HEADS["partners"]
     assert validation["auc"] > 0.4 and run.history[-1]["train/state_accuracy"] > 0.6
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("settings", [{}, {"window": 150}])
+def test_partners_and_a_scorer_of_some_pairs_work_on_a_gpu(cache, watcher, tmp_path, settings):
+    grid = {"boost": [0, 1]}
+    on_cpu = sweep(cache, tmp_path / "cpu", grid, **watcher | settings).runs
+    on_gpu = sweep(cache, tmp_path / "gpu", grid, **watcher | settings | {"device": "cuda"}).runs
+    assert steps()[-1].partners["state"].features.is_cuda
+    for expected, run in zip(on_cpu, on_gpu, strict=True):
+        assert run.history[-1]["loss"] == pytest.approx(expected.history[-1]["loss"], rel=0.05)
