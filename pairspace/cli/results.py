@@ -252,4 +252,4 @@ def echo_report(report: "Report") -> None:
     """Print a report's headline, and where its page is."""
     from pairspace.report.formats import blocks_text
 
-    click.echo(f"{blocks_text(report.headline)}\n\nReport, with its plots: {report.path}")
+    click.echo(f"{blocks_text(report.headline)}\n\nThe full report: {report.path}")

@@ -77,7 +77,7 @@ def choose_features(
             bar.update()
         leader = _best(verdicts).candidate
         if leader.power == ROOT:
-            verdicts.append(judge(leader._replace(name=f"{leader.name}, with no root", power=1.0)))
+            verdicts.append(judge(leader._replace(name=f"{leader.name}, with no square root taken", power=1.0)))
         bar.update()
         best = _best(verdicts)
         for change in _CHANGES:

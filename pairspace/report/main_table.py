@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from pairspace.data.benchmarks import recognise
-from pairspace.errors import PairspaceError, counted
+from pairspace.errors import PairspaceError, counted, some
 from pairspace.eval.curves import Curve
 from pairspace.eval.result import PerClass
 from pairspace.options import show_setting
@@ -134,8 +134,12 @@ def _quotes(file: PathLike, runs: Sequence[Run], columns: Mapping[str, Column], 
             titles[dataset_key(benchmark.name)] = title
         if Path(file) != SHIPPED:  # whose figures are of the official splits, whatever a data set is called
             titles[dataset_key(title)] = title
-    quotes = [quote for quote in read_quotes(file) if quote.dataset in titles and quote.world in scorer.worlds]
+    every_quote = read_quotes(file)
+    quotes = [quote for quote in every_quote if quote.dataset in titles and quote.world in scorer.worlds]
     require_some(file, quotes, list(columns), scorer.worlds)
+    others = sorted({quote.dataset for quote in every_quote} - set(titles))
+    if others and Path(file) != SHIPPED:
+        log.warning(f"The rows of {file} for {some(others)} are left out, since this report has {some(columns)}.")
     return [quote._replace(dataset=titles[quote.dataset]) for quote in quotes]
 
 

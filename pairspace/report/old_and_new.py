@@ -126,7 +126,7 @@ def _verdict(row: Mapping[str, Cell]) -> Note:
     assert isinstance(change, Difference)
     if change.low > 0 or change.high < 0:
         return Note(f"The new model is {'better' if change.low > 0 else 'worse'}, by more than chance would give.")
-    return Note("These photos cannot tell which model is better: the interval includes no change.")
+    return Note("These photos cannot tell which model is better: the interval of the difference includes zero.")
 
 
 def _worse_labels(table: "DataFrame", kind: str) -> Block:

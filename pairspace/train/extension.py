@@ -38,6 +38,7 @@ def last_checkpoint(folder: Path, plan: Plan) -> Checkpoint | None:
         log.info("Only a run from `train` keeps its optimiser, so the longer run starts from the first epoch.")
         return None
 
+    log.info(f"Going on from epoch {epochs_done:,}. The best epoch of all is kept.")
     tensors = run.tensors(LAST)
     counts = tensors.pop("counts").tolist()
     for prefix, file in (("best", WEIGHTS), ("closed", CLOSED_WEIGHTS)):
