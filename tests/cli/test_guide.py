@@ -48,7 +48,7 @@ def folder(tmp_path_factory):
                 exec(code, {})
             else:
                 print(*(cli(*shlex.split(line)[1:]).stdout for line in code.splitlines()))
-        shutil.copytree("model/cache", "vegnet.zarr")  # which lends its rows
+        shutil.copytree("old/cache", "vegnet.zarr")  # which lends its rows
         cli("extract", "vegnet", "--pattern", "{object}/{state}", "--out", "vegnet.zarr")
     (folder / "printed.txt").write_text(printed.getvalue(), "utf-8")
     return folder

@@ -145,7 +145,7 @@ def test_templates_are_averaged_and_those_of_one_name_give_a_product(cache, libr
         *(({"templates": text}, "Put both") for text in ("a photo", "{state}", "{state}|{state} {object}", "|")),
         ({"templates": "a " * 20 + "{state} {object}"}, r"has 2\d tokens.*reads 12"),
         ({"templates": "{state} {objet}"}, "have a slot {objet}"),
-        ({"layers": "stage2"}, "reads only the frozen layer embedding"),
+        ({"layers": "stage2"}, "reads the frozen layer embedding"),
         ({"standardise": True}, "always has standardise False"),
     ],
 )
@@ -155,7 +155,7 @@ def test_what_would_spoil_the_comparison_with_text_is_refused(settings, message,
 
 
 def test_prompt_heads_are_not_fine_tuned(model, dataset, tmp_path):
-    with pytest.raises(PairspaceError, match="reads only the frozen layer"):
+    with pytest.raises(PairspaceError, match="reads the frozen layer"):
         finetune(dataset, tmp_path / "run", backbone=model, head="csp")
 
 

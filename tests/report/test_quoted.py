@@ -32,7 +32,8 @@ def rows_of(file):
 
 def test_quoted_rows_are_marked_grouped_and_never_best(swept, tmp_path):
     (tmp_path / "quotes.csv").write_text(TABLE, "utf-8")
-    cli("report", swept.path, "--out", tmp_path / "r", "--world", "both", "--published", tmp_path / "quotes.csv")
+    flags = "--out", tmp_path / "r", "--world", "both", "--published", tmp_path / "quotes.csv"
+    assert "for other are left out" in cli("report", swept.path, *flags).stderr
     rows = rows_of(tmp_path / "r/tables/main-worlds.csv")
     assert [(row["Method"], row["Backbone"]) for row in rows] == [
         ("KG-SP", "toy"),
