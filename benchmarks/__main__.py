@@ -62,6 +62,7 @@ ON_THE_CPU = {
     "finetune-sets": finetuning_sets.against_the_script,
     "fit-sets": fitting.default_and_quick,
     "fit-best": fitting.best,
+    "fit-fifths": fitting.every_fifth,
     "suggest": suggesting.against_random,
     "fit-features": fit_features.against_regressions,
     "fit-rows": fit_scale.many_rows,

@@ -5,7 +5,8 @@ Extracting the photos takes some minutes. PAIRSPACE_BENCH_DATA names a folder th
 
 import warnings
 import zipfile
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from pairspace.data.dataset import TEST, TRAIN
 from pairspace.data.text import shot_order
 from pairspace.fit import fit
 from pairspace.runs import Estimate, Run, evaluate_photos
+from pairspace.runs.accuracy import Answers
 
 _STRENGTHS = (0.01, 1.0)
 _PROMISES = (0.8, 0.9)
@@ -32,9 +34,34 @@ def best(bench: Bench) -> None:
     _table(bench, ["cards"], ["best"])
 
 
+def every_fifth(bench: Bench) -> None:
+    """VegNet's test split has few specimens. Here each fifth of each pair's shots is the test split in turn."""
+    print("\n| Fifth | Accuracy | Estimate | Calibration error | Right, and answered, at 0.8 | At 0.9 |")
+    print("|---" * 6 + "|")
+    folder = kept_folder(bench.scratch)
+    answers = []
+    sure_hits: dict[float, list[bool]] = {promise: [] for promise in _PROMISES}
+    for fifth in range(5):
+        run = fit(_vegnet(folder, fifth), folder / "fit-vegnet-default", overwrite=True)
+        answers.append(evaluate_photos(run).answers)
+        figures = answers[-1].figures()
+        cells = [f"{100 * one['accuracy']:.1f}" for one in (figures, Estimate(run).as_dict())]
+        cells += [f"{figures['calibration_error']:.3f}", *(_kept(run, promise) for promise in _PROMISES)]
+        print(f"| {fifth + 1} | {' | '.join(cells)} |", flush=True)
+        for promise, hits in sure_hits.items():
+            with suppress(PairspaceError):
+                tested = evaluate_photos(run, min_accuracy=promise)
+                hits += tested.answers.hits("pair")[~tested.unsure].tolist()
+    arrays = {field.name: [getattr(one, field.name) for one in answers] for field in fields(answers[0])}
+    together = replace(answers[0], **{name: np.concatenate(parts) for name, parts in arrays.items()})
+    kept = [f"{100 * np.mean(hits):.1f}, {100 * len(hits) / len(together):.0f}" for hits in sure_hits.values()]
+    cells = [f"{100 * together.accuracy().value:.1f}", "", f"{together.calibration_error():.3f}", *kept]
+    print(f"| All | {' | '.join(cells)} |")
+
+
 def _table(bench: Bench, names: list[str], recipes: list[str]) -> None:
     """The regressions read the features that `fit` chose. They have the C and the kind that are best on test."""
-    titles = ["Set", "Recipe", "Backbone", "Accuracy", "Estimate", "Regression", "Calibration error"]
+    titles = ["Set", "Recipe", "Backbone", "Accuracy", "Estimate", "Regression", "Calibration error", "By chance"]
     titles += [f"Right, and answered, at {promise}" for promise in _PROMISES]
     print(f"\n| {' | '.join(titles)} |\n|{'---|' * len(titles)}")
     folder = kept_folder(bench.scratch)
@@ -46,8 +73,20 @@ def _table(bench: Bench, names: list[str], recipes: list[str]) -> None:
             figures = tested.answers.figures()
             shares = [figures["accuracy"], Estimate(run).as_dict()["accuracy"], _regression(run, tested.answers.rows)]
             cells = [name, recipe, run.backbone, *(f"{100 * share:.1f}" for share in shares)]
-            cells += [f"{figures['calibration_error']:.3f}", *(_kept(run, promise) for promise in _PROMISES)]
+            cells += [f"{figures['calibration_error']:.3f}", f"{_error_by_chance(tested.answers):.3f}"]
+            cells += [_kept(run, promise) for promise in _PROMISES]
             print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def _error_by_chance(answers: Answers) -> float:
+    """The mean calibration error of these probabilities, if each answer were right exactly as often as it says."""
+    rng = np.random.default_rng(0)
+    errors = []
+    for _ in range(200):
+        is_right = rng.random(len(answers)) < answers.probabilities
+        drawn = replace(answers, named=answers.labels + ~is_right[:, None])
+        errors.append(drawn.calibration_error())
+    return float(np.mean(errors))
 
 
 def _kept(run: Run, promise: float) -> str:
@@ -81,8 +120,8 @@ def _regression(run: Run, tested: np.ndarray) -> float:
     return float(max(*by_label, *(np.mean(hits(pairs, c)) for c in _STRENGTHS)))
 
 
-def _vegnet(folder: Path) -> Dataset:
-    """The last fifth of each pair's shots are test photos, so that few specimens are in both splits."""
+def _vegnet(folder: Path, fifth: int = 4) -> Dataset:
+    """One fifth of each pair's shots, in order, are test photos, so that few specimens are in both splits."""
     if not (folder / "vegnet").exists():
         with zipfile.ZipFile(SHARED / "vegnet.zip") as archive:
             archive.extractall(folder)
@@ -92,5 +131,5 @@ def _vegnet(folder: Path) -> Dataset:
     splits = np.full(len(dataset), TRAIN, np.int8)
     for pair in np.unique(pairs):
         rows = by_name[pairs[by_name] == pair]
-        splits[rows[len(rows) * 4 // 5 :]] = TEST
+        splits[rows[len(rows) * fifth // 5 : len(rows) * (fifth + 1) // 5]] = TEST
     return replace(dataset.with_splits(splits), default_split=False)

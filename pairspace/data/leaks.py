@@ -10,6 +10,7 @@ import numpy as np
 
 from pairspace.data.benchmarks import recognise
 from pairspace.data.dataset import SPLITS, TEST, TRAIN, VAL, Dataset
+from pairspace.data.groups import Groups
 from pairspace.errors import PairspaceError, some
 
 _SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
@@ -79,20 +80,13 @@ class PhotoIndex(NamedTuple):
 
     def group_numbers(self) -> np.ndarray:
         """[images]: photos that must stay on one side of a split, by their group, path or bytes, have one number."""
-        parents = list(range(len(self.names)))
-
-        def leader(row: int) -> int:
-            while parents[row] != row:
-                parents[row] = parents[parents[row]]
-                row = parents[row]
-            return row
-
+        joined = Groups(np.arange(len(self.names)))
         for keys in (self.groups, self.names, self.hashes):
             first_row: dict[int, int] = {}
             for row, key in enumerate(keys.tolist()):
                 if key:
-                    parents[leader(row)] = leader(first_row.setdefault(key, row))
-        return np.unique([leader(row) for row in range(len(parents))], return_inverse=True)[1]
+                    joined.join(first_row.setdefault(key, row), row)
+        return joined.numbers()
 
     def across_splits(self, keys: np.ndarray) -> list[list[int]]:
         """The rows of each key that occurs in several splits. `keys` is one of this index's columns."""

@@ -20,6 +20,8 @@ from pairspace.runtime.extras import import_extra
 from pairspace.storage.files import PathLike, local_path
 from pairspace.storage.ownership import lone_file
 
+log = logging.getLogger(__name__)
+
 _PRODUCER = "pairspace"
 _MOST_BYTES = 2 * 10**9  # of one protobuf message, less room for the graph
 _OPSET, _IR_VERSION = 18, 10  # what onnxruntime 1.18 reads. torch's defaults rise with its releases.
@@ -45,6 +47,7 @@ def export_model(
     with lone_file(path, overwrite, "an ONNX model", _is_ours) as temporary:
         predictor = Predictor(run, weights=weights, device="cpu", **choices)
         temporary.write_bytes(_serialised(predictor))
+    log.info(predictor.classifier.caption())
     return path
 
 

@@ -101,7 +101,10 @@ def cross_validate(
 ) -> Validation:
     """Try the members on `examples`, which are those of a cache's `rows`. `run` takes checkpoints like this one."""
     by_photo, by_pair = folds
-    names = [name for name in MEMBERS if len(examples) >= MANY_PHOTOS or name != "network"]
+    names = list(MEMBERS)
+    if len(examples) < MANY_PHOTOS:
+        names.remove("network")
+        examples = examples.narrowed()
     scores = score_folds(names, [*by_photo, *by_pair], examples, seed, checkpoint, run)
     photo_scores, pair_scores = scores[: len(by_photo)], scores[len(by_photo) :]
 
@@ -124,6 +127,8 @@ def learning_curve(examples: Examples, groups: np.ndarray, validation: Validatio
     ensemble, answers = validation.chosen
     has_many = len(examples) >= MANY_PHOTOS
     folds = validation.folds[:1] if has_many else validation.folds
+    if not has_many:
+        examples = examples.narrowed()
     held_out = np.concatenate([fold.held_out for fold in folds])
     draws = np.random.default_rng(seed).random(groups.max() + 1)[groups]  # one for each group
     points = []

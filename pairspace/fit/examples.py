@@ -1,5 +1,6 @@
 """The labelled features that `fit` learns from, and how one of its heads learns from them."""
 
+import math
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
@@ -15,6 +16,8 @@ from pairspace.features.layers import ALL, choose_layers
 from pairspace.heads import Batch, Head, Task
 from pairspace.heads.base import loss_terms
 from pairspace.heads.blend import Terms
+from pairspace.heads.layers import product
+from pairspace.heads.logistic import label_shares
 from pairspace.heads.members import MEMBERS, Member
 from pairspace.heads.standardise import Standardise
 from pairspace.runtime.seeding import seeded
@@ -80,6 +83,15 @@ class Examples:
         """[photos] pair indices, or UNKNOWN."""
         return _pairs(self.labels, self.shape)
 
+    def narrowed(self) -> Self:
+        """The same points, turned into no more columns than photos. Every member but the network scores them alike."""
+        photos, width = self.features.shape
+        if width <= photos:
+            return self
+        variances, directions = torch.linalg.eigh(product(self.features, self.features).double())
+        features = (directions * variances.clamp(min=0).sqrt()).float() * math.sqrt(photos / width)
+        return replace(self, features=features, task=Task(photos, *self.shape, counts=self.task.counts))
+
     def pair_counts(self) -> Tensor:
         """[states, objects]: the fully labelled photos of each pair."""
         return _pair_counts(self.labels, self.shape)
@@ -90,8 +102,8 @@ class Examples:
         They are how common its state and its object are, how much commoner than that it is, and -1 if it is unseen.
         """
         counts = self.pair_counts().float()
-        states = _smoothed_shares(self.labels[:, 0], self.task.states)
-        objects = _smoothed_shares(self.labels[:, 1], self.task.objects)
+        states = label_shares(self.labels[:, 0], self.task.states)
+        objects = label_shares(self.labels[:, 1], self.task.objects)
         if_independent = torch.outer(states, objects)
         lift = (counts + 0.5) / (counts.sum() * if_independent + 0.5)
         return torch.stack([if_independent.log(), lift.log(), -(counts == 0).float()]).flatten(1)
@@ -146,8 +158,3 @@ def _pairs(labels: Tensor, shape: tuple[int, int]) -> Tensor:
 def _pair_counts(labels: Tensor, shape: tuple[int, int]) -> Tensor:
     pairs = _pairs(labels, shape)
     return pairs[pairs != UNKNOWN].bincount(minlength=shape[0] * shape[1]).view(shape)
-
-
-def _smoothed_shares(labels: Tensor, classes: int) -> Tensor:
-    known = labels[labels != UNKNOWN]
-    return (known.bincount(minlength=classes) + 0.5) / (len(known) + 0.5 * classes)

@@ -1,27 +1,28 @@
 """Which features `fit` reads: of which backbones, which layers, and at which power, and the options that suit them."""
 
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
+from pairspace.data.dataset import UNKNOWN, Dataset
 from pairspace.features import Cache
 from pairspace.features.layers import layer_sets, part_of
 from pairspace.fit.cross_validation import Fold, photo_folds, score_folds, specimen_groups
 from pairspace.fit.ensemble import FoldScores, weigh
 from pairspace.fit.examples import ROOT, Candidate, Examples, readable_layers
-from pairspace.heads.layers import product
 from pairspace.heads.members import MEMBERS
 from pairspace.runtime.progress import progress
 
 log = logging.getLogger(__name__)
 
 SAMPLE = 2000  # photos, on which the choice is made where there are more
+_SAMPLE_LABELS = 64  # states, and as many objects. Spread over more, it would have too few photos of each
 _JUDGES = ["linear", "logistic"]  # the quick members
 # For signal in faint directions, for pairs with no look of their own, and for faint signal in much noise.
 _CHANGES: list[dict[str, float]] = [{"ridge": 0.003}, {"shrink": 100.0}, {"penalty": 0.02}, {"penalty": 1.0}]
@@ -55,8 +56,17 @@ def candidates_of(cache: Cache, every_layer: bool = False) -> list[Candidate]:
     return list(distinct.values())
 
 
-def sample_of(rows: np.ndarray, seed: int) -> np.ndarray:
-    return np.sort(np.random.default_rng(seed).permutation(rows)[:SAMPLE])
+def sample_of(dataset: Dataset, rows: np.ndarray, seed: int) -> np.ndarray:
+    """Those of the rows on which choices are made. Of a large vocabulary, they have the commonest pairs' labels."""
+    if len(rows) <= SAMPLE:
+        return rows
+    labels = np.stack([dataset.states[rows], dataset.objects[rows]], axis=1)
+    pairs, counts = np.unique(labels, axis=0, return_counts=True)
+    commonest_first = pairs[np.argsort(-counts, kind="stable")]
+    is_kept = np.ones(len(rows), bool)
+    for of_photos, of_pairs in zip(labels.T, commonest_first.T, strict=True):
+        is_kept &= np.isin(of_photos, pd.unique(of_pairs)[:_SAMPLE_LABELS])
+    return np.sort(np.random.default_rng(seed).permutation(rows[is_kept])[:SAMPLE])
 
 
 def choose_features(
@@ -107,7 +117,7 @@ class _Judge:
         if self.features != (candidate.layers, candidate.power):
             self.features = candidate.layers, candidate.power
             examples, _ = Examples.load(self.cache, self.rows, candidate)
-            self.examples = Examples.of(_narrowed(examples.features), examples.labels, examples.shape)
+            self.examples = Examples.of(examples.features, *_renumbered(examples.labels)).narrowed()
             self.scores = {}
         by_member = [self._scores_of(name, candidate.options) for name in _JUDGES]
         scores = [
@@ -126,10 +136,11 @@ class _Judge:
         return self.scores[key]
 
 
-def _narrowed(features: Tensor) -> Tensor:
-    """Features with no more columns than photos. They are the same points, turned, and so linear heads score alike."""
-    photos, width = features.shape
-    if width <= photos:
-        return features
-    variances, directions = torch.linalg.eigh(product(features, features).double())
-    return (directions * variances.clamp(min=0).sqrt()).float() * math.sqrt(photos / width)
+def _renumbered(labels: Tensor) -> tuple[Tensor, tuple[int, int]]:
+    """[photos, 2] labels in a vocabulary of only the states and objects that occur, and its shape."""
+    columns = []
+    for column in labels.T.contiguous():
+        present = column[column != UNKNOWN].unique()
+        columns.append(torch.searchsorted(present, column).where(column != UNKNOWN, UNKNOWN))
+    states, objects = (max(1, int(column.max()) + 1) for column in columns)
+    return torch.stack(columns, dim=1), (states, objects)

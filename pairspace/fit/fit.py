@@ -14,8 +14,8 @@ from pairspace.data import Dataset
 from pairspace.data.dataset import TEST, TRAIN
 from pairspace.data.leaks import PhotoIndex, SplitLeaks
 from pairspace.errors import PairspaceError, counted, look_up, some
-from pairspace.features import Cache, open_cache
-from pairspace.features.cache import Data, is_cache
+from pairspace.features import Cache
+from pairspace.features.cache import Data
 from pairspace.fit.cross_validation import (
     Fold,
     cross_validate,
@@ -30,11 +30,9 @@ from pairspace.fit.feature_choice import candidates_of, choose_features, sample_
 from pairspace.fit.source import EXTRACTION, LARGE_SET, LAYOUT, RECIPES, GivenCache, GivenPhotos, read_source
 from pairspace.fit.tuning import try_fine_tuning
 from pairspace.heads.blend import BLEND
-from pairspace.report import Check, check, write_report
-from pairspace.report.accuracy import suspects_table
+from pairspace.report import write_report
 from pairspace.report.writer import require_report_folder
 from pairspace.runs import Run, open_run
-from pairspace.runs.accuracy import suspects_of
 from pairspace.runs.calibration import Novelty, close_gap
 from pairspace.runs.folder import stored_run
 from pairspace.runs.photo_index import index_of
@@ -53,7 +51,7 @@ from pairspace.runs.record import (
 from pairspace.runs.writer import Checkpoint, RunWriter
 from pairspace.runtime.hardware import choose_device
 from pairspace.runtime.progress import progress
-from pairspace.settings import Settings, parse_setting
+from pairspace.settings import Settings
 from pairspace.storage.files import PathLike
 from pairspace.storage.ownership import REPORT_FOLDER
 
@@ -61,7 +59,6 @@ log = logging.getLogger(__name__)
 
 _FILES = (WEIGHTS, PAIRS, PHOTOS, CALIBRATION, ANSWERS)
 _NOVELTY_PHOTOS = 2048
-_SHOWN_SUSPECTS = 40
 
 
 def fit(
@@ -128,27 +125,6 @@ def fit(
     return open_run(run.path)
 
 
-def check_labels(cache: Data, *, seed: int = 0, **options: Any) -> Check:
-    """As `check`, with the `suspects` of every split: photos whose likeliest label is not their own."""
-    if not is_cache(cache):
-        raise PairspaceError(
-            "Labels are checked against features, so --labels needs a cache. Run `pairspace fit`, whose report shows "
-            "the suspects and whose RUN/cache is one, or `pairspace extract`."
-        )
-    opened = open_cache(cache)  # type: ignore[arg-type]
-    result = check(opened, **options)
-    rows = np.arange(len(opened.dataset))
-    seed = parse_setting("seed", seed)
-    chosen, _ = choose_features(opened, sample_of(rows, seed), candidates_of(opened), seed)
-    examples, _ = Examples.load(opened, rows, chosen)
-    groups = specimen_groups(opened, rows)
-    validation = cross_validate(examples, rows, groups, folds_to_try(examples, groups, seed, every_photo=True), seed)
-    suspects = suspects_of(validation.chosen.answers, opened.dataset)
-    if not suspects:
-        return replace(result, suspects=[], notes=[*result.notes, "Every photo's label is its likeliest one."])
-    return replace(result, suspects=suspects, tables=[*result.tables, suspects_table(suspects, _SHOWN_SUSPECTS)])
-
-
 def _recipe_so_far(run: RunWriter) -> str:
     """The recipe of the fitted run that is in the folder and is not to be replaced, or else the default."""
     stored = None if run.overwrite else stored_run(run.path)
@@ -203,7 +179,8 @@ def _fit(
         log.info(f"The test split of {counted(test_images, 'photo')} stays out. --all-photos learns from it too.")
     groups = specimen_groups(cache, rows)
     every_layer = isinstance(source, GivenPhotos) and (source.recipe == "quick" or "layers" in source.extraction)
-    chosen, verdicts = choose_features(cache, sample_of(rows, seed), candidates_of(cache, every_layer), seed)
+    sample = sample_of(dataset, rows, seed)
+    chosen, verdicts = choose_features(cache, sample, candidates_of(cache, every_layer), seed)
     examples, standardise = Examples.load(cache, rows, chosen)
     folds = folds_to_try(examples, groups, seed)
     steps: dict[str, Any] = {"features": [verdict.as_dict() for verdict in verdicts]}

@@ -94,7 +94,7 @@ class GivenPhotos:
 
     def choose_backbones(self, learnt: Dataset, folder: Path, seed: int) -> tuple[list[str], list[Verdict]]:
         """The backbones that do best on a sample of the training photos of `learnt`, and the verdicts."""
-        sample = learnt.subset(sample_of(learnt.rows("train"), seed))
+        sample = learnt.subset(sample_of(learnt, learnt.rows("train"), seed))
         log.info(f"The backbones are compared on {len(sample):,} of the photos, and only the chosen read the rest.")
         cache = self._extract(sample.with_splits(sample.splits), self._extractors(self.backbones), folder)
         chosen, verdicts = choose_features(cache, cache.dataset.rows("train"), candidates_of(cache), seed)

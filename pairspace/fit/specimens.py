@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pairspace.data.groups import Groups
 from pairspace.data.text import shot_order
 from pairspace.features.likeness import Likeness, Neighbours
 from pairspace.features.near_copies import near_copies
@@ -30,10 +31,10 @@ def group_specimens(
     points = likeness.points
     by_label = _by_label_and_name(likeness.labels, images)
     neighbours = [Neighbours.of(points[places], points[places]) for places in by_label]
-    joined = _Groups(groups)
+    joined = Groups(groups)
     if thumbnails is not None:
         for copy, original in zip(*near_copies(thumbnails, likeness.labels, thumbnails, likeness.labels), strict=True):
-            joined.join(copy, original, most=math.inf)
+            joined.join(copy, original)
     for places, nearest in zip(by_label, neighbours, strict=True):
         photos, ranks = np.nonzero(likeness.are_near(nearest, _NEAR, _NEAR_BY_CHANCE))
         links = zip(nearest.distances[photos, ranks], places[photos], places[nearest.rows[photos, ranks]], strict=True)
@@ -78,30 +79,3 @@ def _names_follow_shots(by_label: list[np.ndarray], neighbours: list[Neighbours]
     # Two photos are often each other's nearest, which doubles the variance.
     standard_error = math.sqrt(2 * (chance * (1 - chance)).sum())
     return bool(excess > max(_MANY_BESIDE * len(chance), _STANDARD_ERRORS * standard_error))
-
-
-class _Groups:
-    """Groups of photos, which are joined two at a time."""
-
-    def __init__(self, groups: np.ndarray) -> None:
-        self.groups = groups.tolist()
-        self.sizes = np.bincount(groups).tolist()
-        self.parents = list(range(len(self.sizes)))
-
-    def join(self, first_photo: int, second_photo: int, most: float) -> None:
-        """Join the groups of two photos, unless they would then have more than `most` photos."""
-        first = self._leader(first_photo)
-        second = self._leader(second_photo)
-        if first != second and self.sizes[first] + self.sizes[second] <= most:
-            self.parents[second] = first
-            self.sizes[first] += self.sizes[second]
-
-    def numbers(self) -> np.ndarray:
-        return np.unique([self._leader(photo) for photo in range(len(self.groups))], return_inverse=True)[1]
-
-    def _leader(self, photo: int) -> int:
-        group = self.groups[photo]
-        while self.parents[group] != group:
-            self.parents[group] = self.parents[self.parents[group]]
-            group = self.parents[group]
-        return int(group)

@@ -12,7 +12,8 @@ from pairspace.heads.layers import product
 _STEPS = 30
 _WHITENING_PHOTOS = 1024
 _PHOTOS_A_FEATURE = 8  # with fewer, the faintest directions of a sample are far fainter than they are
-_CURVATURE = 0.05  # a typical p × (1 − p) near the optimum
+_DOUBT = 0.02  # a typical 1 − p near the optimum. Times the share of a class, it is the curvature of its logit
+_TOLERANCE = 1e-4  # a step that gains less ends the search
 _BLOCK = 8192  # photos
 
 
@@ -21,13 +22,22 @@ def regress(examples: Batch, states: int, objects: int, penalty: float) -> tuple
     features = examples.features
     count, width = features.shape
     penalty = penalty * width / count  # it is given for each feature, and the loss is a mean
-    whiten = _whitening(features, penalty)
+    shares = torch.cat([label_shares(examples.states, states), label_shares(examples.objects, objects)])
+    curvatures = _DOUBT * shares
+    whiten = _whitening(features, curvatures, penalty)
     white = torch.zeros(states + objects, width)
     scaled_bias = torch.zeros(states + objects)
     search = torch.optim.LBFGS(
-        [white, scaled_bias], max_iter=_STEPS, history_size=8, tolerance_change=1e-5, line_search_fn="strong_wolfe"
+        [white, scaled_bias],
+        max_iter=_STEPS,
+        history_size=8,
+        tolerance_change=_TOLERANCE,
+        line_search_fn="strong_wolfe",
     )
-    bias_scale = _CURVATURE**-0.5
+    bias_scale = curvatures.rsqrt()
+
+    def bias() -> Tensor:
+        return shares.log() + bias_scale * scaled_bias
 
     def loss_and_gradient() -> Tensor:
         weight = whiten(white)
@@ -35,7 +45,7 @@ def regress(examples: Batch, states: int, objects: int, penalty: float) -> tuple
         gradient = penalty * weight
         bias_gradient = torch.zeros_like(scaled_bias)
         for block, *labels in zip(*(column.split(_BLOCK) for column in examples[:]), strict=True):
-            logits = product(block, weight) + bias_scale * scaled_bias
+            logits = product(block, weight) + bias()
             losses, errors = zip(*map(_loss_and_errors, logits.split([states, objects], dim=1), labels), strict=True)
             all_errors = torch.cat(errors, dim=1) / count
             loss += sum(losses) / count
@@ -46,7 +56,13 @@ def regress(examples: Batch, states: int, objects: int, penalty: float) -> tuple
         return loss
 
     search.step(loss_and_gradient)
-    return whiten(white), bias_scale * scaled_bias
+    return whiten(white), bias()
+
+
+def label_shares(labels: Tensor, classes: int) -> Tensor:
+    """[classes]: each one's share of the labelled photos, as if it had half a photo more."""
+    known = labels[labels != NO_LABEL]
+    return (known.bincount(minlength=classes) + 0.5) / (len(known) + 0.5 * classes)
 
 
 def _loss_and_errors(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,7 +74,7 @@ def _loss_and_errors(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return loss, errors.mul_((labels != NO_LABEL)[:, None])
 
 
-def _whitening(features: Tensor, penalty: float) -> Callable[[Tensor], Tensor]:
+def _whitening(features: Tensor, curvatures: Tensor, penalty: float) -> Callable[[Tensor], Tensor]:
     """Multiplies [classes, width] by the inverse root of the loss's curvature, as a sample of the photos gives it."""
     count, width = features.shape
     if width < min(count, _WHITENING_PHOTOS):
@@ -73,6 +89,6 @@ def _whitening(features: Tensor, penalty: float) -> Callable[[Tensor], Tensor]:
         directions = F.normalize(shares[:, is_leading].T.float() @ sample)
     if not len(variances):
         return lambda weights: weights
-    gains = (_CURVATURE * variances.clamp(min=0) + penalty).rsqrt().float()
-    rest = gains.max()  # for the directions that the sample does not span
-    return lambda weights: rest * weights + ((weights @ directions.T) * (gains - rest)) @ directions
+    gains = (torch.outer(curvatures, variances.clamp(min=0).float()) + penalty).rsqrt()  # [classes, directions]
+    rest = gains.amax(1, keepdim=True)  # for the directions that the sample does not span
+    return lambda weights: rest * weights + product(product(weights, directions) * (gains - rest), directions.T)

@@ -175,7 +175,7 @@ def discriminate(
         covariance = (squares - effects.T @ (sums + shrink[:, None] * effects)) / count
         weight = _solve(_with_ridge(covariance, ridge * variance), effects.T).T
     weight = weight.float().contiguous()
-    return weight, -weight @ centre, -_squared_lengths(weight @ effects.T.float(), terms) / 2
+    return weight, -weight @ centre, -_squared_lengths(product(weight, effects.float()), terms) / 2
 
 
 def _sums_by_term(inputs: Tensor, photos_terms: Tensor, terms: Terms) -> Tensor:
@@ -207,9 +207,9 @@ def _over_covariance(effects: Tensor, residuals: Tensor, ridge: float) -> Tensor
     """effects × (covariance + ridge)⁻¹, through the smaller of the two Gram matrices."""
     count = len(residuals)
     if count >= residuals.shape[1]:
-        return _solve(_with_ridge(residuals.T @ residuals / count, ridge), effects.T).T
-    shares = _solve(_with_ridge(residuals @ residuals.T, ridge * count), residuals @ effects.T).float()
-    return (effects - shares.T @ residuals) / ridge
+        return _solve(_with_ridge(product(residuals.T, residuals.T) / count, ridge), effects.T).T
+    shares = _solve(_with_ridge(product(residuals, residuals), ridge * count), product(residuals, effects)).float()
+    return (effects - product(shares.T, residuals.T)) / ridge
 
 
 def _squared_lengths(products: Tensor, terms: Terms) -> Tensor:

@@ -133,9 +133,9 @@ def thumbnail_of(cache: Cache, row: int, truth: str, prediction: str = "") -> Th
     return Thumbnail(small_jpeg(image), name, truth, prediction)
 
 
-def small_jpeg(photo: Image.Image) -> bytes:
+def small_jpeg(photo: Image.Image, side: int = _THUMBNAIL_SIDE) -> bytes:
     small = photo.copy()
-    small.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    small.thumbnail((side, side))
     jpeg = io.BytesIO()
     small.save(jpeg, "JPEG", quality=85)
     return jpeg.getvalue()

@@ -133,6 +133,7 @@ class Thumbnail(NamedTuple):
     image: str
     truth: str
     prediction: str = ""
+    is_right: bool = False  # the prediction
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,7 @@ class Gallery:
 
     caption: str
     thumbnails: list[Thumbnail]
+    large: bool = False
 
 
 @dataclass(frozen=True)

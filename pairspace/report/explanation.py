@@ -1,7 +1,6 @@
 """The page of `predict --explain`: each photo, what its answer rests on, and its nearest training photos."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +28,7 @@ log = logging.getLogger(__name__)
 
 MOST_PHOTOS = 200
 _SIDE = 448  # of a photo as parts of it are hidden: as large as usual backbones read
+_SHOWN_SIDE = 288
 _NEIGHBOURS = 3
 _LEAST_FALL = 1.0  # in log odds: a map whose hottest cell is under this stays faint
 _OPENING = (
@@ -59,27 +59,29 @@ def explain(run: PathLike | Run | Predictor, photos: Photos, out: PathLike, skip
         blocks.append(Note(f"The nearest training photos cannot be shown. {error}"))
     with progress("Explaining", len(names), "img") as bar:
         for prediction, neighbours in zip(predictor.name(names, features, 1), nearest, strict=True):
-            blocks.append(_gallery(predictor, open_rgb(by_name[prediction.image], _SIDE), prediction, neighbours))
+            blocks.append(_gallery(predictor, open_rgb(by_name[prediction.image], _SIDE), prediction))
+            if neighbours:
+                blocks.append(Gallery("Its nearest training photos, with their labels.", neighbours))
             bar.update()
     return write_sections(folder, f"pairspace answers: {predictor.run.path.resolve().name}", [Section("Why", blocks)])
 
 
-def _gallery(predictor: Predictor, photo: Image.Image, prediction: Prediction, nearest: Sequence[Thumbnail]) -> Gallery:
+def _gallery(predictor: Predictor, photo: Image.Image, prediction: Prediction) -> Gallery:
     photo = photo.copy()
     photo.thumbnail((_SIDE, _SIDE))
     (guess,) = prediction.pairs
     vocabulary = predictor.run.vocabulary
     labels = vocabulary.states.index(guess.state), vocabulary.objects.index(guess.object)
-    pictures = [Thumbnail(small_jpeg(photo), prediction.image, "The photo")]
+    pictures = [Thumbnail(small_jpeg(photo, _SHOWN_SIDE), prediction.image, "The photo")]
     kinds = (("state", guess.state, guess.state_probability), ("object", guess.object, guess.object_probability))
     for heat, (kind, name, probability) in zip(heat_maps(predictor, photo, *labels), kinds, strict=True):
         if kind in told_apart(vocabulary):
-            picture = small_jpeg(_overlaid(photo, heat))
+            picture = small_jpeg(_overlaid(photo, heat), _SHOWN_SIDE)
             pictures.append(Thumbnail(picture, f"heat map of the {kind}", f"Why {name} ({probability:.0%})"))
     caption = f"{prediction.image}: {label_name(vocabulary, labels)} ({guess.probability:.0%})."
     if prediction.unsure:
         caption += f" It is unsure: {prediction.reason}."
-    return Gallery(caption, [*pictures, *nearest])
+    return Gallery(caption, pictures, large=True)
 
 
 def _overlaid(photo: Image.Image, heat: np.ndarray) -> Image.Image:
@@ -101,4 +103,4 @@ def _nearest_training_photos(run: Run, features: np.ndarray) -> list[list[Thumbn
 def _training_photo(cache: Cache, row: int) -> Thumbnail | None:
     dataset = cache.dataset
     label = label_name(dataset.vocabulary, (dataset.states[row], dataset.objects[row]))
-    return thumbnail_of(cache, row, f"Near it in training: {label}")
+    return thumbnail_of(cache, row, label)

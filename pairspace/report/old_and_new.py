@@ -174,6 +174,7 @@ def _changed_photos(table: "DataFrame") -> Section:
 
 def _picture(photo: Any) -> Thumbnail | None:
     try:
-        return Thumbnail(small_jpeg(open_rgb(Path(photo.path), 256)), photo.path, photo.named_old, photo.named)
+        jpeg = small_jpeg(open_rgb(Path(photo.path), 256))
     except UnreadablePhoto:
         return None
+    return Thumbnail(jpeg, photo.path, photo.named_old, photo.named, is_right=bool(photo.right))

@@ -14,6 +14,8 @@ from pairspace.extract.extractor import Extractor
 from pairspace.features import open_cache, write_cache
 from pairspace.features.layers import layer_sets
 from pairspace.fit import fit, source, suggest
+from pairspace.fit.examples import Candidate, Examples, learn_member
+from pairspace.fit.feature_choice import choose_features, sample_of
 from pairspace.heads import Batch
 from pairspace.heads.logistic import regress
 from pairspace.heads.standardise import Standardise
@@ -100,6 +102,34 @@ def test_features_that_hold_the_same_signal_do_as_well(tmp_path, kind):
         for n, values in enumerate((features, changed))
     )
     assert ours.answers.accuracy().value > plain.answers.accuracy().value - 0.015 > 0.6
+
+
+@pytest.mark.parametrize("member", ["linear", "logistic", "kernel"])
+def test_narrowed_features_are_scored_as_the_wide_ones(member):
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.randint(3, (60, 2), generator=generator)
+    features = torch.randn(60, 200, generator=generator)
+    features[:, :40] += labels.repeat(1, 20)
+    wide = Examples.of(features - features.mean(0), labels, (3, 3))
+    narrow = wide.narrowed()
+    assert narrow.features.shape == (60, 60)
+    scores = [learn_member(member, one[np.arange(40)], 0).scorer()(one.features[40:]) for one in (wide, narrow)]
+    assert float((scores[0] - scores[1]).abs().max()) < 0.03 * float(scores[0].std())
+
+
+def test_of_a_large_vocabulary_the_sample_has_the_commonest_labels(monkeypatch, tmp_path):
+    monkeypatch.setattr("pairspace.fit.feature_choice.SAMPLE", 100)
+    monkeypatch.setattr("pairspace.fit.feature_choice._SAMPLE_LABELS", 2)
+    dataset, features = toy_data()
+    is_common = (dataset.states >= 2) & (dataset.objects >= 1)
+    rows = np.flatnonzero(is_common | (np.arange(len(dataset)) % 4 == 0))
+    sample = sample_of(dataset, rows, 0)
+    assert len(sample) == 100 and is_common[sample].all()
+    np.testing.assert_array_equal(sample_of(dataset, rows[:100], 0), rows[:100])
+
+    cache = write_cache(tmp_path / "cache", dataset, features, "toy")
+    _, verdicts = choose_features(cache, sample, [Candidate("all", tuple(cache.shapes))], 0)
+    assert verdicts[0].figures["accuracy"] > 0.7
 
 
 def test_a_channel_that_is_all_but_dead_is_not_blown_up():

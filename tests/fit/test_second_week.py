@@ -149,7 +149,8 @@ def test_the_heat_falls_on_the_shape(resnet, tmp_path):
     photo.save(tmp_path / "<new>.png")
     cli("predict", run.path, tmp_path / "<new>.png", *flags(explain=tmp_path / "why"))
     page = (tmp_path / "why/report.html").read_text("utf-8")
-    assert "Why red" in page and "Why ellipse" in page and page.count("Near it in training: red") == 3
+    assert "Why red" in page and "Why ellipse" in page
+    assert page.split("Its nearest training photos")[1].count("\nred ") == 3
     assert "<new>" not in page
     with pytest.raises(PairspaceError, match="at most 200 photos"):
         explain(predictor, [photo] * 201, tmp_path / "many")
