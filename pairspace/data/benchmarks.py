@@ -131,7 +131,7 @@ def read_standard(root: Path) -> Dataset:
     if not images:
         raise PairspaceError(f"No row of {root / METADATA} has a listed pair. Are these its own pair lists?")
     if marked:
-        log.info(f"{marked:,} rows of {root / METADATA} are marked NA, and are no part of the benchmark.")
+        log.info(f"{marked:,} rows of {METADATA} are marked NA, and are no part of the benchmark.")
     if unlisted:
         log.warning(
             f"{len(unlisted):,} rows of {root / METADATA} are left out, as their pairs are in no list: "
