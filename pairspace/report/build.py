@@ -193,7 +193,7 @@ def _runs_report(
             test = "none"
         pairs = [(find_setting(ranked, first), find_setting(ranked, second)) for first, second in compare]
         ablations = ablation_sections(sweeps, scorer, ("val", "test") if test in (None, "all") else ("val",))
-        ranking = ranking_section(ranked, test or "winner", pairs)
+        ranking = ranking_section(ranked, test or "winner", pairs, is_ablation=bool(ablations))
         details = details_section(winner, "val" if test == "none" else "test")
         sections = [*ablations, ranking, details, provenance_section(winner)]
         headline = ablations or [ranking]

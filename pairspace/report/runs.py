@@ -54,7 +54,9 @@ def sweep_text(sweep: Sweep, device: str = "auto") -> tuple[str, str]:
     return blocks_text(blocks), best_runs
 
 
-def ranking_section(ranked: Sequence[Setting], test: str, compared: Sequence[tuple[Setting, Setting]]) -> Section:
+def ranking_section(
+    ranked: Sequence[Setting], test: str, compared: Sequence[tuple[Setting, Setting]], is_ablation: bool
+) -> Section:
     """The ranking, with differences and learning curves. `test` says who sees the test split: winner, all or none."""
     blocks = _ranking_blocks(ranked, test)
     finished = [setting for setting in ranked if setting.runs]
@@ -62,7 +64,8 @@ def ranking_section(ranked: Sequence[Setting], test: str, compared: Sequence[tup
     if pairs:
         with_test = test == "all" or (test == "winner" and bool(compared))
         blocks.append(_differences_table(pairs, ("val", "test") if with_test else ("val",)))
-    blocks += _number_plots(finished)
+    if not is_ablation:  # which has a plot of its own
+        blocks += _number_plots(finished)
     blocks += _learning_plots(finished)
     return Section("Results", blocks)
 

@@ -59,7 +59,7 @@ def test_depth_ablation(cache, tmp_path):
     expected = [100 * evaluate_run(run, "val").score for run in ablation.runs]
     assert [float(row["AUC"]) for row in rows(report, "depth-val")] == pytest.approx(expected)
     assert Note(f"Validation AUC is best at depth={1 + np.argmax(expected)}.") in report.headline
-    assert (tmp_path / "report/figures/depth.png").exists()
+    assert [path.name for path in tmp_path.glob("report/figures/*depth.png")] == ["depth.png"]
 
 
 @pytest.mark.slow
