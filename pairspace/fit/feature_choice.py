@@ -65,7 +65,7 @@ def sample_of(dataset: Dataset, rows: np.ndarray, seed: int) -> np.ndarray:
     commonest_first = pairs[np.argsort(-counts, kind="stable")]
     is_kept = np.ones(len(rows), bool)
     for of_photos, of_pairs in zip(labels.T, commonest_first.T, strict=True):
-        is_kept &= np.isin(of_photos, pd.unique(of_pairs)[:_SAMPLE_LABELS])
+        is_kept &= np.isin(of_photos, [*pd.unique(of_pairs)[:_SAMPLE_LABELS], UNKNOWN])
     return np.sort(np.random.default_rng(seed).permutation(rows[is_kept])[:SAMPLE])
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from importlib import import_module
 
 import numpy as np
@@ -130,6 +131,23 @@ def test_of_a_large_vocabulary_the_sample_has_the_commonest_labels(monkeypatch, 
     cache = write_cache(tmp_path / "cache", dataset, features, "toy")
     _, verdicts = choose_features(cache, sample, [Candidate("all", tuple(cache.shapes))], 0)
     assert verdicts[0].figures["accuracy"] > 0.7
+
+
+@pytest.mark.parametrize("labels", ["one pair", "no objects", "no states"])
+def test_a_sample_with_little_to_tell_apart_still_chooses(tmp_path, labels):
+    dataset, features = toy_data()
+    rows = dataset.rows("train")
+    if labels == "one pair":
+        rows = rows[(dataset.states[rows] == 1) & (dataset.objects[rows] == 1)]
+    else:
+        rows = rows[:100]
+        kind = labels.removeprefix("no ")
+        column = getattr(dataset, kind).copy()
+        column[rows] = -1
+        dataset = replace(dataset, **{kind: column})
+    cache = write_cache(tmp_path / "cache", dataset, features, "toy")
+    _, verdicts = choose_features(cache, rows, [Candidate("all", tuple(cache.shapes))], 0)
+    assert np.isfinite([verdict.loss for verdict in verdicts]).all()
 
 
 def test_a_channel_that_is_all_but_dead_is_not_blown_up():
