@@ -49,10 +49,10 @@ def halving(bench: Bench) -> None:
     """Each sweep takes minutes, and is timed once. Its winner is trained with more seeds, which did not choose it."""
     cache = zappos_cache(bench)
     sweeps = {"sweep --halving": ("--halving",), "sweep": ()}
-    jobs = {"one quick run": _quick_run(bench, cache)}
+    jobs = {}
     for place, (name, flags) in enumerate(sweeps.items()):
         jobs[name] = partial(_pairspace, bench, str(place), "sweep", cache.path, *_GRID, *_QUICK, *flags)
-    _race(bench, "Sweep 100 KG-SP settings on UT-Zappos", jobs, 1, slower=True)
+    _against_quick_runs(bench, "Sweep 100 KG-SP settings on UT-Zappos", jobs, cache)
     for place, name in enumerate(sweeps):
         winner = max(open_sweep(bench.scratch / str(place)).runs, key=lambda run: run.validation["auc"])
         given = {axis: getattr(winner.settings, axis) for axis in ("lr", "dropout", "weight_decay")}
@@ -64,10 +64,10 @@ def halving(bench: Bench) -> None:
 def ablations(bench: Bench) -> None:
     cache = zappos_cache(bench)
     kinds = {"depth": (), "masking": ("--feasibility", SHARED / "knowledge/zappos_conceptnet.npy")}
-    jobs = {"one quick run": _quick_run(bench, cache)}
+    jobs = {}
     for kind, flags in kinds.items():
         jobs[f"ablate {kind}"] = partial(_pairspace, bench, kind, "ablate", kind, cache.path, *flags, *_QUICK)
-    _race(bench, "Ablate on UT-Zappos, three seeds", jobs, 1, slower=True)
+    _against_quick_runs(bench, "Ablate on UT-Zappos, three seeds", jobs, cache)
     for kind in kinds:
         table = pd.read_csv(bench.scratch / f"{kind}/report/tables/{kind}-val.csv", encoding="utf-8-sig")
         names = table.iloc[:, : 1 + (kind == "masking")].astype(str).agg(" ".join, axis=1)
@@ -141,6 +141,17 @@ def zappos_cache(bench: Bench, recipe: str = "default") -> Cache:
 def _race(bench: Bench, title: str, jobs: Mapping[str, partial[None]], repeats: int, slower: bool = False) -> None:
     rounds = [{name: bench.seconds(job) for name, job in jobs.items()} for _ in range(repeats)]
     show(title, {name: Timing([each[name] for each in rounds], "") for name in jobs}, "s", float, slower)
+
+
+def _against_quick_runs(bench: Bench, title: str, jobs: Mapping[str, Job], cache: Cache) -> None:
+    """Time each long job once. One quick run is too short to be a steady unit, so two go before and after each."""
+    quick_run = _quick_run(bench, cache)
+    units = [bench.seconds(quick_run) for _ in range(2)]
+    timings = {}
+    for name, job in jobs.items():
+        timings[name] = Timing([bench.seconds(job)], "")
+        units += [bench.seconds(quick_run) for _ in range(2)]
+    show(title, {"one quick run": Timing(units, ""), **timings}, "s", float, slower=True)
 
 
 def _pairspace(bench: Bench, out: str, *arguments: object) -> None:
