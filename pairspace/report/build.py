@@ -11,7 +11,7 @@ from pairspace.features import Cache, open_cache
 from pairspace.features.cache import Data
 from pairspace.report.ablations import ablation_sections
 from pairspace.report.details import details_section, provenance_section
-from pairspace.report.document import Block, Note, Section
+from pairspace.report.document import Block, Note, Plot, Section
 from pairspace.report.fitted import fitted_sections, summary
 from pairspace.report.lineup import Column, ScoreFiles, line_up, runs_of, stopped_of
 from pairspace.report.main_table import MAIN_TABLE, main_sections
@@ -193,7 +193,8 @@ def _runs_report(
             test = "none"
         pairs = [(find_setting(ranked, first), find_setting(ranked, second)) for first, second in compare]
         ablations = ablation_sections(sweeps, scorer, ("val", "test") if test in (None, "all") else ("val",))
-        ranking = ranking_section(ranked, test or "winner", pairs, is_ablation=bool(ablations))
+        plotted = {block.name for section in ablations for block in section.blocks if isinstance(block, Plot)}
+        ranking = ranking_section(ranked, test or "winner", pairs, plotted)
         details = details_section(winner, "val" if test == "none" else "test")
         sections = [*ablations, ranking, details, provenance_section(winner)]
         headline = ablations or [ranking]

@@ -1,7 +1,7 @@
 """The sections that rank the settings of some runs on validation, and compare them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from pairspace.eval.curves import FIGURES
 from pairspace.feasibility.mask import world_variants
@@ -55,17 +55,19 @@ def sweep_text(sweep: Sweep, device: str = "auto") -> tuple[str, str]:
 
 
 def ranking_section(
-    ranked: Sequence[Setting], test: str, compared: Sequence[tuple[Setting, Setting]], is_ablation: bool
+    ranked: Sequence[Setting], test: str, compared: Sequence[tuple[Setting, Setting]], plotted: Container[str]
 ) -> Section:
-    """The ranking, with differences and learning curves. `test` says who sees the test split: winner, all or none."""
+    """The ranking, with differences and learning curves. `test` says who sees the test split: winner, all or none.
+
+    `plotted` names the plots that the report has already. A swept number with one of its own gets no second.
+    """
     blocks = _ranking_blocks(ranked, test)
     finished = [setting for setting in ranked if setting.runs]
     pairs = compared or [(finished[0], rival) for rival in finished[1 : 1 + _RIVALS]]
     if pairs:
         with_test = test == "all" or (test == "winner" and bool(compared))
         blocks.append(_differences_table(pairs, ("val", "test") if with_test else ("val",)))
-    if not is_ablation:  # which has a plot of its own
-        blocks += _number_plots(finished)
+    blocks += _number_plots(finished, plotted)
     blocks += _learning_plots(finished)
     return Section("Results", blocks)
 
@@ -178,7 +180,7 @@ def _differences_table(pairs: Sequence[tuple[Setting, Setting]], splits: Sequenc
     return Table("differences", caption, rows)
 
 
-def _number_plots(finished: Sequence[Setting]) -> list[Plot]:
+def _number_plots(finished: Sequence[Setting], plotted: Container[str]) -> list[Plot]:
     """For each number that was swept, the validation figure against it, with all else as in the best setting."""
     best = finished[0]
     drawn = []
@@ -186,7 +188,7 @@ def _number_plots(finished: Sequence[Setting]) -> list[Plot]:
         others = {other: value for other, value in best.values.items() if other != name}
         line = [setting for setting in finished if others.items() <= setting.values.items()]
         numbers = [setting.first.settings.as_dict().get(name) for setting in line]
-        if len(line) < 2 or not all(type(number) in (int, float) for number in numbers):
+        if name in plotted or len(line) < 2 or not all(type(number) in (int, float) for number in numbers):
             continue
         line.sort(key=lambda setting: getattr(setting.first.settings, name))
         scores = {setting.values[name]: setting.ranking_scores() for setting in line}
