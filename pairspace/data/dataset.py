@@ -99,6 +99,10 @@ class Dataset:
         rows = self.rows(split)
         return self.states[rows], self.objects[rows]
 
+    def labels_of(self, rows: np.ndarray) -> np.ndarray:
+        """[rows, 2]: the state and the object of each of these images."""
+        return np.stack([self.states[rows], self.objects[rows]], axis=1)
+
     def true_pairs(self, split: str) -> np.ndarray:
         """The pair index of each image of a fully labelled split."""
         states, objects = self.labels(split)

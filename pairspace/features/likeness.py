@@ -67,7 +67,7 @@ class Likeness:
 
         blocks = np.split(rows, range(size, len(rows), size))
         points = np.concatenate([self._points_of(cache.features(layers, block)) for block in blocks])
-        self.labels = np.stack([cache.dataset.states[rows], cache.dataset.objects[rows]], axis=1)  # [photos, 2]
+        self.labels = cache.dataset.labels_of(rows)  # [photos, 2]
         steps = _steps_within_labels(points, self.labels)
         unit = np.float32(np.median(np.linalg.norm(steps, axis=1)))
         self._scale /= unit

@@ -49,6 +49,7 @@ class Trial(NamedTuple):
 
 
 class Validation(NamedTuple):
+    examples: Examples  # as the members read them
     folds: list[Fold]  # of held-out photos
     trials: list[Trial]  # each member alone, and then all together
     chosen: Trial
@@ -115,20 +116,19 @@ def cross_validate(
         trials.append(Trial(ensemble, ensemble.answers(photo_scores, examples.terms, rows[held_out], groups[held_out])))
     chosen = best_trial(trials)
     if not by_pair:
-        return Validation(by_photo, trials, chosen, None)
+        return Validation(examples, by_photo, trials, chosen, None)
     held_out = np.concatenate([fold.held_out for fold in by_pair])
     pairs = examples.pairs.numpy()[held_out]  # as groups, since the photos of a new pair fail or succeed together
     of_new_pairs = chosen.ensemble.answers(pair_scores, examples.terms, rows[held_out], pairs)
-    return Validation(by_photo, trials, chosen, of_new_pairs)
+    return Validation(examples, by_photo, trials, chosen, of_new_pairs)
 
 
-def learning_curve(examples: Examples, groups: np.ndarray, validation: Validation, seed: int) -> list[dict[str, Any]]:
+def learning_curve(groups: np.ndarray, validation: Validation, seed: int) -> list[dict[str, Any]]:
     """The chosen ensemble's figures on the same held-out photos, as it learns from more and more groups."""
+    examples = validation.examples
     ensemble, answers = validation.chosen
     has_many = len(examples) >= MANY_PHOTOS
     folds = validation.folds[:1] if has_many else validation.folds
-    if not has_many:
-        examples = examples.narrowed()
     held_out = np.concatenate([fold.held_out for fold in folds])
     draws = np.random.default_rng(seed).random(groups.max() + 1)[groups]  # one for each group
     points = []

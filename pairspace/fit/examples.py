@@ -61,7 +61,7 @@ class Examples:
         features = torch.from_numpy(cache.features(layers, rows))
         standardise = Standardise(features.shape[1], power)
         standardise.fit_in_place(features, cache.shapes_of(layers))
-        labels = torch.from_numpy(np.stack([dataset.states[rows], dataset.objects[rows]], axis=1)).long()
+        labels = torch.from_numpy(dataset.labels_of(rows)).long()
         return replace(cls.of(features, labels, dataset.vocabulary.shape), options=options), standardise
 
     def __len__(self) -> int:

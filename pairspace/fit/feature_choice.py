@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
@@ -60,12 +59,13 @@ def sample_of(dataset: Dataset, rows: np.ndarray, seed: int) -> np.ndarray:
     """Those of the rows on which choices are made. Of a large vocabulary, they have the commonest pairs' labels."""
     if len(rows) <= SAMPLE:
         return rows
-    labels = np.stack([dataset.states[rows], dataset.objects[rows]], axis=1)
+    labels = dataset.labels_of(rows)
     pairs, counts = np.unique(labels, axis=0, return_counts=True)
     commonest_first = pairs[np.argsort(-counts, kind="stable")]
     is_kept = np.ones(len(rows), bool)
     for of_photos, of_pairs in zip(labels.T, commonest_first.T, strict=True):
-        is_kept &= np.isin(of_photos, [*pd.unique(of_pairs)[:_SAMPLE_LABELS], UNKNOWN])
+        commonest = list(dict.fromkeys(of_pairs.tolist()))[:_SAMPLE_LABELS]
+        is_kept &= np.isin(of_photos, [*commonest, UNKNOWN])
     return np.sort(np.random.default_rng(seed).permutation(rows[is_kept])[:SAMPLE])
 
 
@@ -77,7 +77,7 @@ def choose_features(
     The best is then tried with no square root, and with each change to the members' options in turn.
     """
     if folds is None:
-        labels = np.stack([cache.dataset.states[rows], cache.dataset.objects[rows]], axis=1)
+        labels = cache.dataset.labels_of(rows)
         folds = photo_folds(labels, specimen_groups(cache, rows, quietly=True), np.random.default_rng(seed))
     judge = _Judge(cache, rows, folds, seed)
     verdicts = []

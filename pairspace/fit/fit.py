@@ -231,7 +231,7 @@ def _fit(
         "images": len(rows),
         "test_images": test_images,
         "options": dict(chosen.options),
-        "learning_curve": learning_curve(examples, groups, validation, seed),
+        "learning_curve": learning_curve(groups, validation, seed),
         **steps,
     }
     run.finish(
